@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+
+.PHONY: bench test lint lab
+
+bench: .venv/has-core
+	$(BIN)/fused bench
+
+test: lint
+	$(BIN)/pytest
+
+lint: .venv/has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+lab: .venv/has-lab
+	$(BIN)/jupyter lab notebooks/01_before_after.ipynb
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+EXTRAS_dev := [dev,onnx,models]
+EXTRAS_lab := [lab]
+
+.venv/has-%: pyproject.toml constraints.txt | $(BIN)/pip
+	@echo "Installing fused-bench$(EXTRAS_$*) into .venv"
+	$(INSTALL) ".$(EXTRAS_$*)"
+	@touch $@

@@ -1,0 +1,42 @@
+"""The list of subcommands, and the one place where errors become exit statuses."""
+
+import sys
+import traceback
+from typing import Annotated
+
+import typer
+
+import fused
+from fused.errors import ExitStatus, FusedError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"fused-bench {fused.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Fused PyTorch kernels, and benchmarks whose verdicts hold on a noisy machine.
+
+    Exit status: 0 fine, 1 regression, 2 wrong use or set-up, 3 incomplete.
+    """
+
+
+def main() -> None:
+    try:
+        app(prog_name="fused")
+    except (FusedError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.status if isinstance(error, FusedError) else ExitStatus.INCOMPLETE)
+    except Exception:
+        # Python's own status for a crash is 1, which a CI gate would read as a regression.
+        traceback.print_exc()
+        sys.exit(ExitStatus.INCOMPLETE)

@@ -1,0 +1,37 @@
+"""Errors that a user can act on, and the exit status that each one means."""
+
+import importlib.util
+from enum import IntEnum
+
+
+class ExitStatus(IntEnum):
+    OK = 0
+    REGRESSION = 1
+    USAGE = 2
+    INCOMPLETE = 3
+
+
+class FusedError(Exception):
+    """Its message names the cause and the fix, so the command line shows no traceback."""
+
+    status = ExitStatus.INCOMPLETE
+
+
+class UsageError(FusedError, ValueError):
+    """Wrong use or set-up."""
+
+    status = ExitStatus.USAGE
+
+
+class IncompleteError(FusedError):
+    """Something failed, or there was nothing to measure."""
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    """Raise unless the modules that an optional extra provides are installed."""
+    for module in modules:
+        if importlib.util.find_spec(module) is None:
+            raise UsageError(
+                f"{module} is not installed; it comes with fused-bench's '{extra}' extra: "
+                f"run `pip install '.[{extra}]'` in a checkout"
+            )

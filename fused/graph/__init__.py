@@ -1,0 +1,1 @@
+"""Graph passes that put the fused ops into an unmodified model."""

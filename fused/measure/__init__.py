@@ -1,0 +1,1 @@
+"""Taking measurements: the timer, worker processes and checkouts."""

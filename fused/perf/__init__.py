@@ -1,0 +1,1 @@
+"""Stored results: readers, the results table, statistics, figures and the report."""
