@@ -1,0 +1,55 @@
+"""Numbers as people read them. Stored values are always in base units."""
+
+import math
+
+_SCALES = {
+    "seconds": ((1.0, "s"), (1e-3, "ms"), (1e-6, "µs"), (1e-9, "ns")),
+    "bytes": ((2.0**40, "TiB"), (2.0**30, "GiB"), (2.0**20, "MiB"), (2.0**10, "KiB"), (1.0, "B")),
+}
+# "unit" is what asv calls the unit of a benchmark that names none.
+_UNNAMED = ("", "unit", "count")
+MISSING = "–"
+
+
+def scale_for(value: float, unit: str) -> tuple[float, str]:
+    """The divisor and the symbol that suit a value, e.g. `(1e-3, "ms")`."""
+    if unit not in _SCALES:
+        return 1.0, "" if unit in _UNNAMED else unit
+    if value == 0:
+        return 1.0, "s" if unit == "seconds" else "B"
+    scales = _SCALES[unit]
+    # 999.7 µs would round to four digits, so it is shown as 1.00 ms.
+    return next((scale for scale in scales if abs(value) >= 0.9995 * scale[0]), scales[-1])
+
+
+def format_value(value: float | None, unit: str = "seconds") -> str:
+    """Three significant digits and a unit: `412 µs`, `1.50 MiB`, `9 allocations`."""
+    if value is None or not math.isfinite(value):
+        return MISSING
+    divisor, symbol = scale_for(value, unit)
+    whole = divisor == 1 and unit != "seconds" and value == int(value) and abs(value) < 1e15
+    return f"{f'{int(value):,}' if whole else format_number(value / divisor)} {symbol}".rstrip()
+
+
+def format_number(value: float) -> str:
+    """Three significant digits, without an exponent in the everyday range."""
+    if value == 0 or not 1e-3 <= abs(value) < 1e9:
+        return f"{value:.3g}"
+    decimals = 2 - math.floor(math.log10(abs(float(f"{value:.3g}"))))
+    return f"{value:,.{max(decimals, 0)}f}"
+
+
+def format_change(ratio: float) -> str:
+    """A ratio as a signed percentage: 1.209 is `+20.9%`."""
+    percent = 100 * (ratio - 1)
+    if abs(percent) >= 1e6:
+        return f"{percent:+.2g}%"
+    return f"{percent:+z,.{1 if abs(percent) < 99.95 else 0}f}%"
+
+
+def format_speedup(ratio: float) -> str:
+    return f"{format_factor(ratio)}×"
+
+
+def format_factor(ratio: float) -> str:
+    return f"{ratio:.2f}" if 0.1 <= ratio < 1 else format_number(ratio)
