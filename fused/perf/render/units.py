@@ -1,6 +1,7 @@
 """Numbers as people read them. Stored values are always in base units."""
 
 import math
+import re
 
 _SCALES = {
     "seconds": ((1.0, "s"), (1e-3, "ms"), (1e-6, "µs"), (1e-9, "ns")),
@@ -8,6 +9,11 @@ _SCALES = {
 }
 # "unit" is what asv calls the unit of a benchmark that names none.
 _UNNAMED = ("", "unit", "count")
+_RATE = re.compile(
+    r"(/ ?|per[ _])([mµun]?s|sec|seconds?|min|minute|h|hour)$"
+    r"|^([kmgtp]?(flops|hz)|[kmgt]i?bps|fps|[qrt]ps|iops)$|throughput|bandwidth|speed.?up|accuracy",
+    re.IGNORECASE,
+)
 MISSING = "–"
 
 
@@ -53,3 +59,8 @@ def format_speedup(ratio: float) -> str:
 
 def format_factor(ratio: float) -> str:
     return f"{ratio:.2f}" if 0.1 <= ratio < 1 else format_number(ratio)
+
+
+def higher_is_better(unit: str) -> bool:
+    """Whether a unit names a rate or a score. `bytes/op` and `seconds per item` do not."""
+    return bool(_RATE.search(unit))
