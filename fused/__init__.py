@@ -12,6 +12,7 @@ _SUBPACKAGES = ("graph", "measure", "ops", "perf")
 # Public name -> the module that defines it.
 _EXPORTS: dict[str, str] = {
     "UsageError": "fused.errors",
+    "bench": "fused.benchmarks.runner",
 }
 
 

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 import fused
+from fused.cli.bench import bench
 from fused.errors import ExitStatus, FusedError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -28,6 +29,9 @@ def _root(
 
     Exit status: 0 fine, 1 regression, 2 wrong use or set-up, 3 incomplete.
     """
+
+
+app.command()(bench)
 
 
 def main() -> None:

@@ -1,0 +1,1 @@
+"""One module for each op or family. Each has a list named CASES, which the catalogue finds."""

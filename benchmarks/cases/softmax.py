@@ -1,0 +1,31 @@
+"""Softmax over rows, alone and as the cross-entropy loss."""
+
+import torch
+import torch.nn.functional as F
+
+from ..workload import Workload
+
+SOFTMAX = Workload(
+    name="softmax",
+    needs=("softmax",),
+    inputs=lambda make, rows, width: {"x": make.normal(rows, width)},
+    eager=lambda x: torch.softmax(x, -1),
+    fused=lambda ops, x, out=None: ops.softmax(x, -1, out=out),
+    flops_per_element=5,
+    onnx={"onnxruntime": "y = Softmax(x)"},
+)
+
+CROSS_ENTROPY = Workload(
+    name="cross_entropy",
+    needs=("cross_entropy",),
+    inputs=lambda make, rows, classes: {
+        "x": make.normal(rows, classes),
+        "target": make.labels(rows, classes),
+    },
+    eager=lambda x, target: F.cross_entropy(x, target),
+    fused=lambda ops, x, target, out=None: ops.cross_entropy(x, target, out=out),
+    flops_per_element=4,
+    onnx={"onnxruntime": "y = SoftmaxCrossEntropyLoss(x, target)"},
+)
+
+CASES = [*SOFTMAX.sweep(), *CROSS_ENTROPY.sweep()]

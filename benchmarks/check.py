@@ -1,0 +1,62 @@
+"""The check of outputs that comes before any timing.
+
+It catches the wrong function, a missed tail or a NaN, in ours and in peers alike. The tests of the
+ops hold the tight error bounds.
+"""
+
+from collections.abc import Sequence
+
+import torch
+
+from .case import Builder, Case, Implementation, installed_ops
+
+TOLERANCE = {"float32": 1e-4, "bfloat16": 6e-2, "float16": 1e-2}
+# Compared a piece at a time, so that temporaries stay in cache.
+_PIECE = 1 << 16
+
+
+class WrongOutputError(Exception):
+    pass
+
+
+def checked(case: Case, build: Builder, expected: Sequence[torch.Tensor]) -> Implementation:
+    """Build an implementation and run it once. An op that would fall back raises instead."""
+    with installed_ops().require_kernels():
+        implementation = build()
+        with implementation.turn():
+            result = implementation.call()
+    if implementation.outputs:
+        check_outputs(implementation.outputs(result), expected, case.dtype)
+    return implementation
+
+
+def check_outputs(
+    actual: Sequence[torch.Tensor], expected: Sequence[torch.Tensor], dtype: str
+) -> None:
+    """Raise unless each element is within the tolerance of its own size plus a typical one's."""
+    if len(actual) != len(expected):
+        raise WrongOutputError(f"{len(actual)} outputs, expected {len(expected)}")
+    for index, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
+        if got.shape != wanted.shape or got.dtype != getattr(torch, dtype):
+            raise WrongOutputError(
+                f"output {index} is {got.dtype} {list(got.shape)}, "
+                f"expected torch.{dtype} {list(wanted.shape)}"
+            )
+        _check_values(index, got.detach().flatten(), wanted.detach().flatten(), TOLERANCE[dtype])
+
+
+def _check_values(index: int, got: torch.Tensor, wanted: torch.Tensor, tolerance: float) -> None:
+    typical = torch.linalg.vector_norm(wanted).item() / max(wanted.numel(), 1) ** 0.5
+    limits = torch.finfo(got.dtype)
+    slack = tolerance * typical + limits.smallest_normal * limits.eps
+    for start in range(0, wanted.numel(), _PIECE):
+        exact = wanted[start : start + _PIECE]
+        error = (got[start : start + _PIECE].to(exact) - exact).abs_()
+        # Asks what is close, not what is far: every comparison with NaN is false.
+        close = error <= exact.abs().mul_(tolerance).add_(slack)
+        if not close.all():
+            at = start + int(close.logical_not().nonzero()[0])
+            raise WrongOutputError(
+                f"output {index} has {got[at].item():.7g} at element {at}, "
+                f"expected {wanted[at].item():.7g}"
+            )

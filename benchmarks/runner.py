@@ -1,0 +1,199 @@
+"""Checks and times cases, and gathers the outcome as a comparison.
+
+asv imports every module here beside a `fused` of any age, so what the first commit of `fused`
+lacks is imported inside functions.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING
+
+import torch
+
+from fused.errors import FusedError, UsageError
+
+from .case import FLOOR, FUSED, Case, Contest, Implementation, UnavailableError, installed_ops
+from .catalogue import select
+from .check import WrongOutputError, checked
+from .memory import probe_memory
+from .process import CPU, measuring_with
+from .summary import summarise
+
+if TYPE_CHECKING:
+    from fused.perf.comparison import Comparison, Row
+
+_MIN_ROUNDS = 10
+# By default the cases share this much timing, each getting no less and no more than the bounds.
+_SHARED_SECONDS = 15.0
+_LEAST_SECONDS, _MOST_SECONDS = 0.15, 1.0
+
+
+def bench(
+    pattern: str = "",
+    *,
+    peers: bool = False,
+    threads: int = 1,
+    seconds: float | None = None,
+    progress: Callable[[str, float], None] | None = None,
+) -> Comparison:
+    """Run the cases that `pattern` selects, as `fused bench` does; by default the headline set.
+
+    `peers` adds torch.compile, ONNX Runtime and a plain copy. `seconds` is the least time spent
+    timing each case. `progress` is called with each case's name and the fraction done.
+    An interrupt ends the run, and returns what was measured.
+
+    >>> fused.bench("bias_gelu 128x768 float32 forward", peers=True).to_frame()  # doctest: +SKIP
+    """
+    cases = select(pattern)
+    if not 1 <= threads <= (cores := os.cpu_count() or 1):
+        raise UsageError(f"threads must be from 1 to this machine's {cores}, not {threads}")
+    if seconds is None:
+        seconds = min(max(_SHARED_SECONDS / len(cases), _LEAST_SECONDS), _MOST_SECONDS)
+    if not 0 <= seconds < math.inf:
+        raise UsageError(f"seconds must be finite and not negative, not {seconds}")
+    with measuring_with(threads):
+        return run_cases(cases, CPU, peers=peers, seconds=seconds, progress=progress)
+
+
+def run_cases(
+    cases: Sequence[Case],
+    device: torch.device,
+    *,
+    peers: bool,
+    seconds: float,
+    progress: Callable[[str, float], None] | None = None,
+) -> Comparison:
+    from fused.perf.comparison import Comparison, Kind, Row, Side, Verdict
+    from fused.perf.machine import describe_machine
+
+    baselines = {case.baseline for case in cases}
+    base = next(iter(baselines)) if len(baselines) == 1 else "baseline"
+    rows = []
+    for done, case in enumerate(cases):
+        try:
+            if progress:
+                progress(case.name, done / len(cases))
+            row = _outcome(case, device, peers, seconds)
+        except KeyboardInterrupt:
+            note = f"interrupted; {len(cases) - done} of {len(cases)} cases were not measured"
+            rows.append(Row(case.name, Verdict.FAILED, note=note))
+            break
+        if row.base and case.baseline != base:
+            row = replace(row, note=f"the baseline is {case.baseline}")
+        rows.append(replace(row, params=_parameters(case)))
+    machine = describe_machine(
+        isa=installed_ops().instruction_set(),
+        threads=torch.get_num_threads(),
+        versions={"torch": str(torch.__version__)},
+    )
+    return Comparison(
+        Kind.IMPLEMENTATIONS,
+        Side(base),
+        Side(FUSED),
+        tuple(rows),
+        machine,
+        notes=tuple(summarise(list(zip(cases, rows, strict=False)))),
+        date=datetime.now(UTC).isoformat(timespec="seconds"),
+    )
+
+
+def _parameters(case: Case) -> dict[str, str]:
+    return {
+        "workload": case.workload,
+        "shape": case.size,
+        "elements": str(math.prod(case.shape)),
+        "dtype": case.dtype,
+        "mode": case.mode.value,
+    }
+
+
+def _outcome(case: Case, device: torch.device, peers: bool, seconds: float) -> Row:
+    """The case's row, whatever happens: one bad case does not end a sweep."""
+    from fused.perf.comparison import Row, Verdict
+
+    try:
+        return _measure(case, case.prepare(case, device), peers, seconds)
+    except UnavailableError as reason:
+        return Row(case.name, Verdict.SKIPPED, note=str(reason))
+    except (WrongOutputError, FusedError) as error:
+        return Row(case.name, Verdict.FAILED, note=f"not timed: {error}")
+    except Exception as error:
+        return Row(case.name, Verdict.FAILED, note=_brief(error), traceback=traceback.format_exc())
+
+
+def _measure(case: Case, contest: Contest, peers: bool, seconds: float) -> Row:
+    from fused.perf.comparison import Memory, Peer
+    from fused.perf.comparison_rows import paired_row
+    from fused.perf.statistics import stretches
+
+    ready, absent = _admit(case, contest, peers)
+    rounds = _race(ready, seconds)
+    memory = {name: probe_memory(ready[name].call) for name in (case.baseline, FUSED)}
+    row = paired_row(
+        case.name,
+        {name: stretches(times) for name, times in rounds.items()},
+        base=case.baseline,
+        head=FUSED,
+        memory={name: Memory(use.peak_bytes, use.allocations) for name, use in memory.items()},
+        floors=[FLOOR],
+    )
+    return replace(
+        row,
+        bytes_moved=contest.bytes_moved,
+        flops=contest.flops,
+        peers=(*row.peers, *(Peer(name, note=f"{name}: {why}") for name, why in absent.items())),
+    )
+
+
+def _admit(
+    case: Case, contest: Contest, peers: bool
+) -> tuple[dict[str, Implementation], dict[str, str]]:
+    """The implementations that give the right answer, and why each missing peer is missing."""
+    expected = contest.expected()
+    ready, absent = {}, {}
+    for name, build in contest.entrants.items():
+        try:
+            ready[name] = checked(case, build, expected)
+        except WrongOutputError as error:
+            raise WrongOutputError(f"{name}'s {error}") from None
+    for name, build in contest.peers.items() if peers else ():
+        try:
+            ready[name] = checked(case, build, expected)
+        except (UnavailableError, WrongOutputError) as reason:
+            absent[name] = str(reason)
+        except Exception as error:
+            absent[name] = _brief(error)
+    return ready, absent
+
+
+def _race(ready: Mapping[str, Implementation], seconds: float) -> dict[str, list[float]]:
+    from fused.measure.timer import calls_per_turn, take_turns, wall_clock
+
+    stopwatch = wall_clock()
+
+    def turn_of(implementation: Implementation) -> Callable[[], float]:
+        call = implementation.call
+        with implementation.turn():
+            number = calls_per_turn(lambda number: stopwatch(call, number))
+
+        def turn() -> float:
+            with implementation.turn():
+                if number > 1:
+                    call()  # Wakes its workers and refills the caches after the others' turns.
+                return stopwatch(call, number) / number
+
+        return turn
+
+    turns = {name: turn_of(implementation) for name, implementation in ready.items()}
+    return take_turns(turns, seconds=seconds, min_rounds=_MIN_ROUNDS)
+
+
+def _brief(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}"

@@ -1,0 +1,63 @@
+"""The lines under a sweep's table: a geometric mean for each dtype and mode, and every loss."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from statistics import geometric_mean
+from typing import TYPE_CHECKING
+
+from .case import EAGER, FLOOR, Case, Mode
+
+if TYPE_CHECKING:
+    from fused.perf.comparison import Row
+
+# A kernel cannot be expected to beat a copy, so it is named only when further off than this.
+_NEAR_THE_FLOOR = 1.2
+_MODE_NAMES: dict[str, str] = {Mode.BACKWARD: "forward + backward", Mode.OUT: "with out="}
+
+
+@dataclass(frozen=True)
+class _Standing:
+    case: str
+    rival: str
+    speedup: float
+
+
+def summarise(outcomes: Sequence[tuple[Case, Row]]) -> Iterator[str]:
+    from fused.perf.render.units import format_speedup
+
+    kinds: dict[tuple[str, str, str], list[_Standing]] = defaultdict(list)
+    for case, row in outcomes:
+        best = row.fastest_peer
+        if ratio := best.ratio if best else row.ratio:
+            rival = (best and best.name) or case.baseline
+            standing = _Standing(case.name, rival, 1 / ratio.estimate)
+            kinds[case.dtype, case.mode, case.baseline].append(standing)
+    has_peers = any(row.fastest_peer for _, row in outcomes)
+    if not has_peers and [baseline for *_, baseline in kinds] == [EAGER]:
+        return  # The table's own last line says it all.
+
+    losses = []
+    for (dtype, mode, baseline), standings in kinds.items():
+        mean = geometric_mean(standing.speedup for standing in standings)
+        title = f"{dtype} {_MODE_NAMES.get(mode, mode)}, {len(standings)} case{'s' * (len(standings) != 1)}"
+        worst_first = sorted(standings, key=lambda standing: standing.speedup)
+        if baseline == FLOOR:
+            yield f"{title}: geometric mean {format_speedup(1 / mean)} the time of a copy"
+            losses += [
+                f"off the floor: {standing.case}, {format_speedup(1 / standing.speedup)} a copy"
+                for standing in worst_first
+                if 1 / standing.speedup > _NEAR_THE_FLOOR
+            ]
+        else:
+            rival = "the fastest peer" if has_peers else baseline
+            lost = [standing for standing in worst_first if standing.speedup < 1]
+            average = f"geometric mean {format_speedup(mean)} against {rival}"
+            yield f"{title}: {average}, {len(lost)} lost"
+            losses += [
+                f"lost: {loss.case}, {format_speedup(loss.speedup)} against {loss.rival}"
+                for loss in lost
+            ]
+    yield from losses

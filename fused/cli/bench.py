@@ -1,0 +1,86 @@
+"""`fused bench`: the unfused code beside the fused kernels, on this machine."""
+
+import json
+import sys
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import fused
+from fused.cli.options import Format, FormatOption, ThreadsOption, parse_duration, progress_bar
+from fused.files import write_text
+
+_SAVE_FOLDER = Path("results/bench")
+
+
+def bench(
+    pattern: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[PATTERN]...",
+            show_default="headline",
+            help="Words that must all match: a group (headline, sweep, floor, paddle, crossover, "
+            "all), size, dtype, mode (forward, backward, out), or a regular expression to find "
+            "in the name.",
+        ),
+    ] = None,
+    peers: Annotated[
+        bool, typer.Option("--peers", help="Also time torch.compile, ONNX Runtime and a copy.")
+    ] = False,
+    threads: ThreadsOption = 1,
+    seconds: Annotated[
+        float | None,
+        typer.Option(
+            "--time",
+            parser=parse_duration,
+            metavar="TIME",
+            show_default="1s, down to 0.15s for many cases",
+            help="The least time spent timing each case.",
+        ),
+    ] = None,
+    output_format: FormatOption = Format.TERMINAL,
+    save: Annotated[
+        bool, typer.Option("--save", help=f"Also store the run as JSON in {_SAVE_FOLDER}/.")
+    ] = False,
+    list_only: Annotated[
+        bool, typer.Option("--list", help="Name the matching cases, and run nothing.")
+    ] = False,
+) -> None:
+    """Time unfused code beside the fused kernels: latency, speed-up and memory.
+
+    Example: fused bench sweep layer_norm float32 forward --peers --threads 2
+    """
+    from fused.perf.render import show
+
+    words = " ".join(pattern or ())
+    if list_only:
+        _list_cases(words, output_format)
+        return
+    if save:
+        _SAVE_FOLDER.mkdir(parents=True, exist_ok=True)  # Fail now, not after the run.
+    with progress_bar() as report:
+        report("loading torch", 0)
+        comparison = fused.bench(
+            words, peers=peers, threads=threads, seconds=seconds, progress=report
+        )
+    try:
+        show(comparison, output_format)
+    finally:
+        if save:
+            path = _SAVE_FOLDER / f"{datetime.now(UTC):%Y%m%d-%H%M%S-%f}.json"
+            write_text(path, comparison.to_json())
+            print(f"saved {path}", file=sys.stderr)
+    raise typer.Exit(comparison.exit_status)
+
+
+def _list_cases(pattern: str, output_format: Format) -> None:
+    from fused.benchmarks.catalogue import select
+
+    names = [case.name for case in select(pattern)]
+    if output_format is Format.JSON:
+        print(json.dumps({"format": "fused-cases", "version": 1, "cases": names}, indent=1))
+    else:
+        line = "- `{}`" if output_format is Format.MARKDOWN else "{}"
+        print("\n".join(map(line.format, names)))
