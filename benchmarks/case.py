@@ -13,6 +13,8 @@ import torch
 FUSED = "fused"
 EAGER = "eager"
 FLOOR = "copy"
+# The baseline's name in stored histories. No commit can change it, so its shifts are the machine's.
+CONTROL = "control"
 
 
 class UnavailableError(Exception):

@@ -4,11 +4,11 @@ It catches the wrong function, a missed tail or a NaN, in ours and in peers alik
 ops hold the tight error bounds.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
-from .case import Builder, Case, Implementation, installed_ops
+from .case import CONTROL, Builder, Case, Implementation, installed_ops
 
 TOLERANCE = {"float32": 1e-4, "bfloat16": 6e-2, "float16": 1e-2}
 # Compared a piece at a time, so that temporaries stay in cache.
@@ -28,6 +28,13 @@ def checked(case: Case, build: Builder, expected: Sequence[torch.Tensor]) -> Imp
     if implementation.outputs:
         check_outputs(implementation.outputs(result), expected, case.dtype)
     return implementation
+
+
+def checked_call(case: Case, name: str, device: torch.device) -> Callable[[], object]:
+    """One entrant's call, for a tool that does its own timing."""
+    contest = case.prepare(case, device)
+    build = contest.entrants[case.baseline if name == CONTROL else name]
+    return checked(case, build, contest.expected()).call
 
 
 def check_outputs(

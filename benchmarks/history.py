@@ -6,34 +6,29 @@ from functools import cache
 
 import torch
 
-from .case import FUSED, UnavailableError
+from .case import CONTROL, FUSED, UnavailableError
 from .catalogue import tracked
-from .check import checked
+from .check import checked_call
 from .memory import probe_memory
 from .process import CPU, settle_allocator
 
 _CASES = {case.name: case for case in tracked()}
-# Eager torch doing the same work. No commit can change it, so its shifts belong to the machine.
-_CONTROL = "control"
 
 
 @cache
 def _ready(name: str, impl: str) -> Callable[[], object]:
     """Cached, because asv runs `setup` again before every timed call."""
-    case = _CASES[name]
     settle_allocator()
     try:
-        contest = case.prepare(case, CPU)
+        return checked_call(_CASES[name], impl, CPU)
     except UnavailableError as reason:
         raise NotImplementedError(str(reason)) from None  # How asv spells a skip.
-    build = contest.entrants[case.baseline if impl == _CONTROL else FUSED]
-    return checked(case, build, contest.expected()).call
 
 
 class Latency:
     # Raise a version only when old values stop being comparable: asv then drops them.
     version = "1"
-    params = (list(_CASES), [FUSED, _CONTROL])
+    params = (list(_CASES), [FUSED, CONTROL])
     param_names = ("case", "impl")
     rounds = 2
     repeat = (10, 500, 0.2)

@@ -42,7 +42,8 @@ def summarise(outcomes: Sequence[tuple[Case, Row]]) -> Iterator[str]:
     losses = []
     for (dtype, mode, baseline), standings in kinds.items():
         mean = geometric_mean(standing.speedup for standing in standings)
-        title = f"{dtype} {_MODE_NAMES.get(mode, mode)}, {len(standings)} case{'s' * (len(standings) != 1)}"
+        count = f"{len(standings)} case{'s' * (len(standings) != 1)}"
+        title = f"{dtype} {_MODE_NAMES.get(mode, mode)}, {count}"
         worst_first = sorted(standings, key=lambda standing: standing.speedup)
         if baseline == FLOOR:
             yield f"{title}: geometric mean {format_speedup(1 / mean)} the time of a copy"

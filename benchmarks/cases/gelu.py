@@ -24,9 +24,7 @@ GELU_TANH = Workload(
     onnx={"onnxruntime": 'y = Gelu<approximate="tanh">(x)'},
 )
 
-NINE_OP_GELU = replace(
-    GELU_TANH, name="nine_op_gelu", eager=_nine_ops, tuned=GELU_TANH.eager
-)
+NINE_OP_GELU = replace(GELU_TANH, name="nine_op_gelu", eager=_nine_ops, tuned=GELU_TANH.eager)
 
 BIAS_GELU = Workload(
     name="bias_gelu",
