@@ -47,7 +47,7 @@ def copy_floor(bytes_moved: int, device: torch.device) -> Implementation:
 
 
 def onnx_runtime(nodes: str, inputs: Mapping[str, torch.Tensor]) -> Implementation:
-    """A session for `nodes`, which are in ONNX's text syntax and compute `y` from `inputs`."""
+    """A session for `nodes`, which are in ONNX's text syntax and compute `result` from `inputs`."""
     if not all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))):
         raise UnavailableError("not installed; it comes with fused-bench's 'onnx' extra")
     import onnxruntime
@@ -73,9 +73,9 @@ def onnx_runtime(nodes: str, inputs: Mapping[str, torch.Tensor]) -> Implementati
 
     if dtype == torch.bfloat16:  # NumPy has no such type.
         values = {name: onnxruntime.OrtValue.from_dlpack(t) for name, t in fed.items()}
-        call = partial(session.run_with_ort_values, ["y"], values)
+        call = partial(session.run_with_ort_values, ["result"], values)
     else:
-        call = partial(session.run, ["y"], {name: t.numpy() for name, t in fed.items()})
+        call = partial(session.run, ["result"], {name: t.numpy() for name, t in fed.items()})
     return Implementation(
         call,
         turn=_with_the_cores_to_itself if torch.get_num_threads() > 1 else nullcontext,
@@ -94,7 +94,7 @@ def _onnx_model(
     arguments = ", ".join(f"{_ONNX_TYPES[t.dtype]}{list(t.shape)} {n}" for n, t in fed.items())
     model = onnx.parser.parse_model(
         '<ir_version: 11, opset_import: ["" : 23, "com.microsoft" : 1]>'
-        f"peer ({arguments}) => ({_ONNX_TYPES[dtype]}[] y) {{ {nodes} }}"
+        f"peer ({arguments}) => ({_ONNX_TYPES[dtype]}[] result) {{ {nodes} }}"
     )
     element_type = model.graph.output[0].type.tensor_type.elem_type
     for name, tensor in constants.items():

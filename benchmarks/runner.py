@@ -8,14 +8,17 @@ from __future__ import annotations
 
 import math
 import os
+import shutil
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
 
+import fused
 from fused.errors import FusedError, UsageError
 
 from .case import FLOOR, FUSED, Case, Contest, Implementation, UnavailableError, installed_ops
@@ -51,7 +54,8 @@ def bench(
     >>> fused.bench("bias_gelu 128x768 float32 forward", peers=True).to_frame()  # doctest: +SKIP
     """
     cases = select(pattern)
-    if not 1 <= threads <= (cores := os.cpu_count() or 1):
+    cores = os.cpu_count() or 1
+    if not 1 <= threads <= cores:
         raise UsageError(f"threads must be from 1 to this machine's {cores}, not {threads}")
     if seconds is None:
         seconds = min(max(_SHARED_SECONDS / len(cases), _LEAST_SECONDS), _MOST_SECONDS)
@@ -74,6 +78,7 @@ def run_cases(
 
     baselines = {case.baseline for case in cases}
     base = next(iter(baselines)) if len(baselines) == 1 else "baseline"
+    commit = _commit_under_test()
     rows = []
     for done, case in enumerate(cases):
         try:
@@ -95,12 +100,23 @@ def run_cases(
     return Comparison(
         Kind.IMPLEMENTATIONS,
         Side(base),
-        Side(FUSED),
+        Side(FUSED, commit),
         tuple(rows),
         machine,
         notes=tuple(summarise(list(zip(cases, rows, strict=False)))),
         date=datetime.now(UTC).isoformat(timespec="seconds"),
     )
+
+
+def _commit_under_test() -> str | None:
+    """None for a wheel or edited code, whose results belong to no commit."""
+    from fused.perf.git import find_commit, try_git
+
+    root = Path(fused.__file__).parent.parent
+    if not (root / ".git").exists() or shutil.which("git") is None:
+        return None
+    edits = try_git(root, "status", "--porcelain", "--", "fused", "benchmarks")
+    return find_commit(root, "HEAD") if edits == "" else None
 
 
 def _parameters(case: Case) -> dict[str, str]:

@@ -64,7 +64,7 @@ class Workload:
     flops_per_element: float
     # A peer: the spelling that an expert would use in eager torch, where that is another.
     tuned: Function | None = None
-    # Peer name -> ONNX nodes that compute `y`.
+    # Peer name -> ONNX nodes that compute `result`.
     onnx: Mapping[str, str] = field(default_factory=dict)
 
     def cases(

@@ -23,7 +23,7 @@ ADD_TANH = Workload(
     eager=lambda x, bias: torch.tanh(x + bias),
     fused=lambda ops, x, bias, out=None: ops.elementwise(x, bias, ("add", "tanh"), out=out),
     flops_per_element=2,
-    onnx={"onnxruntime": "sum = Add(x, bias) y = Tanh(sum)"},
+    onnx={"onnxruntime": "sum = Add(x, bias) result = Tanh(sum)"},
 )
 
 ADD_RELU = Workload(
@@ -34,7 +34,7 @@ ADD_RELU = Workload(
     fused=lambda ops, a, b, out=None: ops.elementwise(a, b, ("add", "relu"), out=out),
     flops_per_element=2,
     tuned=lambda a, b: (a + b).relu_(),
-    onnx={"onnxruntime": "sum = Add(a, b) y = Relu(sum)"},
+    onnx={"onnxruntime": "sum = Add(a, b) result = Relu(sum)"},
 )
 
 SILU_MUL = Workload(
@@ -45,7 +45,7 @@ SILU_MUL = Workload(
     fused=lambda ops, a, b, out=None: ops.silu_mul(a, b, out=out),
     flops_per_element=5,
     # The session's optimiser makes one op of the first two.
-    onnx={"onnxruntime": "sigmoid = Sigmoid(a) silu = Mul(a, sigmoid) y = Mul(silu, b)"},
+    onnx={"onnxruntime": "sigmoid = Sigmoid(a) silu = Mul(a, sigmoid) result = Mul(silu, b)"},
 )
 
 CASES = [

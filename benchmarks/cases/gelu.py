@@ -21,7 +21,7 @@ GELU_TANH = Workload(
     eager=lambda x: F.gelu(x, approximate="tanh"),
     fused=lambda ops, x, out=None: ops.gelu(x, approximate="tanh", out=out),
     flops_per_element=9,
-    onnx={"onnxruntime": 'y = Gelu<approximate="tanh">(x)'},
+    onnx={"onnxruntime": 'result = Gelu<approximate="tanh">(x)'},
 )
 
 NINE_OP_GELU = replace(GELU_TANH, name="nine_op_gelu", eager=_nine_ops, tuned=GELU_TANH.eager)
@@ -33,7 +33,7 @@ BIAS_GELU = Workload(
     eager=lambda x, bias: F.gelu(x + bias),
     fused=lambda ops, x, bias, out=None: ops.gelu(x, bias, out=out),
     flops_per_element=6,
-    onnx={"onnxruntime": "y = com.microsoft.BiasGelu(x, bias)"},
+    onnx={"onnxruntime": "result = com.microsoft.BiasGelu(x, bias)"},
 )
 
 CASES = [

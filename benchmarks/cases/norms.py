@@ -10,6 +10,7 @@ from ..workload import BERT_WIDTH, Workload
 
 # Also the default of ONNX's own norms.
 EPS = 1e-5
+_WITH_EPS = f"<epsilon={EPS:f}>"
 
 
 def _norm_inputs(*activations: str, bias: bool) -> Callable[..., dict[str, torch.Tensor]]:
@@ -28,7 +29,7 @@ LAYER_NORM = Workload(
     eager=lambda x, w, b: F.layer_norm(x, w.shape, w, b, EPS),
     fused=lambda ops, x, w, b, out=None: ops.layer_norm(x, w.shape, w, b, EPS, out=out),
     flops_per_element=7,
-    onnx={"onnxruntime": "y = LayerNormalization(x, weight, bias)"},
+    onnx={"onnxruntime": "result = LayerNormalization(x, weight, bias)"},
 )
 
 ADD_LAYER_NORM = Workload(
@@ -39,9 +40,9 @@ ADD_LAYER_NORM = Workload(
     fused=lambda ops, x, r, w, b, out=None: ops.add_layer_norm(x, r, w.shape, w, b, EPS, out=out),
     flops_per_element=8,
     onnx={
-        "onnxruntime": f"y = com.microsoft.SkipLayerNormalization<epsilon={EPS:f}>"
+        "onnxruntime": f"result = com.microsoft.SkipLayerNormalization{_WITH_EPS}"
         "(x, residual, weight, bias)",
-        "onnxruntime unfused": "sum = Add(x, residual) y = LayerNormalization(sum, weight, bias)",
+        "onnxruntime unfused": "s = Add(x, residual) result = LayerNormalization(s, weight, bias)",
     },
 )
 
@@ -52,7 +53,7 @@ RMS_NORM = Workload(
     eager=lambda x, w: F.rms_norm(x, w.shape, w, EPS),
     fused=lambda ops, x, w, out=None: ops.rms_norm(x, w.shape, w, EPS, out=out),
     flops_per_element=4,
-    onnx={"onnxruntime": f"y = SimplifiedLayerNormalization<epsilon={EPS:f}>(x, weight)"},
+    onnx={"onnxruntime": f"result = SimplifiedLayerNormalization{_WITH_EPS}(x, weight)"},
 )
 
 ADD_RMS_NORM = Workload(
@@ -63,9 +64,9 @@ ADD_RMS_NORM = Workload(
     fused=lambda ops, x, r, w, out=None: ops.add_rms_norm(x, r, w.shape, w, EPS, out=out),
     flops_per_element=5,
     onnx={
-        "onnxruntime": f"y = com.microsoft.SkipSimplifiedLayerNormalization<epsilon={EPS:f}>"
+        "onnxruntime": f"result = com.microsoft.SkipSimplifiedLayerNormalization{_WITH_EPS}"
         "(x, residual, weight)",
-        "onnxruntime unfused": "sum = Add(x, residual) y = RMSNormalization(sum, weight)",
+        "onnxruntime unfused": "s = Add(x, residual) result = RMSNormalization(s, weight)",
     },
 )
 
@@ -87,7 +88,7 @@ LINEAR_ADD_LAYER_NORM = Workload(
     ),
     flops_per_element=2,
     onnx={
-        "onnxruntime": f"{_ONNX_LINEAR} y = com.microsoft.SkipLayerNormalization<epsilon={EPS:f}>"
+        "onnxruntime": f"{_ONNX_LINEAR} result = com.microsoft.SkipLayerNormalization{_WITH_EPS}"
         "(product, residual, weight, bias, linear_bias)"
     },
 )

@@ -12,7 +12,7 @@ SOFTMAX = Workload(
     eager=lambda x: torch.softmax(x, -1),
     fused=lambda ops, x, out=None: ops.softmax(x, -1, out=out),
     flops_per_element=5,
-    onnx={"onnxruntime": "y = Softmax(x)"},
+    onnx={"onnxruntime": "result = Softmax(x)"},
 )
 
 CROSS_ENTROPY = Workload(
@@ -25,7 +25,7 @@ CROSS_ENTROPY = Workload(
     eager=lambda x, target: F.cross_entropy(x, target),
     fused=lambda ops, x, target, out=None: ops.cross_entropy(x, target, out=out),
     flops_per_element=4,
-    onnx={"onnxruntime": "y = SoftmaxCrossEntropyLoss(x, target)"},
+    onnx={"onnxruntime": "result = SoftmaxCrossEntropyLoss(x, target)"},
 )
 
 CASES = [*SOFTMAX.sweep(), *CROSS_ENTROPY.sweep()]

@@ -18,7 +18,7 @@ SUM = Workload(
     eager=lambda x: x.sum(),
     fused=lambda ops, x, out=None: ops.sum(x, out=out),
     flops_per_element=1,
-    onnx={"onnxruntime": "y = ReduceSum<keepdims=0>(x)"},
+    onnx={"onnxruntime": "result = ReduceSum<keepdims=0>(x)"},
 )
 
 SUM_SQUARES = Workload(
@@ -29,7 +29,7 @@ SUM_SQUARES = Workload(
     fused=lambda ops, x, out=None: ops.sum_squares(x, out=out),
     flops_per_element=2,
     tuned=lambda x: torch.dot(flat := x.view(-1), flat),
-    onnx={"onnxruntime": "y = ReduceSumSquare<keepdims=0>(x)"},
+    onnx={"onnxruntime": "result = ReduceSumSquare<keepdims=0>(x)"},
 )
 
 CASES = [*SUM.sweep(), *SUM_SQUARES.sweep()]

@@ -1,6 +1,7 @@
 """`fused bench`: the unfused code beside the fused kernels, on this machine."""
 
 import json
+import os
 import sys
 from datetime import UTC, datetime
 from pathlib import Path
@@ -10,6 +11,7 @@ import typer
 
 import fused
 from fused.cli.options import Format, FormatOption, ThreadsOption, parse_duration, progress_bar
+from fused.errors import UsageError
 from fused.files import write_text
 
 _SAVE_FOLDER = Path("results/bench")
@@ -59,7 +61,7 @@ def bench(
         _list_cases(words, output_format)
         return
     if save:
-        _SAVE_FOLDER.mkdir(parents=True, exist_ok=True)  # Fail now, not after the run.
+        _check_can_save()
     with progress_bar() as report:
         report("loading torch", 0)
         comparison = fused.bench(
@@ -73,6 +75,16 @@ def bench(
             write_text(path, comparison.to_json())
             print(f"saved {path}", file=sys.stderr)
     raise typer.Exit(comparison.exit_status)
+
+
+def _check_can_save() -> None:
+    """Before the run, so that it is not wasted."""
+    nearest = next(path for path in (_SAVE_FOLDER, *_SAVE_FOLDER.parents) if path.exists())
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise UsageError(
+            f"cannot save in {_SAVE_FOLDER}: {nearest.absolute()} is not a writable folder; "
+            "run from another folder, or redirect --format json"
+        )
 
 
 def _list_cases(pattern: str, output_format: Format) -> None:
