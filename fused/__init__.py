@@ -13,6 +13,8 @@ _SUBPACKAGES = ("graph", "measure", "ops", "perf")
 _EXPORTS: dict[str, str] = {
     "UsageError": "fused.errors",
     "bench": "fused.benchmarks.runner",
+    "compare": "fused.measure.revisions",
+    "race": "fused.measure.racing",
 }
 
 
@@ -22,6 +24,11 @@ def __getattr__(name: str) -> Any:
     if name in _EXPORTS:
         return getattr(importlib.import_module(_EXPORTS[name]), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """`%load_ext fused` adds the `%%race` cell magic."""
+    importlib.import_module("fused.measure.magic").register(shell)
 
 
 def __dir__() -> list[str]:

@@ -8,6 +8,7 @@ import typer
 
 import fused
 from fused.cli.bench import bench
+from fused.cli.compare import compare
 from fused.errors import ExitStatus, FusedError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -32,6 +33,7 @@ def _root(
 
 
 app.command()(bench)
+app.command()(compare)
 
 
 def main() -> None:

@@ -151,7 +151,9 @@ class Comparison:
         """A regression outranks a failure. A kernel that loses a race is no regression."""
         if self.kind is not Kind.IMPLEMENTATIONS and self.having(Verdict.SLOWER):
             return ExitStatus.REGRESSION
-        if self.having(Verdict.FAILED) or not any(row.base and row.head for row in self.rows):
+        measured = any(row.base and row.head for row in self.rows)
+        unreached = any(not (row.base or row.head) for row in self.having(Verdict.INCONCLUSIVE))
+        if self.having(Verdict.FAILED) or unreached or not measured:
             return ExitStatus.INCOMPLETE
         return ExitStatus.OK
 

@@ -1,0 +1,86 @@
+"""What a worker knows about, and does to, its own process."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import faulthandler
+import os
+import resource
+import signal
+import sys
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from typing import Any
+
+_PR_SET_PDEATHSIG = 1
+
+
+def prepare(checkout: str) -> None:
+    die_with_parent()
+    faulthandler.enable()
+    # A hung worker is aborted to get its stack, which should not cost a core file.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    write = SourceFileLoader.set_data
+    ours = checkout + os.sep
+
+    def write_elsewhere(loader: Any, path: str, data: Any, **options: Any) -> None:
+        if not path.startswith(ours) or "site-packages" in path:
+            write(loader, path, data, **options)
+
+    # The suite runs from the user's checkout, which must not gain even a __pycache__.
+    setattr(SourceFileLoader, "set_data", write_elsewhere)  # noqa: B010
+
+
+def die_with_parent() -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def pin(cores: list[int]) -> None:
+    """Pin every thread, since a pool may have started at import."""
+    if cores and sys.platform == "linux":
+        for thread in _threads():
+            with contextlib.suppress(OSError):
+                os.sched_setaffinity(thread, cores)
+
+
+def has_threads() -> bool:
+    return len(_threads()) != 1
+
+
+def can_fork() -> bool:
+    """A child inherits neither threads nor a CUDA context, and hangs if it waits for one."""
+    if sys.platform != "linux":
+        return False
+    # Some pools, OpenBLAS's for one, shut themselves down at a fork and so do no harm.
+    if (child := os.fork()) == 0:
+        os._exit(0)
+    os.waitpid(child, 0)
+    return not has_threads()
+
+
+def loaded(packages: list[str]) -> dict[str, str]:
+    """The files that these packages were really imported from."""
+    files = {name: getattr(sys.modules.get(name), "__file__", None) for name in packages}
+    return {name: os.path.realpath(file) for name, file in files.items() if file}
+
+
+def versions() -> dict[str, str]:
+    """Of the third-party packages that have been imported."""
+    found = {
+        name: getattr(module, "__dict__", {}).get("__version__")
+        for name, module in list(sys.modules.items())
+        if "." not in name and name[0] != "_" and name not in sys.stdlib_module_names
+    }
+    return {name: str(version) for name, version in found.items() if isinstance(version, str)}
+
+
+def _threads() -> list[int]:
+    threads = []
+    for task in Path("/proc/self/task").glob("*"):
+        with contextlib.suppress(OSError):
+            # jemalloc, which pyarrow loads, has a housekeeper that is safe to lose.
+            if not (task / "comm").read_text().startswith("jemalloc"):
+                threads.append(int(task.name))
+    return threads

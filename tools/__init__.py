@@ -1,0 +1,1 @@
+"""Scripts for developers, which the wheel does not carry."""

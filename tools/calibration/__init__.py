@@ -1,0 +1,1 @@
+"""Measures how often `fused compare` and `asv continuous` are right on this machine."""
