@@ -17,7 +17,7 @@ from fused.measure.project import Project, Revision
 from fused.measure.selection import Selection
 from fused.measure.sweeps import Progress, Sweeper, Trial, failed_row
 from fused.measure.workers import Suite, Worker
-from fused.perf.comparison import DEFAULT_MIN_EFFECT, Comparison, Kind, Row, Side, Verdict
+from fused.perf.comparison import DEFAULT_MIN_EFFECT, Comparison, Kind, Row, Side
 from fused.perf.machine import Machine, describe_machine
 from fused.perf.statistics_sequential import Rule
 
