@@ -1,1 +1,30 @@
-"""Stored results: readers, the results table, statistics, figures and the report."""
+"""Stored results: readers, the results table, statistics, figures and the report.
+
+Public names resolve on first use, so a command imports pandas and plotly only if it needs them.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fused.perf import figures as figures
+    from fused.perf.loading import load as load
+    from fused.perf.steps import change_points as change_points
+
+# Public name -> the module that defines it.
+_EXPORTS = {
+    "change_points": "steps",
+    "load": "loading",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "figures":
+        return importlib.import_module(f"{__name__}.{name}")
+    if name in _EXPORTS:
+        return getattr(importlib.import_module(f"{__name__}.{_EXPORTS[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted([*_EXPORTS, "figures"])

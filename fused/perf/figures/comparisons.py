@@ -1,0 +1,108 @@
+"""The speed-ups of a comparison."""
+
+import plotly.graph_objects as go
+
+from fused.perf.comparison import Comparison, Kind, Ratio, Row, Verdict
+from fused.perf.figures import theme
+from fused.perf.render.escape import escape_plotly
+from fused.perf.render.units import format_factor, format_speedup, format_value
+
+_COLOURS = {Verdict.FASTER: theme.BETTER, Verdict.SLOWER: theme.WORSE}
+
+
+def speedups(comparison: Comparison) -> go.Figure:
+    """Each case's speed-up with its interval, and against the fastest peer where peers ran."""
+    base, head = comparison.base.label, comparison.head.label
+    title = f"Speed-up of {head} over {base}"
+    drawn = [(row, row.speedup) for row in comparison.rows if row.speedup]
+    if not drawn:
+        return theme.empty_figure(title, "No case was measured on both sides.")
+    if comparison.kind is not Kind.IMPLEMENTATIONS:
+        drawn.sort(key=lambda pair: pair[1].estimate)
+    about = [f"{100 * comparison.confidence:g}% intervals", str(comparison.machine or "")]
+    if left_out := len(comparison.rows) - len(drawn):
+        about.append(f"{left_out} without a ratio not shown")
+    figure = theme.new_figure(title, " · ".join(filter(None, about)), theme.rows_height(len(drawn)))
+
+    colours = [_COLOURS.get(row.verdict, theme.NEUTRAL) for row, _ in drawn]
+    # Stems from 1×, since a bar on a logarithmic axis has no other honest start.
+    for colour in dict.fromkeys(colours):
+        rows = [i for i, each in enumerate(colours) if each == colour]
+        figure.add_scatter(
+            x=[x for i in rows for x in (1, drawn[i][1].estimate, None)],
+            y=[y for i in rows for y in (i, i, None)],
+            mode="lines",
+            line={"color": colour, "width": 10},
+            opacity=0.18,
+            hoverinfo="skip",
+            showlegend=False,
+        )
+    points = {
+        i: (speedup, _describe(row, speedup, base, head)) for i, (row, speedup) in enumerate(drawn)
+    }
+    rivals = {}
+    for i, (row, _) in enumerate(drawn):
+        if (peer := row.fastest_peer) and peer.ratio:
+            against = peer.ratio.inverse()
+            rivals[i] = (
+                against,
+                theme.hover(row.name, f"{_interval(against)} over {peer.name or base}"),
+            )
+    _add_points(figure, points, f"over {base}", {"color": colours, "size": 9})
+    if rivals:
+        marker = {"color": theme.INK, "size": 8, "symbol": "diamond-open"}
+        _add_points(figure, rivals, "over the fastest peer", marker)
+
+    ratios = [ratio for ratio, _ in (*points.values(), *rivals.values())]
+    extent = [0.95, 1.05, *(x for r in ratios for x in (r.low, r.estimate, r.high) if x)]
+    figure.add_vline(1, line={"color": theme.MUTED, "width": 1})
+    figure.update_layout(
+        xaxis=theme.log_axis(extent, "×") | {"title": "← worse · speed-up · better →"},
+        yaxis=theme.rows_axis([row.name for row, _ in drawn]),
+        yaxis2=theme.rows_axis([format_speedup(speedup.estimate) for _, speedup in drawn])
+        | {"overlaying": "y", "side": "right", "matches": "y", "tickmode": "array"},
+        showlegend=bool(rivals),
+    )
+    if max(extent) / min(extent) < 2.5:
+        figure.update_layout(xaxis={"tickvals": None, "ticktext": None, "ticksuffix": "×"})
+    # An axis is drawn only if a trace uses it.
+    figure.add_scatter(x=[1], y=[0], yaxis="y2", opacity=0, hoverinfo="skip", showlegend=False)
+    return figure
+
+
+def _add_points(
+    figure: go.Figure, points: dict[int, tuple[Ratio, str]], name: str, marker: dict[str, object]
+) -> None:
+    ratios = [ratio for ratio, _ in points.values()]
+    figure.add_scatter(
+        x=[ratio.estimate for ratio in ratios],
+        y=list(points),
+        mode="markers",
+        name=escape_plotly(name),
+        marker=marker,
+        error_x={
+            "array": [r.high - r.estimate if r.high else None for r in ratios],
+            "arrayminus": [r.estimate - r.low if r.low else None for r in ratios],
+            "color": theme.INK,
+            "thickness": 1,
+            "width": 3,
+        },
+        hovertext=[text for _, text in points.values()],
+        hoverinfo="text",
+    )
+
+
+def _describe(row: Row, speedup: Ratio, base: str, head: str) -> str:
+    sides = [
+        f"{label}: {format_value(side.value, row.unit)}"
+        for label, side in ((base, row.base), (head, row.head))
+        if side
+    ]
+    return theme.hover(row.name, f"{_interval(speedup)}, {row.verdict}", *sides)
+
+
+def _interval(ratio: Ratio) -> str:
+    if ratio.low and ratio.high:
+        bounds = f"{format_factor(ratio.low)}–{format_factor(ratio.high)}"
+        return f"{format_speedup(ratio.estimate)} ({bounds})"
+    return format_speedup(ratio.estimate)

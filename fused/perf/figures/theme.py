@@ -1,0 +1,109 @@
+"""The one look of every figure, and axes in real units."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import plotly.graph_objects as go
+
+from fused.perf.render.escape import escape_plotly
+from fused.perf.render.units import format_value
+
+# Okabe and Ito's palette, which stays distinct under every common colour blindness.
+BETTER, WORSE, NEUTRAL, INK = "#0072b2", "#d55e00", "#8a939e", "#1f2933"
+PALETTE = [BETTER, "#e69f00", "#009e73", "#cc79a7", "#56b4e9", WORSE, INK]
+SYMBOLS = ["circle", "square", "diamond", "triangle-up", "x", "triangle-down", "star"]
+DIVERGING = [[0, BETTER], [0.45, "#eef2f6"], [0.55, "#f6f1ec"], [1, WORSE]]
+MUTED, _GRID = "#5f6b7a", "#e8ebef"
+
+_AXIS = {
+    "gridcolor": _GRID,
+    "linecolor": "#c5ccd4",
+    "zeroline": False,
+    "automargin": True,
+    "title": {"standoff": 10, "font": {"size": 12, "color": MUTED}},
+}
+TEMPLATE = {
+    "layout": {
+        "font": {
+            "family": "system-ui, 'Segoe UI', Helvetica, sans-serif",
+            "size": 12,
+            "color": INK,
+        },
+        "title": {"x": 0, "xref": "container", "y": 1, "yanchor": "top", "font": {"size": 16}}
+        | {"pad": {"l": 12, "t": 22}, "subtitle": {"font": {"size": 12, "color": MUTED}}},
+        "paper_bgcolor": "white",
+        "plot_bgcolor": "white",
+        "colorway": PALETTE,
+        "xaxis": _AXIS,
+        "yaxis": _AXIS,
+        "legend": {"orientation": "h", "x": 1, "xanchor": "right", "y": 1, "yanchor": "bottom"},
+        "hoverlabel": {"bgcolor": "white", "font": {"color": INK}, "align": "left"},
+        "hovermode": "closest",
+        "margin": {"l": 20, "r": 24, "t": 92, "b": 50},
+    }
+}
+
+
+def new_figure(title: str, subtitle: str = "", height: int = 440) -> go.Figure:
+    heading = {"text": escape_plotly(title), "subtitle": {"text": escape_plotly(subtitle)}}
+    return go.Figure(layout={"template": TEMPLATE, "title": heading, "height": height})
+
+
+def empty_figure(title: str, reason: str) -> go.Figure:
+    """Says why there is nothing to draw, so that a notebook runs on any results."""
+    figure = new_figure(title, reason, height=90)
+    figure.update_layout(xaxis_visible=False, yaxis_visible=False, margin={"t": 70, "b": 0})
+    return figure
+
+
+def hover(*lines: str | None) -> str:
+    """Lines of plain text as a hover label, the first in bold."""
+    first, *rest = (escape_plotly(shorten(line, 110)) for line in lines if line)
+    return "<br>".join([f"<b>{first}</b>", *rest])
+
+
+def shorten(text: str, width: int = 56) -> str:
+    """Keeps the end, where benchmarks' names differ."""
+    keep = width // 4
+    return text if len(text) <= width else f"{text[:keep]}…{text[keep + 1 - width :]}"
+
+
+def rows_axis(labels: list[str]) -> dict[str, Any]:
+    """A vertical axis with a label for each row, from the top. Traces give the row's number."""
+    return {
+        "tickvals": list(range(len(labels))),
+        "ticktext": [escape_plotly(shorten(label)) + "  " for label in labels],
+        "range": [len(labels) - 0.4, -0.6],
+        "showgrid": False,
+    }
+
+
+def rows_height(rows: int, pitch: int = 24) -> int:
+    return 170 + pitch * max(rows, 2)
+
+
+def log_axis(values: Iterable[float], unit: str) -> dict[str, Any]:
+    """A logarithmic axis whose ticks carry their own unit: 100 ns, 1 µs, 10 µs."""
+    positive = [value for value in values if 0 < value < math.inf]
+    if not positive:
+        return {}
+    low, high = min(positive), max(positive)
+    if unit == "bytes":
+        step = max(1, math.ceil(math.log2(high / low) / 7))
+        ticks = [2.0**p for p in range(int(math.log2(low)) // step * step, 64, step)]
+    else:
+        decades = math.log10(high / low)
+        multiples = (1,) if decades > 2.5 else (1, 2, 5) if decades > 0.8 else (1, 1.5, 2, 3, 5, 7)
+        powers = range(math.floor(math.log10(low)) - 1, min(math.ceil(math.log10(high)) + 1, 308))
+        ticks = [multiple * 10.0**power for power in powers for multiple in multiples]
+    if sum(low <= tick <= high for tick in ticks) < 2:
+        ticks = sorted({low, math.sqrt(low * high), high})
+    return {"type": "log", "tickvals": ticks, "ticktext": [tick_text(t, unit) for t in ticks]}
+
+
+def tick_text(value: float, unit: str) -> str:
+    number, space, symbol = format_value(value, unit).partition(" ")
+    if "." in number and "e" not in number:
+        number = number.rstrip("0").rstrip(".")
+    return escape_plotly(number + ("" if symbol == "×" else space) + symbol)

@@ -1,0 +1,108 @@
+"""From a file's bytes to its JSON documents, however a shell, an editor or a CI log left them."""
+
+import gzip
+import json
+import re
+import zlib
+from pathlib import Path
+from typing import Any
+
+from fused.errors import UsageError
+
+# The largest real files, pytest-benchmark's with every sample, are tens of megabytes.
+MAX_BYTES = 512 * 2**20
+_HEAD_BYTES = 64 * 2**10
+_MAX_FALSE_STARTS = 50
+
+_OBJECT_START = re.compile(r'\{\s*"')
+_LINE_START = re.compile(r'^\{\s*"', re.MULTILINE)
+# Every format has one of these keys near its start.
+_RESULTS_KEY = re.compile(
+    r'"(?:(?:commit_hash|machine_info|commit_info|benchmarks|results|num_cpus)"\s*:'
+    r'|fused-comparison")'
+)
+
+
+class UnreadableError(UsageError):
+    """One file cannot be used. The message gives the cause, and the caller adds the file's name."""
+
+
+def read_documents(path: Path) -> list[Any]:
+    """Usually one document; more where runs were appended to one file."""
+    text = _decode(_read(path, MAX_BYTES + 1))
+    try:
+        try:
+            return [json.loads(text)]
+        except json.JSONDecodeError as error:
+            if not text.strip():
+                raise UnreadableError("the file is empty; did its run finish?") from None
+            return _among_console_text(text, error)
+    except RecursionError:
+        raise UnreadableError(
+            "its JSON nests deeper than Python's parser allows (about 1,000 levels)"
+        ) from None
+
+
+def resembles_results(path: Path) -> bool:
+    """A cheap look at a file whose name does not promise JSON."""
+    try:
+        return bool(_RESULTS_KEY.search(_decode(_read(path, _HEAD_BYTES))))
+    except UnreadableError:
+        return False
+
+
+def _read(path: Path, limit: int) -> bytes:
+    too_large = f"it holds more than {MAX_BYTES // 2**20} MiB; store each run in its own file"
+    try:
+        size = path.stat().st_size
+        if size > MAX_BYTES:
+            raise UnreadableError(too_large)
+        with path.open("rb") as file:
+            if file.peek(2)[:2] == b"\x1f\x8b":
+                data = gzip.GzipFile(fileobj=file).read(limit)
+            else:
+                data = file.read(min(size, limit) or limit)  # a pipe has no size
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise UnreadableError(f"its gzip data is damaged ({error})") from None
+    except OSError as error:
+        raise UnreadableError(error.strerror or str(error)) from None
+    if len(data) > MAX_BYTES:
+        raise UnreadableError(too_large)
+    return data
+
+
+def _decode(data: bytes) -> str:
+    encoding = json.detect_encoding(data)
+    try:
+        return data.decode(encoding)
+    except UnicodeDecodeError:
+        # Windows tools write the local code page unless told otherwise.
+        return data.decode("cp1252" if encoding == "utf-8" else encoding, errors="replace")
+
+
+def _among_console_text(text: str, error: json.JSONDecodeError) -> list[Any]:
+    decoder = json.JSONDecoder()
+    documents = []
+    false_starts = 0
+    start = _OBJECT_START.search(text)
+    while start and false_starts < _MAX_FALSE_STARTS:
+        try:
+            document, end = decoder.raw_decode(text, start.start())
+        except json.JSONDecodeError as broken:
+            if _RESULTS_KEY.search(text, start.start(), broken.pos):
+                raise _invalid(broken) from None
+            false_starts += 1
+            start = _LINE_START.search(text, max(broken.pos, start.end()))
+        else:
+            documents.append(document)
+            start = _OBJECT_START.search(text, end)
+    if not documents:
+        raise _invalid(error)
+    return documents
+
+
+def _invalid(error: json.JSONDecodeError) -> UnreadableError:
+    where = f"line {error.lineno}, column {error.colno}"
+    if not error.doc.rstrip().endswith("}") and error.pos:
+        return UnreadableError(f"its JSON breaks off at {where}; did its run finish?")
+    return UnreadableError(f"not valid JSON at {where}: {error.msg}")
