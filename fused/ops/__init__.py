@@ -1,1 +1,34 @@
-"""Fused ops."""
+"""Fused ops. Each is also in `torch.ops.fused`, and compiles its kernel when first called."""
+
+from fused.ops.cross_entropy import cross_entropy
+from fused.ops.elementwise import elementwise
+from fused.ops.engine.errors import ArgumentError, KernelFallbackWarning, KernelUnavailableError
+from fused.ops.engine.settings import instruction_set, parallel_threshold, require_kernels
+from fused.ops.gelu import gelu
+from fused.ops.layer_norm import add_layer_norm, layer_norm
+from fused.ops.linear_add_layer_norm import linear_add_layer_norm
+from fused.ops.rms_norm import add_rms_norm, rms_norm
+from fused.ops.silu_mul import silu_mul
+from fused.ops.softmax import softmax
+from fused.ops.sums import sum, sum_squares
+
+__all__ = [
+    "ArgumentError",
+    "KernelFallbackWarning",
+    "KernelUnavailableError",
+    "add_layer_norm",
+    "add_rms_norm",
+    "cross_entropy",
+    "elementwise",
+    "gelu",
+    "instruction_set",
+    "layer_norm",
+    "linear_add_layer_norm",
+    "parallel_threshold",
+    "require_kernels",
+    "rms_norm",
+    "silu_mul",
+    "softmax",
+    "sum",
+    "sum_squares",
+]

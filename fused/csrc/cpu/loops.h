@@ -1,0 +1,100 @@
+// Loops over one contiguous row. A body takes (index, lanes): see simd/vec.h.
+#pragma once
+
+#include "../simd/vec.h"
+
+// Inlines a function's whole call tree, so that what its lambdas capture stays in registers.
+#define FUSED_HOT __attribute__((flatten, noinline))
+
+namespace fused {
+
+constexpr int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
+constexpr int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
+constexpr int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return divide_up(a, b) * b; }
+
+// How many rows to take through each pass together. One narrow row is a single chain of dependent
+// instructions; several overlap.
+constexpr int64_t kMaxRowGroup = 8;
+constexpr int64_t row_group(int64_t width) { return max(1, min(kMaxRowGroup, 1024 / width)); }
+
+template <class T>
+FUSED_INLINE void prefetch(const T* base, int64_t index) {
+  // The address may lie past the tensor, so it is never formed as a pointer into it.
+  __builtin_prefetch((const void*)(uintptr_t(base) + index * sizeof(T)), 0, 2);
+}
+
+template <class Body>
+FUSED_INLINE void for_each_vector(int64_t n, Body body) {
+  int64_t i = 0;
+  for (; i + kLanes <= n; i += kLanes) body(i, AllLanes{});
+  if (i < n) body(i, FirstLanes{int(n - i)});
+}
+
+// As for_each_vector, for a body that emits to `out`. With `uncached`, whole vectors go straight
+// to memory, which saves reading each line before overwriting it.
+template <class T, class Body>
+FUSED_INLINE void for_each_output(const T* out, int64_t n, bool uncached, Body body) {
+  int64_t i = uncached ? min(n, -(uintptr_t(out) / sizeof(T)) % kLanes) : 0;
+  if (i > 0) body(0, FirstLanes{int(i)});
+  for (; i + kLanes <= n; i += kLanes) body(i, AllLanes{uncached});
+  if (i < n) body(i, FirstLanes{int(n - i)});
+}
+
+template <class T, int N>
+struct Several {
+  T at[N];
+};
+
+// N sums at once, of the Several<Vec, N> that `terms` returns. No float adds more than 32 terms
+// before it is moved to a double, so the error does not grow with n.
+template <int N, class Terms>
+FUSED_INLINE Several<double, N> sum_several(int64_t n, Terms terms) {
+  constexpr int kChains = 4;
+  constexpr int64_t kStep = kChains * kLanes, kBlock = 32 * kStep;
+  Several<double, N> totals{};
+  for (int64_t i = 0; i < n;) {
+    const int64_t end = min(n, i + kBlock);
+    Vec sums[kChains][N] = {};
+    auto add = [&](int chain, int64_t index, auto lanes) {
+      const Several<Vec, N> term = terms(index, lanes);
+#pragma GCC unroll 4
+      for (int k = 0; k < N; ++k) sums[chain][k] += padded(term.at[k], lanes, 0.f);
+    };
+    for (; i + kStep <= end; i += kStep) {
+#pragma GCC unroll 4
+      for (int chain = 0; chain < kChains; ++chain) add(chain, i + chain * kLanes, AllLanes{});
+    }
+    for (; i + kLanes <= end; i += kLanes) add(0, i, AllLanes{});
+    if (i < end) add(1, i, FirstLanes{int(end - i)});
+    i = end;
+#pragma GCC unroll 4
+    for (int k = 0; k < N; ++k) {
+      totals.at[k] += sum_lanes((sums[0][k] + sums[1][k]) + (sums[2][k] + sums[3][k]));
+    }
+  }
+  return totals;
+}
+
+template <class Term>
+FUSED_INLINE double sum_of(int64_t n, Term term) {
+  auto terms = [&](int64_t i, auto lanes) { return Several<Vec, 1>{{term(i, lanes)}}; };
+  return sum_several<1>(n, terms).at[0];
+}
+
+// The largest element. What a NaN does to it is unspecified.
+template <class T>
+FUSED_INLINE float max_of(const T* x, int64_t n) {
+  Vec even = splat(-kInfinity), odd = even;
+  int64_t i = 0;
+  for (; i + 2 * kLanes <= n; i += 2 * kLanes) {
+    even = larger(load_all(x + i), even);
+    odd = larger(load_all(x + i + kLanes), odd);
+  }
+  for_each_vector(n - i, [&](int64_t j, auto lanes) {
+    even = larger(padded(load(x + i + j, lanes), lanes, -kInfinity), even);
+  });
+  return max_lanes(larger(even, odd));
+}
+
+}  // namespace fused

@@ -1,0 +1,39 @@
+// A binary op and an activation in one pass, with no tensor between them.
+#include "tiles.h"
+
+namespace fused {
+namespace {
+
+template <class F>
+FUSED_HOT void forward_tile(const Args& args, Tile tile, bool uncached) {
+  const float scale = args.scale;
+  Element* const result = args.out;
+  for_each_row<F>(args, tile, [&](int64_t offset, OperandRow x, OperandRow y) {
+    Element* const out = result + offset;
+    for_each_output(out, tile.width, uncached, [&](int64_t i, auto lanes) {
+      emit(out + i, F::evaluate(x.at(i, lanes), y.at(i, lanes), Vec{}, scale).value, lanes);
+    });
+  });
+}
+
+struct Variant {
+  void (*run)(const Args&, Tile, bool);
+  int64_t parallel_threshold;
+};
+
+}  // namespace
+
+FUSED_EXPORT const char* fused_run(const Args* args, const Context* context) {
+  const Variant variant = visit_formula(*args, [](auto formula) {
+    return Variant{forward_tile<decltype(formula)>, formula.kCheap ? 65536 : 16384};
+  });
+  const bool uncached = context->bypass_cache;
+  const Workers workers(*context, variant.parallel_threshold);
+  for_result_ranges(workers, *args, [&](int64_t begin, int64_t end) {
+    for_each_tile(*args, begin, end, [&](Tile tile) { variant.run(*args, tile, uncached); });
+    if (uncached) finish_uncached_stores();
+  });
+  return nullptr;
+}
+
+}  // namespace fused

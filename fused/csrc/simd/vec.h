@@ -1,0 +1,109 @@
+// Vec, a register of kLanes floats. Intrinsics stay in this folder.
+//
+// Arithmetic, comparisons and ?: work on Vec as on float. Each instruction set adds:
+//   larger, smaller       a NaN in the second operand is kept
+//   times_power_of_two    x * 2^n, for whole n in [-126, 127]
+//   load_*, store_*       between Vec and any element type; store_uncached needs alignment
+#pragma once
+
+#include <type_traits>
+
+#if defined(FUSED_SCALAR)
+#include "scalar.h"
+#elif defined(__AVX512F__)
+#include "avx512.h"
+#elif defined(__AVX2__)
+#include "avx2.h"
+#elif defined(__aarch64__)
+#include "neon.h"
+#else
+#include "scalar.h"
+#endif
+
+namespace fused {
+
+constexpr float kInfinity = __builtin_inff();
+
+// Which lanes a loop body is to touch. One body, generic in this, serves a row and its tail.
+struct AllLanes {
+  bool uncached = false;
+};
+struct FirstLanes {
+  int count;
+};
+
+template <class T>
+FUSED_INLINE Vec load(const T* from, AllLanes) {
+  return load_all(from);
+}
+template <class T>
+FUSED_INLINE Vec load(const T* from, FirstLanes lanes) {
+  return load_first(from, lanes.count);
+}
+
+template <class T>
+FUSED_INLINE void store(T* to, Vec x, AllLanes) {
+  store_all(to, x);
+}
+template <class T>
+FUSED_INLINE void store(T* to, Vec x, FirstLanes lanes) {
+  store_first(to, x, lanes.count);
+}
+
+// A store of a final result, which may bypass the cache: see for_each_output.
+template <class T>
+FUSED_INLINE void emit(T* to, Vec x, AllLanes lanes) {
+  lanes.uncached ? store_uncached(to, x) : store_all(to, x);
+}
+template <class T>
+FUSED_INLINE void emit(T* to, Vec x, FirstLanes lanes) {
+  store(to, x, lanes);
+}
+
+FUSED_INLINE Vec lane_indices() {
+  static constexpr float kIndices[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load_all(kIndices);
+}
+
+// x in the lanes that are in use, and `fill` in the others.
+FUSED_INLINE Vec padded(Vec x, AllLanes, float) { return x; }
+FUSED_INLINE Vec padded(Vec x, FirstLanes lanes, float fill) {
+  return lane_indices() < float(lanes.count) ? x : splat(fill);
+}
+
+// x as it would read back after being stored as a T.
+template <class T>
+FUSED_INLINE Vec rounded_to(Vec x) {
+  if constexpr (std::is_same_v<T, float>) {
+    return x;
+  } else {
+    return widen(narrow(x, T{}), T{});
+  }
+}
+
+template <class T>
+FUSED_INLINE float load_one(const T* from) {
+  float lanes[kLanes];
+  store_all(lanes, load_first(from, 1));
+  return lanes[0];
+}
+FUSED_INLINE float load_one(const float* from) { return *from; }
+
+template <class T>
+FUSED_INLINE void store_one(T* to, float x) {
+  store_first(to, splat(x), 1);
+}
+FUSED_INLINE void store_one(float* to, float x) { *to = x; }
+
+template <class Float, class Bits>
+FUSED_INLINE Float combine_sign(Float size, Float sign) {
+  const Bits size_bits = __builtin_bit_cast(Bits, size), sign_bits = __builtin_bit_cast(Bits, sign);
+  return __builtin_bit_cast(Float, (size_bits & 0x7fffffff) | (sign_bits & ~0x7fffffff));
+}
+FUSED_INLINE Vec with_sign_of(Vec size, Vec sign) {
+  using Bits = std::conditional_t<kLanes == 1, int32_t, decltype(size < sign)>;
+  return combine_sign<Vec, Bits>(size, sign);
+}
+FUSED_INLINE Vec magnitude(Vec x) { return with_sign_of(x, Vec{}); }
+
+}  // namespace fused

@@ -1,0 +1,117 @@
+// Softmax of contiguous rows, shared with the cross-entropy loss.
+#pragma once
+
+#include "../cpu/parallel.h"
+#include "../simd/math.h"
+
+namespace fused {
+
+// softmax(x) = exp(x - max) / sum
+struct Normaliser {
+  float max;
+  double sum;
+};
+
+// The sum of exp(x - max). Meanwhile it fetches the elements `ahead` of x.
+FUSED_INLINE double sum_exponentials(const Element* x, int64_t n, float max, int64_t ahead) {
+  return sum_of(n, [&](int64_t i, auto lanes) {
+    prefetch(x, ahead + i);
+    return exp_nonpositive(load(x + i, lanes) - max);
+  });
+}
+
+inline Normaliser merge(Normaliser a, Normaliser b) {
+  if (a.max < b.max) return merge(b, a);
+  return {a.max, a.sum + b.sum * (a.max == b.max ? 1 : __builtin_exp(double(b.max) - a.max))};
+}
+
+// Reads a run from memory once, a cached block at a time.
+FUSED_HOT inline Normaliser normaliser_of_run(const Element* x, int64_t n) {
+  Normaliser total{-kInfinity, 0};
+  for (int64_t start = 0; start < n; start += Workers::kRowChunk) {
+    const int64_t size = min(Workers::kRowChunk, n - start);
+    const float max = max_of(x + start, size);
+    // A block that is all -inf adds nothing; it must not add the NaN of -inf - -inf.
+    const double sum = sum_exponentials(x + start, size, max == -kInfinity ? 0 : max, size);
+    total = merge(total, {max, sum});
+  }
+  return total;
+}
+
+inline Normaliser normaliser_of_wide_row(const Workers& workers, const Element* x, int64_t width) {
+  auto part = [&](int64_t from, int64_t to) { return normaliser_of_run(x + from, to - from); };
+  return workers.reduce(width, 1, Workers::kRowChunk, part, merge);
+}
+
+// Rows up to this width keep their exponentials on the stack; wider ones compute them twice.
+constexpr int64_t kStagedWidth = 8192;
+
+struct SoftmaxRows {
+  const Element* x;
+  Element* out;
+  int64_t x_stride, width;
+  bool uncached;
+};
+
+template <class Finisher>
+FUSED_HOT void staged_softmax(SoftmaxRows rows, int64_t begin, int64_t end, Finisher finisher) {
+  const int64_t width = rows.width, pitch = round_up(width, kLanes), group = row_group(width);
+  alignas(64) float staged[kStagedWidth];
+  for (int64_t first = begin; first < end; first += group) {
+    const int64_t count = min(group, end - first);
+    float max[kMaxRowGroup], inverse[kMaxRowGroup];
+    for (int64_t k = 0; k < count; ++k)
+      max[k] = max_of(rows.x + (first + k) * rows.x_stride, width);
+    for (int64_t k = 0; k < count; ++k) {
+      const Element* x = rows.x + (first + k) * rows.x_stride;
+      const float row_max = max[k];
+      inverse[k] = 1.f / float(sum_of(width, [&](int64_t i, auto lanes) {
+                     prefetch(x, group * rows.x_stride + i);
+                     const Vec exponential = exp_nonpositive(load(x + i, lanes) - row_max);
+                     store_all(staged + k * pitch + i, exponential);
+                     return exponential;
+                   }));
+    }
+    for (int64_t k = 0; k < count; ++k) {
+      Element* out = rows.out + (first + k) * width;
+      const auto finish = finisher(first + k);
+      const float scale = inverse[k];
+      for_each_output(out, width, rows.uncached, [&](int64_t i, auto lanes) {
+        emit(out + i, finish(load(staged + k * pitch + i, lanes) * scale, i, lanes), lanes);
+      });
+    }
+  }
+  if (rows.uncached) finish_uncached_stores();
+}
+
+template <class Finish>
+FUSED_HOT void finish_wide_row(SoftmaxRows rows, int64_t row, int64_t from, int64_t to,
+                               Normaliser normaliser, Finish finish) {
+  const Element* x = rows.x + row * rows.x_stride + from;
+  Element* out = rows.out + row * rows.width + from;
+  const float max = normaliser.max, scale = 1 / normaliser.sum;
+  for_each_output(out, to - from, rows.uncached, [&](int64_t i, auto lanes) {
+    emit(out + i, finish(exp_nonpositive(load(x + i, lanes) - max) * scale, from + i, lanes),
+         lanes);
+  });
+  if (rows.uncached) finish_uncached_stores();
+}
+
+// Writes finisher(row)(probability, column, lanes) for every element of `count` rows.
+template <class Finisher>
+void softmax_rows(const Workers& workers, SoftmaxRows rows, int64_t count, Finisher finisher) {
+  const bool wide = rows.width > kStagedWidth;
+  workers.for_rows(count, rows.width, wide, [&](int64_t begin, int64_t end, const Workers& within) {
+    if (!wide) return staged_softmax(rows, begin, end, finisher);
+    for (int64_t row = begin; row < end; ++row) {
+      const Normaliser normaliser =
+          normaliser_of_wide_row(within, rows.x + row * rows.x_stride, rows.width);
+      const auto finish = finisher(row);
+      within.for_ranges(rows.width, 1, [&](int64_t from, int64_t to) {
+        finish_wide_row(rows, row, from, to, normaliser, finish);
+      });
+    }
+  });
+}
+
+}  // namespace fused

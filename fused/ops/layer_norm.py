@@ -1,0 +1,108 @@
+"""`layer_norm` and `add_layer_norm`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fused.ops.elementwise import ELEMENTWISE
+from fused.ops.norm import NORM_BACKWARD, Norm, NormOp, Shape, as_shape, sum_gradients
+
+_PARAMETERS = "SymInt[] normalized_shape, Tensor? weight=None, Tensor? bias=None, float eps=1e-05"
+_ADD = f"(Tensor x, Tensor residual, {_PARAMETERS}, Tensor? input_bias=None, bool relu=False)"
+
+
+class LayerNorm(NormOp):
+    schema = f"layer_norm(Tensor x, {_PARAMETERS}) -> Tensor"
+    autocasts_like = "layer_norm"
+
+    def as_norm(
+        self, x: Any, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
+    ) -> Norm:
+        return Norm(True, x, None, normalized_shape, weight, bias, eps)
+
+    def backward(
+        self, wanted: Sequence[bool], grad: Tensor, *saved: Any
+    ) -> Sequence[Tensor | None]:
+        x, weight, bias, _ = NORM_BACKWARD(grad, None, *saved, (wanted[0], *wanted[2:4], False))
+        return x, None, weight, bias
+
+
+class AddLayerNorm(NormOp):
+    schema = f"add_layer_norm{_ADD} -> Tensor"
+    autocasts_like = "layer_norm"
+
+    def as_norm(
+        self,
+        x: Any,
+        residual: Any,
+        normalized_shape: Any,
+        weight: Any = None,
+        bias: Any = None,
+        eps: float = 1e-5,
+        input_bias: Any = None,
+        relu: bool = False,
+    ) -> Norm:
+        return Norm(True, x, residual, normalized_shape, weight, bias, eps, input_bias, relu)
+
+    def with_gradients(self, *args: Any) -> Any:
+        # Keeping the sum for the backward pass holds one tensor, where its terms would be two.
+        return ADD_LAYER_NORM_WITH_SUM(*args)[0]
+
+
+class AddLayerNormWithSum(AddLayerNorm):
+    schema = f"add_layer_norm_with_sum{_ADD} -> (Tensor, Tensor)"
+
+    def with_gradients(self, *args: Any) -> Any:
+        x, *middle, input_bias, relu = args
+        if not relu:
+            return self._apply(*args)
+        # The sum does not tell where relu cut off, so relu records its own gradient.
+        x = torch.relu(x) if input_bias is None else ELEMENTWISE(x, input_bias, "add", "relu", 1.0)
+        return self(x, *middle, None, False)
+
+    def backward(self, wanted: Sequence[bool], *rest: Any) -> Sequence[Tensor | None]:
+        flags = (wanted[0] or wanted[1], wanted[3], wanted[4], wanted[6])
+        x, weight, bias, input_bias = sum_gradients(flags, *rest)
+        return x, x, None, weight, bias, None, input_bias
+
+
+LAYER_NORM = LayerNorm()
+ADD_LAYER_NORM = AddLayerNorm()
+ADD_LAYER_NORM_WITH_SUM = AddLayerNormWithSum()
+
+
+def layer_norm(
+    x: Tensor,
+    normalized_shape: Shape,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`F.layer_norm`, without the mean and rstd that torch allocates and stores."""
+    return LAYER_NORM(x, as_shape(normalized_shape), weight, bias, eps, out=out)
+
+
+def add_layer_norm(
+    x: Tensor,
+    residual: Tensor,
+    normalized_shape: Shape,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    input_bias: Tensor | None = None,
+    return_sum: bool = False,
+    out: Tensor | tuple[Tensor, Tensor] | None = None,
+) -> Any:
+    """`F.layer_norm(x + input_bias + residual, ...)`.
+
+    With `return_sum`, for pre-norm blocks, the result and `out` are (normalised, sum).
+    """
+    op = ADD_LAYER_NORM_WITH_SUM if return_sum else ADD_LAYER_NORM
+    return op(
+        x, residual, as_shape(normalized_shape), weight, bias, eps, input_bias, False, out=out
+    )

@@ -1,0 +1,129 @@
+"""`linear_add_layer_norm`: a library GEMM, then one pass over its result in place."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from fused.ops import gemm
+from fused.ops.broadcasting import result_shape
+from fused.ops.engine import launch, tracing
+from fused.ops.engine.op import Schema
+from fused.ops.layer_norm import ADD_LAYER_NORM, ADD_LAYER_NORM_WITH_SUM, AddLayerNorm
+
+_ARGUMENTS = (
+    "(Tensor x, Tensor linear_weight, Tensor? linear_bias, Tensor residual, Tensor? weight=None, "
+    "Tensor? bias=None, float eps=1e-05, bool relu=False)"
+)
+
+
+class LinearAddLayerNorm(Schema):
+    """Made of other ops, from which it gets its gradients, its fake and its autocast rule."""
+
+    def __init__(self, schema: str, norm: AddLayerNorm) -> None:
+        self.schema, self._norm = schema, norm
+        super().__init__()
+        self.implement("CompositeImplicitAutograd", self._compute)
+
+    def reference(
+        self,
+        x: Tensor,
+        linear_weight: Tensor,
+        linear_bias: Tensor | None,
+        residual: Tensor,
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+        eps: float = 1e-5,
+        relu: bool = False,
+    ) -> Any:
+        product = F.linear(x, linear_weight, linear_bias)
+        shape = product.shape[-1:]
+        return self._norm.reference(product, residual, shape, weight, bias, eps, None, relu)
+
+    def check(
+        self, x: Tensor, linear_weight: Tensor, linear_bias: Any, residual: Tensor, *rest: Any
+    ) -> None:
+        if linear_weight.dim() != 2 or x.shape[-1:] != linear_weight.shape[1:]:
+            raise self.error(
+                f"linear_weight must be (out_features, x's last dimension), but has shape "
+                f"{tuple(linear_weight.shape)} and x has shape {tuple(x.shape)}"
+            )
+        shape = (*x.shape[:-1], linear_weight.shape[0])
+        if residual.shape != shape and result_shape(shape, residual.shape) != shape:
+            raise self.error(
+                f"residual must have the linear layer's output shape {shape} or broadcast to it, "
+                f"but has shape {tuple(residual.shape)}"
+            )
+        for name, vector in (("linear_bias", linear_bias), ("weight", rest[0]), ("bias", rest[1])):
+            if vector is not None and vector.shape != shape[-1:]:
+                raise self.error(
+                    f"{name} has shape {tuple(vector.shape)}, but out_features is {shape[-1]}"
+                )
+
+    def __call__(self, *args: Any, out: Any = None) -> Any:
+        if not is_dynamo_compiling() and tracing.is_unobserved(args[0]):
+            return self._compute(args, out)
+        if out is not None:
+            launch.check_out(self, tracing.tensors_in(args), out)
+        result = self.overload(*args)
+        return result if out is None else launch.copy_out(self, result, out)
+
+    def _compute(self, args: tuple[Any, ...], out: Any = None) -> Any:
+        self.check(*args)
+        x, linear_weight, linear_bias, residual, weight, bias, eps, relu = args
+        tensors = tracing.tensors_in(args)
+        product = None
+        if out is not None:
+            target = launch.check_out(self, tensors, out)[0]
+            product = gemm.linear_into(target, x, linear_weight, still_needed=tensors)
+        if product is None:
+            product = gemm.linear(x, linear_weight)
+        if linear_bias is not None and linear_bias.dtype != product.dtype:
+            # Autocast narrowed the product, and would have narrowed its bias.
+            linear_bias = linear_bias.to(product.dtype)
+        rest = (residual, product.shape[-1:], weight, bias, eps, linear_bias, relu)
+        if (
+            out is None
+            and residual.dtype == product.dtype
+            and self._may_overwrite(product, tensors)
+        ):
+            out = (product, torch.empty_like(product)) if self._norm.returns_sum else product
+        return self._norm(product, *rest, out=out)
+
+    @staticmethod
+    def _may_overwrite(product: Tensor, tensors: list[Tensor]) -> bool:
+        if tracing.needs_gradients(tensors) or not tracing.is_unobserved(product):
+            return False
+        return not torch._C._is_any_autocast_enabled()
+
+
+LINEAR_ADD_LAYER_NORM = LinearAddLayerNorm(
+    f"linear_add_layer_norm{_ARGUMENTS} -> Tensor", ADD_LAYER_NORM
+)
+LINEAR_ADD_LAYER_NORM_WITH_SUM = LinearAddLayerNorm(
+    f"linear_add_layer_norm_with_sum{_ARGUMENTS} -> (Tensor, Tensor)", ADD_LAYER_NORM_WITH_SUM
+)
+
+
+def linear_add_layer_norm(
+    x: Tensor,
+    linear_weight: Tensor,
+    linear_bias: Tensor | None,
+    residual: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    relu: bool = False,
+    return_sum: bool = False,
+    out: Tensor | tuple[Tensor, Tensor] | None = None,
+) -> Any:
+    """Layer norm, over the last dimension, of `F.linear(x, linear_weight, linear_bias) + residual`.
+
+    `relu` acts before the residual is added. With `return_sum`, for pre-norm blocks, the result
+    and `out` are (normalised, sum).
+    """
+    op = LINEAR_ADD_LAYER_NORM_WITH_SUM if return_sum else LINEAR_ADD_LAYER_NORM
+    return op(x, linear_weight, linear_bias, residual, weight, bias, eps, relu, out=out)

@@ -1,0 +1,91 @@
+"""`rms_norm` and `add_rms_norm`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from fused.ops.norm import NORM_BACKWARD, Norm, NormOp, Shape, as_shape, sum_gradients
+
+_PARAMETERS = "SymInt[] normalized_shape, Tensor? weight=None, float? eps=None"
+
+
+class RmsNorm(NormOp):
+    schema = f"rms_norm(Tensor x, {_PARAMETERS}) -> Tensor"
+    autocasts_like = "rms_norm"
+
+    def as_norm(
+        self, x: Any, normalized_shape: Any, weight: Any = None, eps: float | None = None
+    ) -> Norm:
+        return Norm(False, x, None, normalized_shape, weight, None, eps)
+
+    def backward(
+        self, wanted: Sequence[bool], grad: Tensor, *saved: Any
+    ) -> Sequence[Tensor | None]:
+        x, weight, _, _ = NORM_BACKWARD(grad, None, *saved, (wanted[0], wanted[2], False, False))
+        return x, None, weight
+
+
+class AddRmsNorm(NormOp):
+    schema = f"add_rms_norm(Tensor x, Tensor residual, {_PARAMETERS}) -> Tensor"
+    autocasts_like = "rms_norm"
+
+    def as_norm(
+        self,
+        x: Any,
+        residual: Any,
+        normalized_shape: Any,
+        weight: Any = None,
+        eps: float | None = None,
+    ) -> Norm:
+        return Norm(False, x, residual, normalized_shape, weight, None, eps)
+
+    def with_gradients(self, *args: Any) -> Any:
+        # Keeping the sum for the backward pass holds one tensor, where its terms would be two.
+        return ADD_RMS_NORM_WITH_SUM(*args)[0]
+
+
+class AddRmsNormWithSum(AddRmsNorm):
+    schema = f"add_rms_norm_with_sum(Tensor x, Tensor residual, {_PARAMETERS}) -> (Tensor, Tensor)"
+
+    def with_gradients(self, *args: Any) -> Any:
+        return self._apply(*args)
+
+    def backward(self, wanted: Sequence[bool], *rest: Any) -> Sequence[Tensor | None]:
+        x, weight, _, _ = sum_gradients((wanted[0] or wanted[1], wanted[3], False, False), *rest)
+        return x, x, None, weight
+
+
+RMS_NORM = RmsNorm()
+ADD_RMS_NORM = AddRmsNorm()
+ADD_RMS_NORM_WITH_SUM = AddRmsNormWithSum()
+
+
+def rms_norm(
+    x: Tensor,
+    normalized_shape: Shape,
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`F.rms_norm` in one pass."""
+    return RMS_NORM(x, as_shape(normalized_shape), weight, eps, out=out)
+
+
+def add_rms_norm(
+    x: Tensor,
+    residual: Tensor,
+    normalized_shape: Shape,
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    return_sum: bool = False,
+    out: Tensor | tuple[Tensor, Tensor] | None = None,
+) -> Any:
+    """`F.rms_norm(x + residual, ...)`.
+
+    With `return_sum`, for pre-norm blocks, the result and `out` are (normalised, sum).
+    """
+    op = ADD_RMS_NORM_WITH_SUM if return_sum else ADD_RMS_NORM
+    return op(x, residual, as_shape(normalized_shape), weight, eps, out=out)
