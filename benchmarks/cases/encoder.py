@@ -1,4 +1,4 @@
-"""One whole BERT-base encoder block. Its matrix products are the same on both sides."""
+"""One whole BERT-base encoder block. Matrix products take most of its time."""
 
 from collections.abc import Sequence
 from types import ModuleType

@@ -1,0 +1,46 @@
+"""Runs the cases that tests/bench does not, with few rows: the ops' own tests cover large sizes."""
+
+from dataclasses import replace
+
+import pytest
+
+from fused.benchmarks.case import FUSED, Mode
+from fused.benchmarks.catalogue import all_cases, select, tracked
+from fused.benchmarks.check import checked, checked_call
+from fused.benchmarks.memory import MemoryUse, probe_memory
+from fused.benchmarks.process import CPU, measuring_with
+
+UNTRACKED = [case for case in all_cases() if case not in tracked()]
+
+
+def shrunk(case):
+    rows, *rest = case.shape
+    return replace(case, shape=(min(rows, 5 if rest else 5000), *rest))
+
+
+@pytest.mark.parametrize("case", UNTRACKED, ids=lambda case: case.name)
+def test_every_entrant_gives_the_expected_outputs(case):
+    with measuring_with(threads=2):
+        contest = case.prepare(shrunk(case), CPU)
+        assert {FUSED, case.baseline} <= contest.entrants.keys()
+        expected = contest.expected()
+        for build in contest.entrants.values():
+            checked(case, build, expected)
+    assert (len(expected) > 1) == (case.mode is Mode.BACKWARD)
+
+
+@pytest.mark.parametrize("case", select("floor float32"), ids=lambda case: case.name)
+def test_neither_side_of_a_floor_case_allocates(case):
+    for name in (FUSED, case.baseline):
+        assert probe_memory(checked_call(shrunk(case), name, CPU)) == MemoryUse(0, 0)
+
+
+def test_the_nine_op_gelu_becomes_one_allocation():
+    (case,) = select("nine_op_gelu 128x3072")
+    assert probe_memory(checked_call(case, "eager", CPU)).allocations >= 9
+    assert probe_memory(checked_call(case, FUSED, CPU)) == MemoryUse(128 * 3072 * 4, 1)
+
+
+def test_bytes_moved_counts_each_input_and_the_output_once():
+    (case,) = select("add_layer_norm 128x768 float32")
+    assert case.prepare(case, CPU).bytes_moved == 4 * (3 * 128 * 768 + 2 * 768)
