@@ -26,8 +26,8 @@ FUSED_INLINE Activated activate(Vec x, Vec grad, float scale) {
   } else if constexpr (unary == kRelu) {
     return {larger(Vec{}, x), x <= 0.f ? Vec{} : grad};
   } else if constexpr (unary == kTanh) {
-    const Vec t = hyperbolic_tangent(x);
-    return {t, grad * multiply_add(-t, t, splat(1.f))};
+    // Not 1 - tanh^2, which cancels where tanh is near 1.
+    return {hyperbolic_tangent(x), sigmoid(x + x, 4.f * grad).grad};
   } else if constexpr (unary == kSigmoid) {
     return sigmoid(x, grad);
   } else if constexpr (unary == kSilu) {

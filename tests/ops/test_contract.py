@@ -1,0 +1,184 @@
+"""What every op promises, on every target in backends.py. Ops join through examples/."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from fused import ops
+from fused.ops.engine import launch
+from fused.ops.engine.build import SOURCES
+from fused.ops.engine.kernel import Kernel
+from fused.ops.engine.op import BackwardOp
+from fused.ops.engine.settings import using_backend
+from fused.ops.engine.tracing import tensors_in
+from fused.ops.registry import OPS
+from tests.ops.backends import TARGETS
+from tests.ops.example import LAYOUTS, VALUES, Maker, all_examples
+from tests.ops.oracle import as_tuple, assert_identical, assert_matches, differentiable, evaluate
+
+EXAMPLES = all_examples()
+MAIN_EXAMPLES = [example for example in EXAMPLES if not example.variant]
+SETUPS = [(target, dtype) for target in TARGETS for dtype in target.dtypes]
+GUARD = 64  # elements on each side of an output
+
+
+class Setup:
+    def __init__(self, target, dtype):
+        self.target, self.dtype = target, dtype
+
+    def maker(self, **choices):
+        return Maker(self.dtype, self.target.device, **choices)
+
+    def check(self, example, rows, width, gradients=True, **choices):
+        """Runs an example forward and backward against the oracle, and returns what it gave."""
+        op, make = example.op, self.maker(**choices)
+        args = example.args(make, rows, width)
+        positions = differentiable(op, args) if gradients else ()
+        with torch.no_grad():
+            results = as_tuple(op(*args))
+        grads = [make.parameter(*result.shape) for result in results]
+        before = [tensor.clone() for tensor in tensors_in([*args, *grads])]
+        got = evaluate(op, args, positions, grads)
+        assert_identical(before, [*args, *grads])
+        assert_matches(op, results, args)
+        if gradients:
+            assert_matches(op, got, args, positions, grads)
+        return (*results, *got)
+
+
+@pytest.fixture(
+    scope="module",
+    params=SETUPS,
+    ids=[f"{target.name}-{str(dtype).removeprefix('torch.')}" for target, dtype in SETUPS],
+)
+def on(request):
+    target, dtype = request.param
+    if target.missing:
+        pytest.skip(target.missing)
+    families = [header.parent for header in SOURCES.glob("*/args.h")]
+    used = {launch_family(example) for example in EXAMPLES}
+    kernels = [
+        Kernel(family.name, source.stem, dtype)
+        for family in families
+        for source in family.glob("*.cpp")
+        if family.name in used
+    ]
+    with ThreadPoolExecutor(os.cpu_count()) as compilers:
+        list(compilers.map(target.backend.prepare, kernels))
+    with using_backend(target.backend, target.device), ops.require_kernels():
+        yield Setup(target, dtype)
+
+
+def launch_family(example):
+    kernel = getattr(example.op, "kernel", None)
+    return kernel and kernel(*example.args(Maker(torch.float32), 2, 2)).family
+
+
+def test_every_op_has_an_example():
+    forward = {name for name, op in OPS.items() if not isinstance(op, BackwardOp)}
+    assert {example.op_name for example in EXAMPLES} >= forward
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=str)
+def test_widths_around_each_vector_size(on, example):
+    around = (1, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 513)
+    for width in (5, 67) if example.variant else around:
+        # A norm of one element is constant, so its gradient is rounding error alone.
+        on.check(example, 3, width, gradients=width > 1 or "norm" not in example.op_name)
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=str)
+def test_hostile_values(on, example):
+    for values in VALUES:
+        # At a NaN or an infinity, torch's own gradients are accidents of its formulas.
+        finite = VALUES[values](torch.ones(3)).isfinite().all()
+        on.check(example, 5, 37, gradients=finite, values=values)
+
+
+@pytest.mark.parametrize("example", MAIN_EXAMPLES, ids=str)
+@settings(
+    max_examples=8,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+@given(
+    rows=st.integers(1, 20),
+    width=st.integers(2, 150),
+    layouts=st.lists(st.sampled_from(list(LAYOUTS)), min_size=1, max_size=4),
+)
+def test_any_shape_and_strides(on, example, rows, width, layouts):
+    on.check(example, rows, width, layouts=layouts)
+
+
+@pytest.mark.parametrize("example", MAIN_EXAMPLES, ids=str)
+def test_each_layout(on, example):
+    for layout in LAYOUTS:
+        on.check(example, 4, 35, layouts=[layout])
+
+
+@pytest.mark.parametrize("example", MAIN_EXAMPLES, ids=str)
+def test_empty_input(on, example):
+    on.check(example, 0, 8)
+
+
+@pytest.mark.parametrize("example", MAIN_EXAMPLES, ids=str)
+def test_large_input_gives_the_same_bits_on_any_number_of_threads(on, example, threads):
+    for rows, width in ((1, 20011), (131, 259), (4500, 3)):
+        if rows * width > on.target.max_elements:
+            continue
+        alone = on.check(example, rows, width)
+        make = on.maker()
+        args = example.args(make, rows, width)
+        results = alone[: len(example.op.overload._schema.returns)]
+        grads = [make.parameter(*result.shape) for result in results]
+        # The GEMM is the library's, and so is its dependence on threads.
+        threads(1 if example.op_name.startswith("linear") else 3)
+        with ops.parallel_threshold(0):
+            shared = evaluate(example.op, args, differentiable(example.op, args), grads)
+        threads(1)
+        assert_identical(alone[len(results) :], shared)
+
+
+@pytest.mark.parametrize("uncached", [False, True], ids=["cached", "uncached"])
+@pytest.mark.parametrize("example", MAIN_EXAMPLES, ids=str)
+def test_out_is_filled_and_nothing_around_it_changes(on, example, uncached, monkeypatch):
+    monkeypatch.setattr(launch, "UNCACHED_BYTES", 0 if uncached else 1 << 40)
+    # Plans are kept by shape, so the two settings take different ones.
+    for offset, width in enumerate((2, 19, 64, 101)):
+        args = example.args(on.maker(), 3 + uncached, width)
+        fresh = as_tuple(example.op(*args))
+        buffers = [result.new_full((result.numel() + 2 * GUARD,), -7) for result in fresh]
+        start = GUARD - offset
+        outs = [
+            buffer[start : start + result.numel()].view(result.shape).fill_(torch.nan)
+            for buffer, result in zip(buffers, fresh, strict=True)
+        ]
+        out = tuple(outs) if len(outs) > 1 else outs[0]
+        for _ in ("planned", "replayed"):
+            assert all(
+                a is b for a, b in zip(as_tuple(example.op(*args, out=out)), outs, strict=True)
+            )
+            assert_matches(example.op, outs, args)
+        for buffer, result in zip(buffers, fresh, strict=True):
+            assert (buffer[:start] == -7).all()
+            assert (buffer[start + result.numel() :] == -7).all()
+
+
+@pytest.mark.parametrize("example", MAIN_EXAMPLES, ids=str)
+def test_out_may_be_an_input(on, example):
+    for _ in ("planned", "replayed"):
+        args = example.args(on.maker(), 4, 37)
+        expected = as_tuple(example.op(*args))
+        # Each result lies on the memory of an input, if there is one large enough.
+        hosts = [t.view(-1) for t in tensors_in(args) if t.is_floating_point()]
+        hosts = [t for t in hosts if len(t) >= expected[0].numel()]
+        hosts += [result.flatten().clone() for result in expected]
+        outs = [t[: e.numel()].view(e.shape) for t, e in zip(hosts, expected, strict=False)]
+        example.op(*args, out=tuple(outs) if len(outs) > 1 else outs[0])
+        assert_identical(expected, outs)
