@@ -3,6 +3,8 @@
 import os
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 _WATCH_SECONDS = 0.05
@@ -18,6 +20,20 @@ def idlest_cores(count: int) -> list[int]:
     # On a tie the highest wins, since core 0 takes most interrupts.
     allowed = sorted(os.sched_getaffinity(0), reverse=True)
     return sorted(allowed, key=lambda core: before.get(core, 0) - after.get(core, 0))[:count]
+
+
+@contextmanager
+def pinned(cores: list[int]) -> Iterator[None]:
+    """Keep the calling thread on these cores for a while."""
+    if not cores or sys.platform != "linux":
+        yield
+        return
+    before = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, cores)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, before)
 
 
 def _idle_ticks() -> dict[int, int]:

@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from functools import partial
 
 from fused.measure.connection import WorkerError
+from fused.measure.cores import pinned
 from fused.measure.timer import take_turns
 from fused.measure.workers import Case, SkippedError, Worker
 
 # Sides that are this close make equally many calls a turn, and so share its fixed costs alike.
 _COMPARABLE = 4
+_BLOCK = 8
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,11 @@ def play(
         once = None in numbers.values()
         calls = _agree({side: number or 1 for side, number in numbers.items()})
         turns = {side: partial(turn, side, calls[side]) for side in sides}
-        values = take_turns(turns, seconds=0 if once else seconds, min_rounds=1 if once else 2)
+        # From the same core, a turn is handed over without the core ever going idle.
+        with pinned(cores):
+            values = take_turns(
+                turns, seconds=0 if once else seconds, min_rounds=1 if once else 2, block=_BLOCK
+            )
         for side in sides:
             with _blaming(side):
                 entrants[side].worker.close(timeout(side))

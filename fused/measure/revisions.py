@@ -9,17 +9,16 @@ from functools import partial
 from pathlib import Path
 
 from fused.errors import IncompleteError, UsageError
-from fused.measure.budget import Budget
 from fused.measure.build import build_revision
 from fused.measure.connection import WorkerError
 from fused.measure.environment import BuildError
 from fused.measure.project import Project, Revision
+from fused.measure.schedule import Budget
 from fused.measure.selection import Selection
-from fused.measure.sweeps import Progress, Sweeper, Trial, failed_row
+from fused.measure.sweeps import Entry, Progress, Sweeper, failed_row
 from fused.measure.workers import Suite, Worker
 from fused.perf.comparison import DEFAULT_MIN_EFFECT, Comparison, Kind, Row, Side
 from fused.perf.machine import Machine, describe_machine
-from fused.perf.statistics_sequential import Rule
 
 _HEADLINE_PACKAGES = ("torch", "numpy")
 
@@ -53,10 +52,8 @@ def compare(
         allowance = Budget(budget)
         suites, rows = ({}, rows) if rows else _discover(workers, report)
         if not rows:
-            rows, trials = _plan(suites, revisions, selection, notes)
-            allowance.plan_for(len(trials))
-            rule = Rule(len(trials), min_effect)
-            rows += Sweeper(workers, allowance, rule, report).run(trials)
+            rows, entries = _plan(suites, revisions, selection, notes)
+            rows += Sweeper(workers, entries, allowance, min_effect, report).run()
     sides = [
         Side(revision.label, revision.commit, workers[key].loaded if key in workers else {})
         for key, revision in revisions.items()
@@ -131,14 +128,14 @@ def _plan(
     revisions: Mapping[str, Revision],
     selection: Selection,
     notes: list[str],
-) -> tuple[list[Row], list[Trial]]:
+) -> tuple[list[Row], list[Entry]]:
     """The rows that are decided already, and the cases to run."""
     known = suites["head"].cases | suites["base"].cases
     chosen = [case for case in known.values() if selection.matches(case.name)]
     cases = [case for case in chosen if not case.is_control or selection.asks_for_control(case)]
     if len(cases) < len(chosen):
         notes.append("Controls (impl='control') were left out; -b control runs them.")
-    rows, trials = [], []
+    rows, entries = [], []
     for case in cases:
         broken = [side for side in suites if case.module in suites[side].broken]
         if broken:
@@ -146,17 +143,17 @@ def _plan(
             row = failed_row(case.name, revisions[broken[0]].label, error)
             rows.append(replace(row, params=case.params, unit=case.unit))
         else:
-            trials.append(Trial.of(case, [s for s in suites if case.name in suites[s].cases]))
+            entries.append(Entry(case, tuple(s for s in suites if case.name in suites[s].cases)))
     # A module that neither side can import has no case names, so it stands for them itself.
     for module, error in suites["head"].broken.items():
         name = module.partition(".")[2] or module
         if module in suites["base"].broken and (selection.matches(name) or not cases):
             rows.append(failed_row(name, "both sides", error))
-    if not rows and not trials:
+    if not rows and not entries:
         if known and not selection.is_everything:
             raise selection.no_match(known)
         raise IncompleteError("the suite has no benchmarks; their names start with time_ or track_")
-    return rows, trials
+    return rows, entries
 
 
 def _notes(workers: Mapping[str, Worker]) -> list[str]:

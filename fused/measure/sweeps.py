@@ -6,10 +6,10 @@ import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from fused.measure.budget import Budget
 from fused.measure.connection import WorkerError, WorkerTimeoutError
 from fused.measure.cores import idlest_cores
 from fused.measure.pairs import Entrant, SideError, play
+from fused.measure.schedule import Budget, Trial, next_sweep, seconds_of_turns
 from fused.measure.timer import TURN_SECONDS
 from fused.measure.workers import Case, Worker
 from fused.perf.comparison import Row, Verdict
@@ -24,38 +24,33 @@ Progress = Callable[[str, float | None], object]
 _RSS_RESOLUTION = 2**20
 
 
-@dataclass
-class Trial:
-    """One case's progress through a comparison."""
-
+@dataclass(frozen=True)
+class Entry:
     case: Case
     sides: tuple[str, ...]  # "base", "head" or both: those that have the case
-    evidence: Evidence
-    row: Row | None = None  # set once it is settled
-    spent: float = 0
-    last_cost: float = 0
-
-    @staticmethod
-    def of(case: Case, sides: Sequence[str]) -> "Trial":
-        higher = (
-            higher_is_better(case.unit) if case.higher_is_better is None else case.higher_is_better
-        )
-        resolution = _RSS_RESOLUTION if case.type == "peakmemory" else 0
-        return Trial(case, tuple(sides), Evidence(case.name, case.unit, bool(higher), resolution))
 
 
 class Sweeper:
     def __init__(
-        self, workers: Mapping[str, Worker], budget: Budget, rule: Rule, progress: Progress
+        self,
+        workers: Mapping[str, Worker],
+        entries: Sequence[Entry],
+        budget: Budget,
+        min_effect: float,
+        progress: Progress,
     ) -> None:
-        self.workers, self.budget, self.rule, self.progress = workers, budget, rule, progress
+        self.workers, self.budget, self.progress = workers, budget, progress
+        self.entries = {entry.case.name: entry for entry in entries}
+        self.trials = [Trial(_no_evidence(entry.case)) for entry in entries]
+        self.rule = Rule(len(entries), min_effect)
         self._random = random.Random()
 
-    def run(self, trials: Sequence[Trial]) -> list[Row]:
+    def run(self) -> list[Row]:
         """The first sweep uses the workers' running processes. Each later one starts new ones."""
+        self.budget.plan_for(len(self.trials))
         restart_cost = 0.0
         for sweep in itertools.count():
-            chosen = self._choose(trials, restart_cost)
+            chosen = next_sweep(self.trials, self.budget, self.rule, restart_cost)
             if not chosen:
                 break
             if sweep:
@@ -63,26 +58,17 @@ class Sweeper:
                 self._restart(chosen, sweep)
                 restart_cost = self.budget.clock() - start
             cores = idlest_cores(self.workers["head"].threads)
-            seconds = self.budget.slice(len(chosen), sweep)
             for trial in self._random.sample(chosen, len(chosen)):
                 if self.budget.allows(trial.evidence.pairs, trial.last_cost):
-                    self._report(trials, trial)
-                    self._play(trial, seconds, cores)
-        return [replace(self._row(trial), params=trial.case.params) for trial in trials]
+                    self._report(trial)
+                    self._play(trial, cores)
+        return [replace(self._row(trial), params=self._case(trial).params) for trial in self.trials]
 
-    def _choose(self, trials: Sequence[Trial], restart_cost: float) -> list[Trial]:
-        affordable = [
-            trial
-            for trial in trials
-            if not trial.row
-            and self.budget.allows(trial.evidence.pairs, restart_cost + trial.last_cost)
-        ]
-        # A slow case waits once it has had twice its share, or it would starve the quick ones.
-        share = self.budget.limit / max(len(trials), 1)
-        return [trial for trial in affordable if trial.spent < 2 * share] or affordable
+    def _case(self, trial: Trial) -> Case:
+        return self.entries[trial.evidence.name].case
 
     def _restart(self, trials: Sequence[Trial], sweep: int) -> None:
-        modules = sorted({trial.case.module for trial in trials})
+        modules = sorted({self._case(trial).module for trial in trials})
         workers = self._random.sample(list(self.workers.values()), len(self.workers))
         for worker in workers:
             worker.restart(modules, hash_seed=sweep)
@@ -92,15 +78,17 @@ class Sweeper:
             except WorkerError:
                 worker.stop()  # Each case will try again, and report the error as its own.
 
-    def _report(self, trials: Sequence[Trial], current: Trial) -> None:
-        settled = sum(trial.row is not None for trial in trials)
-        done = max(settled / len(trials), min(self.budget.spent / self.budget.limit, 1))
-        pair = current.evidence.pairs + 1
-        self.progress(f"{settled}/{len(trials)} settled; pair {pair}, {current.case.name}", done)
+    def _report(self, current: Trial) -> None:
+        settled, total = sum(trial.row is not None for trial in self.trials), len(self.trials)
+        done = max(settled / total, min(self.budget.spent / self.budget.limit, 1))
+        pair, name = current.evidence.pairs + 1, current.evidence.name
+        self.progress(f"{settled}/{total} settled; pair {pair}, {name}", done)
 
-    def _play(self, trial: Trial, seconds: float, cores: list[int]) -> None:
-        case, evidence = trial.case, trial.evidence
-        entrants = {side: Entrant(self.workers[side], case) for side in trial.sides}
+    def _play(self, trial: Trial, cores: list[int]) -> None:
+        case, evidence = self._case(trial), trial.evidence
+        sides = self.entries[case.name].sides
+        entrants = {side: Entrant(self.workers[side], case) for side in sides}
+        seconds = seconds_of_turns(trial, self.budget, len(self.trials))
         slow = evidence.pairs > 0 and min(evidence.base[-1] + evidence.head[-1]) > TURN_SECONDS
         start, patience = self.budget.clock(), self.budget.patience
         try:
@@ -125,13 +113,15 @@ class Sweeper:
             return
         evidence.base.append(values["base"])
         evidence.head.append(values["head"])
+        if case.type == "time":
+            trial.round_cost = min(values["base"]) + min(values["head"])
         if is_settled(evidence, self.rule):
             trial.row = self._row(trial)
 
     def _stopped(self, trial: Trial, error: SideError, cores: list[int]) -> Row:
         """Try the other side alone, since a reader's first question is whose fault it is."""
-        case, causes, measured = trial.case, {error.side: error.cause}, {}
-        for side in set(trial.sides) - {error.side}:
+        case, causes, measured = self._case(trial), {error.side: error.cause}, {}
+        for side in set(self.entries[case.name].sides) - {error.side}:
             alone = {side: Entrant(self.workers[side], case)}
             try:
                 values = play(alone, seconds=0, cores=cores, patience=self.budget.patience)
@@ -157,7 +147,9 @@ class Sweeper:
             return trial.row
         if not trial.evidence.pairs:
             note = "the time ran out before its turn; raise --budget, or choose cases with -b"
-            return Row(trial.case.name, Verdict.INCONCLUSIVE, unit=trial.case.unit, note=note)
+            return Row(
+                trial.evidence.name, Verdict.INCONCLUSIVE, unit=trial.evidence.unit, note=note
+            )
         row = assess(trial.evidence, self.rule)
         if row.verdict is not Verdict.INCONCLUSIVE:
             return row
@@ -171,6 +163,13 @@ class Sweeper:
         return replace(
             row, note=f"about {needed} process pairs should settle it: --budget {minutes}m"
         )
+
+
+def _no_evidence(case: Case) -> Evidence:
+    stated = case.higher_is_better
+    higher = higher_is_better(case.unit) if stated is None else bool(stated)
+    resolution = _RSS_RESOLUTION if case.type == "peakmemory" else 0
+    return Evidence(case.name, case.unit, higher, resolution)
 
 
 def failed_row(name: str, label: str, error: WorkerError) -> Row:

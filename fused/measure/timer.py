@@ -66,9 +66,14 @@ def take_turns(
     *,
     seconds: float,
     min_rounds: int,
+    block: int = 1,
     seed: int | None = None,
 ) -> dict[str, list[float]]:
-    """Play rounds, in which each entry gives one value, until time and `min_rounds` are both up."""
+    """Play rounds, in which each entry gives one value, until time and `min_rounds` are both up.
+
+    The order changes every `block` rounds. Within a block nobody has two turns running, and so
+    nobody finds the caches warmer than the others do.
+    """
     shuffle = random.Random(seed).shuffle
     order = list(turns)
     values: dict[str, list[float]] = {name: [] for name in order}
@@ -76,10 +81,10 @@ def take_turns(
     rounds = 0
     while rounds < min_rounds or time.perf_counter() < deadline:
         # Each order is followed by its mirror image, so a steady drift favours nobody.
-        if rounds % 2:
-            order.reverse()
-        else:
+        if rounds % (2 * block) == 0:
             shuffle(order)
+        elif rounds % block == 0:
+            order.reverse()
         for name in order:
             values[name].append(turns[name]())
         rounds += 1

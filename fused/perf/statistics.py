@@ -59,7 +59,10 @@ def half_width(deviation: float, count: int, alpha: float) -> float:
 
 def paired_ratio(base: Replicates, head: Replicates, alpha: float = 0.05) -> Ratio:
     """Head over base, with an interval that misses the truth with probability `alpha`."""
-    mean, half = mean_interval(log_ratios(base, head), alpha)
+    return ratio_from_logs(*mean_interval(log_ratios(base, head), alpha))
+
+
+def ratio_from_logs(mean: float, half: float) -> Ratio:
     if abs(mean) + half > _LARGEST_LOG:
         return Ratio(math.exp(max(-_LARGEST_LOG, min(mean, _LARGEST_LOG))))
     return Ratio(math.exp(mean), math.exp(mean - half), math.exp(mean + half))

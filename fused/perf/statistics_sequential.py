@@ -1,8 +1,10 @@
 """Judges a case again and again as process pairs come in, at a fixed overall error rate.
 
 A case is only looked at after set numbers of pairs. The allowed error is split evenly over all
-looks at all cases, so by the union bound every interval of a comparison holds at once, whichever
-looks ended it. A case that the budget stops between two looks spends the next one's share.
+looks at all cases, so by the union bound it caps the chance of any false change, whichever looks
+ended the cases. One that the budget stops between two looks spends the next one's share.
+
+"Unchanged" is a claim about one case, and raises no alarm, so its error is split over looks only.
 """
 
 import math
@@ -11,7 +13,7 @@ from dataclasses import dataclass, field, replace
 
 from fused.perf.comparison import DEFAULT_CONFIDENCE, DEFAULT_MIN_EFFECT, Ratio, Row, Verdict
 from fused.perf.comparison_rows import exact_row, pooled
-from fused.perf.statistics import half_width, judge, mean_interval, paired_ratio
+from fused.perf.statistics import half_width, judge, log_ratios, ratio_from_logs
 
 # Half as many again each time: finer looks would each get less of the error rate.
 LOOKS = (4, 6, 9, 13, 19, 28, 42, 64, 100)
@@ -24,9 +26,14 @@ class Rule:
     confidence: float = DEFAULT_CONFIDENCE
 
     @property
-    def alpha(self) -> float:
-        """The chance that one interval misses."""
-        return (1 - self.confidence) / (max(self.cases, 1) * len(LOOKS))
+    def own_alpha(self) -> float:
+        """The chance that one case's interval misses at one look."""
+        return (1 - self.confidence) / len(LOOKS)
+
+    @property
+    def shared_alpha(self) -> float:
+        """The same, corrected for the number of cases."""
+        return self.own_alpha / max(self.cases, 1)
 
 
 @dataclass
@@ -57,53 +64,74 @@ def assess(evidence: Evidence, rule: Rule) -> Row:
     if _is_exact(evidence):
         return replace(_exact(evidence, rule), replicates=evidence.pairs)
     base, head = pooled(evidence.base), pooled(evidence.head)
-    relative, scale = _relative_change(evidence, rule)
-    is_ratio = scale in (None, base.value) and relative.estimate > 0
-    if is_ratio and relative.low is not None and relative.low <= 0:
-        shown: Ratio | None = Ratio(relative.estimate)
-    else:
-        shown = relative if is_ratio else None
-    return Row(
-        evidence.name,
-        judge(relative, rule.min_effect, evidence.higher_is_better),
-        base,
-        head,
-        shown,
-        evidence.unit,
-        evidence.higher_is_better,
-        replicates=evidence.pairs,
-    )
+    change = _change(evidence, rule)
+    verdict, ratio = _decide(change, evidence.pairs, rule, evidence.higher_is_better)
+    if ratio.low is not None and ratio.low <= 0:
+        ratio = Ratio(ratio.estimate)
+    shown = ratio if change.is_ratio and ratio.estimate > 0 else None
+    unit, higher = evidence.unit, evidence.higher_is_better
+    return Row(evidence.name, verdict, base, head, shown, unit, higher, replicates=evidence.pairs)
+
+
+def looks_changed(evidence: Evidence, rule: Rule) -> bool:
+    """Whether a change well beyond `min_effect` is still plausible. It guides effort only."""
+    if evidence.pairs < 2:
+        return True
+    change = _change(evidence, rule)
+    return abs(change.mean) + change.deviation / math.sqrt(evidence.pairs) > 1.5 * rule.min_effect
 
 
 def pairs_to_settle(evidence: Evidence, rule: Rule) -> int | None:
     """The look that would end it if estimate and scatter stayed as they are. None if none would."""
-    relative, _ = _relative_change(evidence, rule)
-    later = [look for look in LOOKS if look > evidence.pairs]
-    if relative.high is None or evidence.pairs < LOOKS[0]:
-        return next((look for look in later if look >= LOOKS[2]), None)
-    centre, now = relative.estimate, half_width(1, evidence.pairs, rule.alpha)
-    for look in later:
-        half = (relative.high - centre) * half_width(1, look, rule.alpha) / now
-        expected = Ratio(centre, centre - half, centre + half)
-        if judge(expected, rule.min_effect) is not Verdict.INCONCLUSIVE:
-            return look
-    return None
+    if evidence.pairs < LOOKS[0]:
+        return LOOKS[3]
+    change = _change(evidence, rule)
+    later = (look for look in LOOKS if look > evidence.pairs)
+    return next((n for n in later if _decide(change, n, rule)[0] is not Verdict.INCONCLUSIVE), None)
 
 
-def _relative_change(evidence: Evidence, rule: Rule) -> tuple[Ratio, float | None]:
-    """Head over base. Near or below zero, one plus the difference over a scale, also returned."""
-    values = [value for rounds in evidence.base + evidence.head for value in rounds]
-    if not evidence.resolution and min(values) > 0:
-        return paired_ratio(evidence.base, evidence.head, rule.alpha), None
-    level = abs(pooled(evidence.base).value)
-    scale = max(level, evidence.resolution / rule.min_effect) or max(map(abs, values)) or 1.0
-    differences = [
-        (statistics.median(head) - statistics.median(base)) / scale
-        for base, head in zip(evidence.base, evidence.head, strict=True)
-    ]
-    mean, half = mean_interval(differences, rule.alpha)
-    bounds = (1 + mean - half, 1 + mean + half) if math.isfinite(half) else ()
-    return Ratio(1 + mean, *bounds), scale
+@dataclass(frozen=True)
+class _Change:
+    """Over the pairs, of log ratios or, for values near or below zero, of scaled differences."""
+
+    mean: float
+    deviation: float
+    is_log: bool
+    is_ratio: bool  # whether `interval` is head over base, as opposed to a stand-in for judging
+
+    def interval(self, pairs: int, alpha: float) -> Ratio:
+        half = half_width(self.deviation, pairs, alpha) if pairs > 1 else math.inf
+        if self.is_log:
+            return ratio_from_logs(self.mean, half)
+        centre = 1 + self.mean
+        return Ratio(centre, centre - half, centre + half) if pairs > 1 else Ratio(centre)
+
+
+def _decide(
+    change: _Change, pairs: int, rule: Rule, higher_is_better: bool = False
+) -> tuple[Verdict, Ratio]:
+    own, shared = (change.interval(pairs, alpha) for alpha in (rule.own_alpha, rule.shared_alpha))
+    if judge(own, rule.min_effect) is Verdict.UNCHANGED:
+        return Verdict.UNCHANGED, own
+    return judge(shared, rule.min_effect, higher_is_better), shared
+
+
+def _change(evidence: Evidence, rule: Rule) -> _Change:
+    runs = evidence.base + evidence.head
+    is_log = is_ratio = not evidence.resolution and min(map(min, runs)) > 0
+    if is_log:
+        changes = log_ratios(evidence.base, evidence.head)
+    else:
+        level = pooled(evidence.base).value
+        scale = max(abs(level), evidence.resolution / rule.min_effect)
+        scale = scale or max(abs(value) for rounds in runs for value in rounds) or 1.0
+        is_ratio = scale == level
+        changes = [
+            (statistics.median(head) - statistics.median(base)) / scale
+            for base, head in zip(evidence.base, evidence.head, strict=True)
+        ]
+    deviation = statistics.stdev(changes) if len(changes) > 1 else 0.0
+    return _Change(statistics.fmean(changes), deviation, is_log, is_ratio)
 
 
 def _is_exact(evidence: Evidence) -> bool:

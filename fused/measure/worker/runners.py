@@ -16,7 +16,7 @@ from asv_runner.benchmarks.peakmem import PeakMemBenchmark
 from asv_runner.benchmarks.time import TimeBenchmark
 from asv_runner.benchmarks.timeraw import TimerawBenchmark
 
-from ..timer import calls_per_turn, wall_clock
+from ..timer import TURN_SECONDS, calls_per_turn, wall_clock
 from .suite import attribute
 
 
@@ -62,7 +62,7 @@ class TimeRunner(Runner):
         if slow:
             self.run(1)
             return 1
-        return calls_per_turn(self._wall_time)
+        return calls_per_turn(self._wall_time, TURN_SECONDS / 2)
 
     def turn(self, number: int) -> float:
         if number >= 4:

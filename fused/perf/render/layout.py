@@ -101,9 +101,9 @@ def _add_changes(layout: Layout, comparison: Comparison) -> None:
         layout.tables.append(Table([*headers, "verdict"], cells, (0, 4), title if routine else ""))
     if any(row.ratio and not row.exact for row in rows):
         layout.notes.append(
-            f"Medians ± half the interquartile range; {100 * comparison.confidence:g}% intervals, "
-            "corrected for the number of cases. "
-            f"Unchanged means within {100 * comparison.min_effect:g}%."
+            f"Medians ± half the interquartile range; {100 * comparison.confidence:g}% intervals. "
+            "A change is corrected for the number of cases; "
+            f"unchanged means within {100 * comparison.min_effect:g}%."
         )
     if comparison.kind is Kind.STORED:
         layout.notes.append("These results were not timed in turns, so a change needs more proof.")

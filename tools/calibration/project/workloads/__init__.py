@@ -18,30 +18,30 @@ STEPS = json.loads(Path(__file__).with_name("steps.json").read_text())
 def interpret(size):
     def step():
         total = 0
-        for i in range(36 * size):
+        for i in range(24 * size):
             total += i * i
 
     return step
 
 
 def allocate(size):
-    return lambda: {str(i): [i] for i in range(9 * size)}
+    return lambda: {str(i): [i] for i in range(6 * size)}
 
 
 def sort(size):
-    values = [random.Random(i).random() for i in range(16 * size)]
+    values = [random.Random(i).random() for i in range(22 * size)]
     return lambda: sorted(values)
 
 
 def multiply(size):
-    side = round(30 * size ** (1 / 3))
+    side = round(26 * size ** (1 / 3))
     matrix = np.ones((side, side))
     return lambda: matrix @ matrix
 
 
 def stream(size):
     """Sums its way round 64 MiB, so it competes with a neighbour for memory bandwidth."""
-    data, length = np.ones(2**23), 2000 * size
+    data, length = np.ones(2**23), 1500 * size
     chunks = itertools.cycle([data[i : i + length] for i in range(0, len(data) - length, length)])
     return lambda: next(chunks).sum()
 
