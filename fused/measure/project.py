@@ -58,13 +58,14 @@ class Project:
     @property
     def suite(self) -> Path:
         """Today's benchmarks, which run against every revision."""
-        folder: Path = (self.folder / self.config.benchmark_dir).resolve()
-        if not (folder / "__init__.py").is_file():
+        return (self.folder / str(self.config.benchmark_dir)).resolve()
+
+    def check_suite(self) -> None:
+        if not (self.suite / "__init__.py").is_file():
             raise UsageError(
-                f"{folder} has no __init__.py; create it, or correct benchmark_dir in "
+                f"{self.suite} has no __init__.py; create it, or correct benchmark_dir in "
                 f"{self.config_path}"
             )
-        return folder
 
     @property
     def cache(self) -> Path:

@@ -44,6 +44,7 @@ def compare(
     check_settings(min_effect=min_effect, budget=budget, threads=threads)
     report = progress or (lambda what, fraction: None)
     project = project if isinstance(project, Project) else Project.load(project)
+    project.check_suite()
     selection = Selection(bench, cases)
     revisions = {"base": project.revision(base), "head": project.revision(head)}
     notes: list[str] = []

@@ -60,6 +60,7 @@ def measure_revision(
     check_settings(threads=threads)
     report = progress or (lambda what, fraction: None)
     project = project if isinstance(project, Project) else Project.load(project)
+    project.check_suite()
     selection, resolved = Selection(bench, cases), project.revision(revision)
     workers: list[Worker] = []
     with ExitStack() as stack:

@@ -70,6 +70,7 @@ class Worker:
         self._scratch = Path(tempfile.mkdtemp(prefix="fused-worker-"))
         self._connection: Connection | None = None
         self._modules: Sequence[str] = ()
+        self._avoid: Sequence[str] = ()  # modules whose import failed, perhaps fatally
         self._hash_seed = 0
         self._caches: dict[str, Exception | None] = {}
         self._spawns = build.project.config.launch_method == "spawn"
@@ -86,7 +87,8 @@ class Worker:
         """Import every module. One that fails, crashes or hangs does not cost the others."""
         suite = Suite()
         while True:
-            self._launch(avoid=list(suite.broken))
+            self._avoid = list(suite.broken)
+            self._launch()
             module = None
             try:
                 while "ready" not in (message := self._link.receive(self._import_timeout)):
@@ -173,7 +175,7 @@ class Worker:
             max(self.build.project.config.default_benchmark_timeout, _LEAST_IMPORT_TIMEOUT)
         )
 
-    def _launch(self, avoid: Sequence[str] = ()) -> None:
+    def _launch(self) -> None:
         self.stop()
         self.build.touch()
         variables = dict.fromkeys(_THREAD_VARIABLES, str(self.threads))
@@ -183,7 +185,7 @@ class Worker:
         self._connection.send(
             suite=str(project.suite),
             modules=self._modules,
-            avoid=avoid,
+            avoid=self._avoid,
             packages=self.build.packages,
             fork=not self._spawns,
         )

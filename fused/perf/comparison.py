@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any
@@ -187,7 +186,9 @@ class Comparison:
 
     def plot(self) -> Any:
         """A plotly figure of the speed-ups with their intervals."""
-        return importlib.import_module("fused.perf.figures").speedups(self)
+        from fused.perf import figures
+
+        return figures.speedups(self)
 
     def __repr__(self) -> str:
         from fused.perf.render.terminal import to_text

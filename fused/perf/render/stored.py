@@ -40,6 +40,10 @@ def from_dict(data: object) -> Comparison:
         )
     try:
         comparison: Comparison = _decode(Comparison, data)
+        for row in comparison.rows:
+            ratios = [row.ratio, *(peer.ratio for peer in row.peers)]
+            if any(ratio and not ratio.estimate > 0 for ratio in ratios):
+                raise ValueError(f"{row.name} has a ratio that is not positive")
     except (TypeError, ValueError, OverflowError) as error:
         raise UsageError(f"this comparison is damaged: {error}") from None
     return comparison

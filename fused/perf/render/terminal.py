@@ -83,7 +83,10 @@ def _column(header: str, cells: list[Cell], left: bool, spreads: bool) -> list[T
         cells = [replace(cell, aside="") if cell.aside[:1] == "±" else cell for cell in cells]
     texts = [Text(plain(cell.text), _STYLES[cell.tone]) for cell in cells]
     aside_width = max((cell_len(cell.aside) for cell in cells), default=0)
-    lines = [Text(plain(header), "bold")]
+    # A header ends where its numbers do, unless it is much longer than they are.
+    overhang = aside_width + 1 if aside_width and not left else 0
+    fits = cell_len(header) <= max((text.cell_len for text in texts), default=0) + 4
+    lines = [Text(plain(header) + " " * overhang * fits, "bold")]
     for text, cell in zip(texts, cells, strict=True):
         aside = cell.aside if left else cell.aside.ljust(aside_width)
         lines.append(Text.assemble(text, (f" {aside}" if aside else "", "dim")))

@@ -1,0 +1,18 @@
+import pytest
+
+from tests.measure.projects import Repo
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _own_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FUSED_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("PIP_NO_INDEX", "1")
+        yield
+
+
+@pytest.fixture
+def make_repo(tmp_path):
+    return lambda suite="def track_n(): return pkg.N", **config: Repo(
+        tmp_path / "a répo", suite, **config
+    )
