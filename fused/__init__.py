@@ -13,6 +13,9 @@ _SUBPACKAGES = ("graph", "measure", "ops", "perf")
 _EXPORTS: dict[str, str] = {
     "UsageError": "fused.errors",
     "bench": "fused.benchmarks.runner",
+    "explain": "fused.graph",
+    "export_onnx": "fused.graph",
+    "fuse": "fused.graph",
     "compare": "fused.measure.revisions",
     "race": "fused.measure.racing",
 }

@@ -9,6 +9,8 @@ import typer
 import fused
 from fused.cli.bench import bench
 from fused.cli.compare import compare
+from fused.cli.explain import explain
+from fused.cli.export import export
 from fused.errors import ExitStatus, FusedError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -34,6 +36,8 @@ def _root(
 
 app.command()(bench)
 app.command()(compare)
+app.command()(explain)
+app.command()(export)
 
 
 def main() -> None:

@@ -1,0 +1,86 @@
+"""What tracing recorded about a node: its value's shape and dtype, and where the user wrote it."""
+
+import re
+from collections.abc import Hashable, Iterable
+from contextlib import AbstractContextManager
+from typing import Any, TypeGuard
+
+import torch
+import torch.fx.experimental._config as shapes_config
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx import Node
+
+Size = int | torch.SymInt
+
+
+def value(node: Node) -> Any:
+    """The fake result of a node. torch.export and torch.compile keep it under different keys."""
+    return node.meta["val"] if "val" in node.meta else node.meta.get("example_value")
+
+
+def is_tensor(argument: object) -> TypeGuard[Node]:
+    """Whether this is a node that gives one ordinary tensor: not sparse, nested or a subclass."""
+    if not isinstance(argument, Node):
+        return False
+    result = value(argument)
+    return type(result) is FakeTensor and result.layout == torch.strided
+
+
+def size_key(size: Size) -> Hashable:
+    """Equal for two sizes only if they are equal on every input. Comparing keys adds no guard."""
+    if isinstance(size, int):
+        return size
+    expression = size.node.expr
+    return int(expression) if expression.is_number else expression
+
+
+def shape_key(sizes: Iterable[Size]) -> tuple[Hashable, ...]:
+    return tuple(map(size_key, sizes))
+
+
+def shape(node: Node) -> tuple[Hashable, ...]:
+    return shape_key(value(node).shape)
+
+
+def example_size(size: Size) -> int | None:
+    """The size on the example inputs, or None if it depends on the data."""
+    hint = size if isinstance(size, int) else size.node.hint
+    return None if hint is None else int(hint)
+
+
+def sizes_may_be_one() -> AbstractContextManager[object]:
+    """By default tracing fixes a size of 1, and assumes that other sizes are never 1."""
+    return shapes_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined,no-any-return]
+
+
+def describe_shape(node: Node) -> str:
+    sizes = (example_size(size) for size in value(node).shape)
+    return "[" + ", ".join("?" if size is None else str(size) for size in sizes) + "]"
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def op_name(node: Node) -> str:
+    """A short name for messages and pictures, such as `add` or `fused.gelu`."""
+    target = node.target
+    if isinstance(target, torch._ops.OpOverload):
+        prefix = "" if target.namespace == "aten" else f"{target.namespace}."
+        return prefix + target._opname
+    return target if isinstance(target, str) else getattr(target, "__name__", str(target))
+
+
+def module_path(node: Node) -> str:
+    """The innermost module that ran the node, as `named_modules` spells it."""
+    stack = node.meta.get("nn_module_stack")
+    return str(next(reversed(stack.values()))[0]) if stack else ""
+
+
+def source_line(node: Node) -> str:
+    """`file:line` of the innermost frame outside torch.nn, or "" if none was recorded."""
+    frames = re.findall(r'File "(.+?)", line (\d+)', node.meta.get("stack_trace") or "")
+    for file, line in reversed(frames):
+        if not re.search(r"[/\\]torch[/\\]", file):
+            return f"{file}:{line}"
+    return ""

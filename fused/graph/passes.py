@@ -1,0 +1,50 @@
+"""The two ways in: `fuse`, and the torch.compile backend."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch.fx import GraphModule
+
+import fused.ops  # noqa: F401  (Registers torch.ops.fused.)
+from fused.graph import rules
+from fused.graph.capture import Arguments, Keywords, Model, capture
+from fused.graph.driver import Outcome, Stage, graphs, run_rules
+from fused.graph.tidy import tidy
+
+
+def rewrite(module: GraphModule, stages: Sequence[Stage] = rules.ALL) -> Outcome:
+    """Fuse a captured module in place."""
+    outcome = run_rules(module, stages)
+    for child in graphs(module):
+        child.recompile()
+    return outcome
+
+
+def fuse(model: Model, args: Arguments = (), kwargs: Keywords = None) -> GraphModule:
+    """Return a module that computes what `model` does, with fused ops where they apply.
+
+    `args` and `kwargs` are example inputs; other batch sizes and lengths work too. The model is
+    not changed, and the result shares its parameters. `fused.explain` tells what was fused.
+    """
+    module = capture(model, args, kwargs)
+    rewrite(module)
+    return module
+
+
+def backend(module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+    """What `torch.compile(model, backend="fused")` calls with each graph.
+
+    The rules run before autograd, which then uses the fused ops' own gradients. After it, every
+    inner value of a pattern would have a second user in the backward graph.
+    """
+    if not _uses_function_transforms(module):
+        for child in list(graphs(module)):
+            tidy(child.graph)
+        rewrite(module)
+    return module.forward
+
+
+def _uses_function_transforms(module: GraphModule) -> bool:
+    """Inside vmap, grad or jvp, tensors are not what their recorded shapes say."""
+    homes = (getattr(node.target, "__module__", None) or "" for node in module.graph.nodes)
+    return any("functorch" in home or "forward_ad" in home for home in homes)
