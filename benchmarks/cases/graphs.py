@@ -115,6 +115,6 @@ def _cases(
 CASES = [
     *_cases("rewrite_chain", _chain, (100, 1000, 10_000), tracked=(100, 1000)),
     *_cases("capture_chain", _chain, (100, 1000), tracked=(100,)),
-    *_cases("rewrite_resnet50_step", _resnet50_step, (1, 8), tracked=(1,)),
+    *_cases("rewrite_resnet50_step", _resnet50_step, (1, 8), tracked=()),
     *_cases("capture_resnet50_step", _resnet50_step, (1, 8), tracked=()),
 ]
