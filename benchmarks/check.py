@@ -4,13 +4,15 @@ It catches the wrong function, a missed tail or a NaN, in ours and in peers alik
 ops hold the tight error bounds.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
 from .case import CONTROL, Builder, Case, Implementation, installed_ops
 
 TOLERANCE = {"float32": 1e-4, "bfloat16": 6e-2, "float16": 1e-2}
+# A peer that trades some accuracy for speed still gets to race.
+PEER_TOLERANCE = {**TOLERANCE, "float32": 1e-3}
 # Compared a piece at a time, so that temporaries stay in cache.
 _PIECE = 1 << 16
 
@@ -19,14 +21,19 @@ class WrongOutputError(Exception):
     pass
 
 
-def checked(case: Case, build: Builder, expected: Sequence[torch.Tensor]) -> Implementation:
+def checked(
+    case: Case,
+    build: Builder,
+    expected: Sequence[torch.Tensor],
+    tolerance: Mapping[str, float] = TOLERANCE,
+) -> Implementation:
     """Build an implementation and run it once. An op that would fall back raises instead."""
     with installed_ops().require_kernels():
         implementation = build()
         with implementation.turn():
             result = implementation.call()
     if implementation.outputs:
-        check_outputs(implementation.outputs(result), expected, case.dtype)
+        check_outputs(implementation.outputs(result), expected, case.dtype, tolerance)
     return implementation
 
 
@@ -38,7 +45,10 @@ def checked_call(case: Case, name: str, device: torch.device) -> Callable[[], ob
 
 
 def check_outputs(
-    actual: Sequence[torch.Tensor], expected: Sequence[torch.Tensor], dtype: str
+    actual: Sequence[torch.Tensor],
+    expected: Sequence[torch.Tensor],
+    dtype: str,
+    tolerance: Mapping[str, float] = TOLERANCE,
 ) -> None:
     """Raise unless each element is within the tolerance of its own size plus a typical one's."""
     if len(actual) != len(expected):
@@ -49,7 +59,7 @@ def check_outputs(
                 f"output {index} is {got.dtype} {list(got.shape)}, "
                 f"expected torch.{dtype} {list(wanted.shape)}"
             )
-        _check_values(index, got.detach().flatten(), wanted.detach().flatten(), TOLERANCE[dtype])
+        _check_values(index, got.detach().flatten(), wanted.detach().flatten(), tolerance[dtype])
 
 
 def _check_values(index: int, got: torch.Tensor, wanted: torch.Tensor, tolerance: float) -> None:

@@ -31,7 +31,7 @@ class Latency:
     params = (list(_CASES), [FUSED, CONTROL])
     param_names = ("case", "impl")
     rounds = 2
-    repeat = (10, 500, 0.2)
+    repeat = (10, 100, 0.2)
     warmup_time = 0.02
     setup_per_call = False  # Lets `fused compare` time many calls to a turn.
 

@@ -23,7 +23,7 @@ from fused.errors import FusedError, UsageError
 
 from .case import FLOOR, FUSED, Case, Contest, Implementation, UnavailableError, installed_ops
 from .catalogue import select
-from .check import WrongOutputError, checked
+from .check import PEER_TOLERANCE, WrongOutputError, checked
 from .memory import probe_memory
 from .process import CPU, measuring_with
 from .summary import summarise
@@ -180,7 +180,7 @@ def _admit(
             raise WrongOutputError(f"{name}'s {error}") from None
     for name, build in contest.peers.items() if peers else ():
         try:
-            ready[name] = checked(case, build, expected)
+            ready[name] = checked(case, build, expected, PEER_TOLERANCE)
         except (UnavailableError, WrongOutputError) as reason:
             absent[name] = str(reason)
         except Exception as error:
