@@ -11,6 +11,7 @@ from fused.cli.bench import bench
 from fused.cli.compare import compare
 from fused.cli.explain import explain
 from fused.cli.export import export
+from fused.cli.report import report
 from fused.errors import ExitStatus, FusedError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -38,6 +39,7 @@ app.command()(bench)
 app.command()(compare)
 app.command()(explain)
 app.command()(export)
+app.command()(report)
 
 
 def main() -> None:

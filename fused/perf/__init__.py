@@ -8,12 +8,20 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fused.perf import figures as figures
+    from fused.perf.findings import analyse as analyse
     from fused.perf.loading import load as load
+    from fused.perf.notebook import embed_plotly as embed_plotly
+    from fused.perf.notebook import explore as explore
     from fused.perf.steps import change_points as change_points
+    from fused.perf.stored import compare as compare
 
 # Public name -> the module that defines it.
 _EXPORTS = {
+    "analyse": "findings",
     "change_points": "steps",
+    "compare": "stored",
+    "embed_plotly": "notebook",
+    "explore": "notebook",
     "load": "loading",
 }
 

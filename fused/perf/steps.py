@@ -70,11 +70,16 @@ def find_steps(values: Iterable[float | None]) -> list[Step]:
     edges = [0, *(cut.index for cut in cuts), len(points)]
     steps = []
     for start, cut, end in zip(edges, cuts, edges[2:], strict=False):
-        left, right = points[start : cut.index][-_SIDE:], points[cut.index : end][:_SIDE]
         where = present[[cut.index, cut.earliest, cut.latest]].tolist()
-        before, after, low, high = shift(left, right)
+        before, after, low, high = shift(*sides_of(points, start, cut.index, end))
         steps.append(Step(where[0], where[1], where[2], before, after, low, high, cut.evidence))
     return steps
+
+
+def sides_of(values: Floats, start: int, cut: int, end: int) -> tuple[Floats, Floats]:
+    """The finite values nearest to a cut on each side, as far as the neighbouring cuts."""
+    left, right = values[start:cut], values[cut:end]
+    return left[np.isfinite(left)][-_SIDE:], right[np.isfinite(right)][:_SIDE]
 
 
 def shift(left: Floats, right: Floats) -> tuple[float, float, float, float]:

@@ -1,5 +1,19 @@
 """Plotly figures, in one theme. Each function returns a figure that can be restyled or saved."""
 
+from fused.perf.ceilings import Ceilings
+from fused.perf.figures.cases import distributions, memory
 from fused.perf.figures.comparisons import speedups
+from fused.perf.figures.limits import roofline
+from fused.perf.figures.over_time import heatmap, history
+from fused.perf.figures.sizes import scaling
 
-__all__ = ["speedups"]
+__all__ = [
+    "Ceilings",
+    "distributions",
+    "heatmap",
+    "history",
+    "memory",
+    "roofline",
+    "scaling",
+    "speedups",
+]

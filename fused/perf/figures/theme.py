@@ -20,6 +20,7 @@ _AXIS = {
     "gridcolor": _GRID,
     "linecolor": "#c5ccd4",
     "zeroline": False,
+    "ticklabelstandoff": 4,
     "automargin": True,
     "title": {"standoff": 10, "font": {"size": 12, "color": MUTED}},
 }

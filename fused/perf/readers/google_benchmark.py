@@ -105,7 +105,7 @@ def _seconds(entry: Entry, key: str = "real_time") -> float:
 
 def _counters(entries: list[Entry]) -> dict[str, float]:
     counters = {
-        key: quantile(sorted([float(entry.get(key, value)) for entry in entries]), 0.5)
+        key: quantile(sorted([entry[key] for entry in entries if key in entry]), 0.5)
         for key, value in entries[0].items()
         if type(value) in (int, float) and key not in _BOOKKEEPING
     }

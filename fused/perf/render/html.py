@@ -2,7 +2,7 @@
 
 from fused.perf.comparison import Comparison
 from fused.perf.render.escape import escape_html
-from fused.perf.render.layout import Cell, Table, lay_out
+from fused.perf.render.layout import Cell, Layout, Table, lay_out
 
 # Inline, since GitHub and untrusted notebooks drop a style element. Blue and orange stay distinct
 # under colour blindness.
@@ -16,7 +16,10 @@ _FAINT = "opacity:.65;font-size:.9em"
 
 
 def to_html(comparison: Comparison) -> str:
-    layout = lay_out(comparison)
+    return layout_to_html(lay_out(comparison))
+
+
+def layout_to_html(layout: Layout) -> str:
     parts = [_line(layout.summary, "font-weight:600"), _line("; ".join(layout.heading), _FAINT)]
     for table in layout.tables:
         parts.append(_fold(table.folded, _table(table)) if table.folded else _table(table))

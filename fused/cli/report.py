@@ -1,0 +1,77 @@
+"""`fused report`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fused.cli.options import MinEffectOption
+from fused.errors import UsageError
+
+# Folders with these names say nothing about whose results they hold.
+_GENERIC = ("results", "asv", ".asv", ".benchmarks", "bench", "pytest")
+
+
+def report(
+    path: Annotated[
+        Path,
+        typer.Argument(
+            metavar="PATH",
+            help="A file or folder of results from asv, pytest-benchmark, Google Benchmark, "
+            "hyperfine, pyperf or fused.",
+        ),
+    ],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="DIR", help="The folder to write.")
+    ] = Path("fused-report"),
+    min_effect: MinEffectOption = 0.02,
+    repo: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            help="The git checkout that orders the commits and gives their subjects.",
+            show_default="the one that holds PATH",
+        ),
+    ] = None,
+    commit_url: Annotated[
+        str | None,
+        typer.Option(metavar="URL", help="Links commits: https://github.com/OWNER/NAME/commit/"),
+    ] = None,
+    title: Annotated[
+        str | None,
+        typer.Option(metavar="TEXT", help="The project's name.", show_default="from PATH"),
+    ] = None,
+    check: Annotated[
+        bool,
+        typer.Option(
+            "--check", help="Exit 1 if a regression is open, else 3 if a case or a file failed."
+        ),
+    ] = False,
+) -> None:
+    """Write an offline HTML report of what got worse in stored results, and at which commit.
+
+    A Markdown summary, JSON and CSV are written beside it.
+
+    Example: fused report results/asv -o report
+    """
+    from fused.perf.loading import list_problems, load_quietly
+    from fused.perf.report import build_report, check_folder, write_report
+    from fused.perf.report.summary import to_lines
+
+    if commit_url and not commit_url.startswith(("https://", "http://")):
+        raise UsageError(f"--commit-url must begin with https://, but is {commit_url!r}")
+    if commit_url and commit_url[-1] not in "/=":
+        commit_url += "/"
+    check_folder(output)
+    table = load_quietly(path, repo)
+    if problems := table.attrs["problems"]:
+        print(f"warning: left out {list_problems(problems)}", file=sys.stderr)
+    names = [part for part in path.resolve().parts[1:] if part not in _GENERIC]
+    built = build_report(
+        table, title or (names or ["results"])[-1], min_effect=min_effect, commit_url=commit_url
+    )
+    page = write_report(built, output)
+    print("\n".join([*to_lines(built), "", f"Open {page.resolve().as_uri()}"]))
+    if check:
+        raise typer.Exit(built.exit_status)

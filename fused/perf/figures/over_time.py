@@ -1,0 +1,239 @@
+"""Figures of results across commits."""
+
+import math
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+
+from fused.perf.changes import Change
+from fused.perf.figures import theme
+from fused.perf.figures.selection import matching, without_shared_start
+from fused.perf.findings import Analysis, analyse
+from fused.perf.histories import Commit, History
+from fused.perf.readers.run import Role
+from fused.perf.render.escape import escape_plotly
+from fused.perf.render.units import format_change, format_value, scale_for
+from fused.perf.wording import describe_change, kind_of, size_of
+
+_HEATMAP_COMMITS = 600
+
+
+def history(
+    source: pd.DataFrame | Analysis,
+    benchmark: str | None = None,
+    *,
+    machine: str | None = None,
+    commit: str | None = None,
+) -> go.Figure:
+    """One case's values commit by commit, with its levels, its steps and its control.
+
+    Part of a name will do. Among the cases that match, it shows the one with the weightiest
+    finding, so with no name it shows the worst regression. `commit` is marked with a line.
+    """
+    analysis = source if isinstance(source, Analysis) else analyse(source)
+    candidates = ranked(analysis, benchmark, machine)
+    if not candidates:
+        return theme.empty_figure("History", "There are no results to show.")
+    shown = candidates[0]
+    commits = [analysis.commits[order] for order in shown.orders.tolist()]
+    finite = shown.values[np.isfinite(shown.values)]
+    divisor, symbol = scale_for(float(np.median(finite)) if len(finite) else 0, shown.unit)
+    figure = theme.new_figure(
+        theme.shorten(shown.name, 90), f"{shown.machine} · {len(commits):,} commits"
+    )
+    for control in analysis.histories:
+        if (control.name, control.machine) == (shown.control, shown.machine):
+            values = pd.Series(control.values, control.orders).reindex(shown.orders).to_numpy()
+            _add_points(figure, "control", values, commits, shown.unit, divisor, theme.PALETTE[1])
+    _add_points(figure, "measured", shown.values, commits, shown.unit, divisor, theme.NEUTRAL)
+    figure.add_scatter(
+        x=[x for first, last, _ in shown.levels() for x in (first - 0.5, last + 0.5)],
+        y=[level / divisor for *_, level in shown.levels() for _ in range(2)],
+        mode="lines",
+        name="level",
+        line={"color": theme.INK, "width": 1.5},
+        hoverinfo="skip",
+    )
+    changes = [
+        change
+        for finding in analysis.findings
+        for change in finding.changes
+        if (change.name, change.machine, change.unit) == (shown.name, shown.machine, shown.unit)
+    ]
+    _add_changes(figure, changes, shown, analysis, divisor)
+    if len(failed := np.flatnonzero(shown.failed)):
+        figure.add_scatter(
+            x=failed,
+            y=np.full(len(failed), finite.min() / divisor if len(finite) else 0),
+            mode="markers",
+            name="failed",
+            marker={"symbol": "x-thin", "line": {"color": theme.WORSE, "width": 1.5}},
+            hovertext=[theme.hover("failed", *_about(commits[i])) for i in failed],
+            hoverinfo="text",
+        )
+    for i, each in enumerate(commits):
+        if commit and (each.label == commit or (each.hash or "").startswith(commit)):
+            figure.add_vline(i, line={"color": theme.MUTED, "width": 1, "dash": "dot"})
+    is_wide = len(finite) and finite.min() > 0 and finite.max() > 20 * finite.min()
+    yaxis: dict[str, Any] = {"ticksuffix": escape_plotly(f" {symbol}")}
+    if is_wide:
+        yaxis = theme.log_axis(finite.tolist(), shown.unit)
+        yaxis["tickvals"] = [tick / divisor for tick in yaxis["tickvals"]]
+    figure.update_layout(xaxis=_commit_axis(commits), yaxis=yaxis)
+    return figure
+
+
+def heatmap(
+    source: pd.DataFrame | Analysis,
+    benchmark: str | None = None,
+    *,
+    machine: str | None = None,
+    rows: int = 40,
+) -> go.Figure:
+    """Cases by commit on one machine, each against its own median. Those that changed come first.
+
+    A row that changes colour and stays so has a step. A vertical stripe is a slow or fast run.
+    """
+    analysis = source if isinstance(source, Analysis) else analyse(source)
+    candidates = [h for h in ranked(analysis, benchmark, machine) if (h.values > 0).sum() > 1]
+    if not candidates:
+        return theme.empty_figure("Benchmarks by commit", "No case has results at two commits.")
+    cases = [each for each in candidates if each.machine == candidates[0].machine]
+    shown = cases[:rows]
+    orders = np.unique(np.concatenate([each.orders for each in shown]))[-_HEATMAP_COMMITS:]
+    commits = [analysis.commits[order] for order in orders.tolist()]
+    values = np.array([pd.Series(h.values, h.orders).reindex(orders).to_numpy() for h in shown])
+    values[~(values > 0)] = np.nan
+    ratios = values / np.array([[np.median(each.values[each.values > 0])] for each in shown])
+    badness = np.log(ratios) * np.array([[-1 if h.higher_is_better else 1] for h in shown])
+    reach = float(np.clip(np.nanquantile(np.abs(badness), 0.97), 0.05, math.log(2)))
+    figure = theme.new_figure(
+        "Benchmarks by commit",
+        f"{shown[0].machine} · {len(shown)} of {len(cases)} cases · each against its own median",
+        theme.rows_height(len(shown), 17),
+    )
+    labels = without_shared_start([each.name for each in shown])
+    size = f"{math.expm1(reach):.0%}"
+    figure.add_heatmap(
+        z=badness.astype(np.float32),
+        zmin=-reach,
+        zmax=reach,
+        colorscale=theme.DIVERGING,
+        colorbar={"thickness": 10, "outlinewidth": 0, "len": 160, "lenmode": "pixels"}
+        | {"y": 1, "yanchor": "top", "tickvals": [-reach, 0, reach]}
+        | {"ticktext": [f"{size} better", "median", f"{size} worse"]},
+        ygap=1,
+        hoverongaps=False,
+        hoverinfo="text",
+        text=[
+            [
+                theme.hover(
+                    f"{format_value(value, each.unit)} ({format_change(ratio)})",
+                    label,
+                    *_about(commit),
+                )
+                if value > 0
+                else ""
+                for value, ratio, commit in zip(values[i], ratios[i], commits, strict=True)
+            ]
+            for i, (each, label) in enumerate(zip(shown, labels, strict=True))
+        ],
+    )
+    figure.update_layout(xaxis=_commit_axis(commits), yaxis=theme.rows_axis(labels))
+    figure.update_yaxes(tickfont_size=11)
+    return figure
+
+
+def ranked(analysis: Analysis, benchmark: str | None, machine: str | None) -> list[History]:
+    """The matching histories: regressions, then other changes, then the longest."""
+    names = set(matching(benchmark, (each.name for each in analysis.histories), "benchmark"))
+    machines = matching(machine, (each.machine for each in analysis.histories), "machine")
+    rank: dict[tuple[str, str], int] = {}
+    for finding in (*analysis.regressions, *analysis.findings):
+        for change in finding.changes:
+            rank.setdefault((change.name, change.machine), len(rank))
+    return sorted(
+        (each for each in analysis.histories if each.name in names and each.machine in machines),
+        key=lambda each: (
+            rank.get((each.name, each.machine), len(rank)),
+            each.role is not Role.MEASURED,
+            -np.isfinite(each.values).sum(),
+        ),
+    )
+
+
+def _add_points(
+    figure: go.Figure,
+    name: str,
+    values: np.ndarray,
+    commits: list[Commit],
+    unit: str,
+    divisor: float,
+    colour: str,
+) -> None:
+    figure.add_scatter(
+        x=np.arange(len(values)),
+        y=values / divisor,
+        mode="markers",
+        name=name,
+        marker={"color": colour, "size": 5 if len(values) > 80 else 7, "opacity": 0.8},
+        hovertext=[
+            theme.hover(format_value(value, unit), *_about(commit))
+            for value, commit in zip(values.tolist(), commits, strict=True)
+        ],
+        hoverinfo="text",
+    )
+
+
+def _add_changes(
+    figure: go.Figure, changes: list[Change], shown: History, analysis: Analysis, divisor: float
+) -> None:
+    kinds = {
+        "worse": (theme.WORSE, "diamond"),
+        "better": (theme.BETTER, "circle"),
+        "elsewhere": (theme.MUTED, "square"),
+    }
+    for kind, (colour, symbol) in kinds.items():
+        own = [change for change in changes if kind_of(change) == kind]
+        if not own:
+            continue
+        figure.add_scatter(
+            x=np.searchsorted(shown.orders, [change.order for change in own]),
+            y=[change.after / divisor for change in own],
+            mode="markers+text",
+            name=kind.replace("elsewhere", "not the commit"),
+            marker={
+                "color": colour,
+                "symbol": symbol,
+                "size": 12,
+                "line": {"color": "white", "width": 1.5},
+            },
+            text=[escape_plotly(size_of(change)) for change in own],
+            textposition="top left",
+            textfont={"color": colour, "weight": 700, "size": 13, "shadow": "auto"},
+            cliponaxis=False,
+            hovertext=[
+                theme.hover(*describe_change(change), *_about(analysis.commits[change.order]))
+                for change in own
+            ],
+            hoverinfo="text",
+        )
+
+
+def _about(commit: Commit) -> tuple[str, str | None]:
+    return f"{commit.label} · {commit.date[:10]}" if commit.date else commit.label, commit.subject
+
+
+def _commit_axis(commits: list[Commit]) -> dict[str, object]:
+    """Commits are evenly spaced: dates bunch up, tie, and run backwards after a rebase."""
+    ticks = np.unique(np.linspace(0, len(commits) - 1, 7).round().astype(int)).tolist()
+    labels = [(theme.shorten(commits[i].label, 18), commits[i].date or "") for i in ticks]
+    return {
+        "tickvals": ticks,
+        "ticktext": [f"{escape_plotly(label)}<br>{date[:10]}" for label, date in labels],
+        "showgrid": False,
+        "showline": True,
+        "ticks": "outside",
+    }

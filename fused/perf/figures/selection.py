@@ -1,0 +1,66 @@
+"""Picks what a figure shows out of a table, from the short names that people type."""
+
+import difflib
+from collections.abc import Iterable
+
+import pandas as pd
+
+from fused.errors import UsageError
+from fused.perf.comparison import Comparison
+from fused.perf.histories import lanes_of
+from fused.perf.render.escape import plain
+from fused.perf.table import as_table
+
+Source = pd.DataFrame | Comparison
+
+
+def matching(wanted: str | None, known: Iterable[str], what: str) -> list[str]:
+    """The one that is called `wanted`, or else all whose names contain it."""
+    names = list(dict.fromkeys(known))
+    if wanted is None:
+        return names
+    found = [wanted] if wanted in names else [name for name in names if wanted in name]
+    if not found:
+        close = difflib.get_close_matches(wanted, names, 3, 0.3) or names[:3]
+        raise UsageError(plain(f"no {what} matches {wanted!r}; there are {', '.join(close)}"))
+    return found
+
+
+def snapshot(
+    source: Source, benchmark: str | None, machine: str | None, commit: str | None = None
+) -> pd.DataFrame:
+    """One row for each case on one machine: its latest value, or that at `commit`."""
+    table = as_table(source)
+    table = table[(table["status"] == "ok") & (table["role"] != "version")]
+    if table.empty:
+        return table
+    lanes = lanes_of(table)
+    keep = table["name"].isin(matching(benchmark, table["name"].unique(), "benchmark"))
+    if machine is not None:
+        keep &= lanes.isin(matching(machine, lanes.categories, "machine"))
+    if commit is not None:
+        short = commit[:8] if len(commit) >= 40 else commit
+        keep &= table["revision"].isin(matching(short, table["revision"].unique(), "commit"))
+    rows: pd.DataFrame = (
+        table[keep].assign(machine=lanes[keep.to_numpy()]).sort_values("order", kind="stable")
+    )
+    rows = rows[rows["machine"].isin(rows["machine"].iloc[-1:])]
+    return rows.drop_duplicates("name", keep="last")
+
+
+def where(rows: pd.DataFrame) -> str:
+    """For a subtitle: the machine, and the commit if there is just one."""
+    last = rows.iloc[-1]
+    commit = last["revision"] if rows["commit"].nunique() == 1 else ""
+    return " · ".join(filter(None, (last["machine"], last["environment"], commit)))
+
+
+def without_shared_start(names: list[str]) -> list[str]:
+    """Drops the modules that every name begins with, which leaves room for what differs."""
+    if len(names) < 2:
+        return names
+    first, last = min(names).partition("(")[0], max(names)
+    ends = [
+        i + 1 for i, char in enumerate(first) if char in "./:" and last[: i + 1] == first[: i + 1]
+    ]
+    return [name[max(ends, default=0) :] for name in names]

@@ -1,0 +1,145 @@
+"""How the time grows with the size of the problem."""
+
+import math
+import re
+from itertools import pairwise
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+
+from fused.errors import UsageError
+from fused.perf.figures import theme
+from fused.perf.figures.selection import Source, snapshot, where, without_shared_start
+from fused.perf.render.escape import escape_plotly
+from fused.perf.render.units import format_value
+
+_SIZE_NAMES = ("elements", "size", "n", "arg1")
+_MAX_PANELS, _MAX_LINES = 8, len(theme.PALETTE)
+# The rivals in `fused bench crossover`.
+_SERIAL, _PARALLEL = "one worker", "parallel"
+
+
+def scaling(
+    source: Source,
+    benchmark: str | None = None,
+    *,
+    x: str | None = None,
+    machine: str | None = None,
+    commit: str | None = None,
+) -> go.Figure:
+    """Values against the numeric parameter `x`: a panel per benchmark, a line per implementation.
+
+    Where one worker and parallel workers were both timed, it marks where the latter start to win.
+    """
+    rows = snapshot(source, benchmark, machine, commit)
+    parameters = [p for p in rows.attrs.get("parameters", ()) if rows[p].notna().any()]
+    numeric = {p: pd.to_numeric(rows[p].astype(object), errors="coerce") for p in parameters}
+    sizes = [p for p in parameters if numeric[p][numeric[p] > 0].nunique() > 1]
+    if x is not None and x not in sizes:
+        raise UsageError(f"{x!r} is not a numeric parameter that varies; there are {sizes}")
+    x = x or next((name for name in (*_SIZE_NAMES, *sizes) if name in sizes), None)
+    if x is None:
+        return theme.empty_figure("Scaling", "No benchmark here varies a numeric parameter.")
+    rows = rows.assign(
+        size_=numeric[x].astype(float),
+        panel_=[_panel(row, x) for row in rows.to_dict("records")],
+    ).query("size_ > 0 and value > 0")
+    others = [p for p in parameters if p not in (x, "workload", "family", "shape")]
+    panels = [
+        group for _, group in rows.groupby("panel_", sort=False) if group["size_"].nunique() > 1
+    ]
+    if not panels:
+        return theme.empty_figure("Scaling", f"No benchmark here has results at two values of {x}.")
+    shown = panels[:_MAX_PANELS]
+    more = f" · {len(shown)} of {len(panels)} benchmarks" if len(panels) > len(shown) else ""
+    columns = min(len(shown), 2)
+    lines = math.ceil(len(shown) / columns)
+    figure = theme.new_figure(f"Scaling with {x}", where(rows) + more, 170 + 290 * lines)
+    titles = without_shared_start([panel["panel_"].iloc[0] for panel in shown])
+    figure.set_subplots(lines, columns, vertical_spacing=0.26 / lines, horizontal_spacing=0.09)
+    styles: dict[str, int] = {}
+    for i, (panel, title) in enumerate(zip(shown, titles, strict=True)):
+        cell = {"row": i // columns + 1, "col": i % columns + 1}
+        _add_lines(figure, panel, x, others, styles, cell)
+        axis = theme.log_axis(panel["size_"], "")
+        axis["ticktext"] = [_count(tick) for tick in axis["tickvals"]]
+        figure.update_xaxes(axis | {"title": escape_plotly(x)}, **cell)
+        figure.update_yaxes(theme.log_axis(panel["value"], panel["unit"].iloc[0]), **cell)
+        text = f"<b>{escape_plotly(theme.shorten(title, 44))}</b>"
+        if size := crossover(panel):
+            figure.add_vline(size, line={"color": theme.MUTED, "width": 1, "dash": "dot"}, **cell)
+            text += f"<br>parallel wins from about {_count(float(f'{size:.1g}'))}"
+        corner = {"xref": "x domain", "yref": "y domain", "x": 0.01, "y": 1, "align": "left"}
+        figure.add_annotation(text=text, showarrow=False, bgcolor="white", **corner, **cell)
+    figure.update_layout(showlegend=len(styles) > 1, margin_t=112)
+    return figure
+
+
+def crossover(panel: pd.DataFrame) -> float | None:
+    """The size above which parallel workers always beat one, interpolated on a log scale."""
+    if "impl" not in panel or not {_SERIAL, _PARALLEL} <= set(panel["impl"]):
+        return None
+    times = panel.pivot_table(index="size_", columns="impl", values="value", observed=True)
+    gains = np.log(times[_SERIAL] / times[_PARALLEL]).dropna()
+    for (larger, gain), (smaller, loss) in pairwise(gains[::-1].items()):
+        if gain <= 0:
+            return None
+        if loss <= 0:
+            return float(smaller * (larger / smaller) ** (loss / (loss - gain)))
+    return None
+
+
+def _panel(row: dict[object, object], x: str) -> str:
+    for family in ("workload", "family"):
+        if isinstance(name := row.get(family), str):
+            return name
+    benchmark = str(row["benchmark"])
+    if row["format"] == "asv":
+        return benchmark
+    # Other tools spell the parameters out in the name.
+    stem = re.sub(r"\[.*\]$", "", benchmark)
+    return re.sub(rf"(\b{re.escape(x)}=)?\b{re.escape(str(row[x]))}\b", x, stem)
+
+
+def _add_lines(
+    figure: go.Figure,
+    panel: pd.DataFrame,
+    x: str,
+    others: list[str],
+    styles: dict[str, int],
+    cell: dict[str, int],
+) -> None:
+    varying = [name for name in others if panel[name].nunique() > 1]
+    labels = [
+        ", ".join(str(row[p]) if p == "impl" else f"{p}={row[p]}" for p in varying)
+        for row in panel.to_dict("records")
+    ]
+    for label, points in list(panel.groupby(np.array(labels), sort=False))[:_MAX_LINES]:
+        is_new = str(label) not in styles
+        style = styles.setdefault(str(label), len(styles))
+        points = points.sort_values("size_")
+        figure.add_scatter(
+            x=points["size_"],
+            y=points["value"],
+            mode="lines+markers",
+            name=escape_plotly(str(label)),
+            legendgroup=str(style),
+            showlegend=is_new and style < 2 * _MAX_LINES,
+            line={"color": theme.PALETTE[style % _MAX_LINES], "width": 1.8}
+            | {"dash": "solid" if style < _MAX_LINES else "dash"},
+            marker={"symbol": theme.SYMBOLS[style % _MAX_LINES], "size": 6},
+            hovertext=[
+                theme.hover(format_value(row["value"], row["unit"]), row["name"], f"{x} {row[x]}")
+                for row in points.to_dict("records")
+            ],
+            hoverinfo="text",
+            **cell,
+        )
+
+
+def _count(value: float) -> str:
+    for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
+        if value >= size:
+            return f"{value / size:.3g}{suffix}"
+    return f"{value:.3g}"

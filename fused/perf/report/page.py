@@ -1,0 +1,155 @@
+"""The report as one HTML file, which needs no server and no network."""
+
+import base64
+import hashlib
+import json
+import re
+from collections import defaultdict
+from functools import cache
+from importlib.resources import files
+from typing import Any
+from urllib.parse import urlencode
+
+import jinja2
+import numpy as np
+from markupsafe import Markup
+from plotly.offline import get_plotlyjs
+
+import fused
+from fused.perf import wording
+from fused.perf.changes import Cause, Change, State
+from fused.perf.figures import theme
+from fused.perf.findings import Analysis, Finding
+from fused.perf.histories import History
+from fused.perf.render.escape import escape_html, plain
+from fused.perf.render.units import format_value, scale_for
+from fused.perf.report.content import Report
+
+_ASSETS = files(__package__) / "assets"
+_HASH = re.compile(r"[0-9a-f]{7,64}")
+# Points at each end of a history whose medians give its overall change.
+_ENDS = 10
+
+
+def to_page(report: Report) -> str:
+    analysis = report.analysis
+    script = "\n".join(_asset(name) for name in ("charts.js", "page.js"))
+    plotly = get_plotlyjs()
+    digests = (
+        base64.b64encode(hashlib.sha256(code.encode()).digest()) for code in (script, plotly)
+    )
+    return _template().render(
+        report=report,
+        analysis=analysis,
+        sections=report.sections,
+        commits=analysis.commits,
+        wording=wording,
+        version=fused.__version__,
+        link=_link,
+        confirmation=lambda finding: _confirmation(finding, analysis),
+        is_hash=lambda text: bool(_HASH.fullmatch(text or "")),
+        comparisons={name: Markup(each.to_html()) for name, each in report.recent.items()},
+        allowed_scripts=Markup(" ".join(f"'sha256-{digest.decode()}'" for digest in digests)),
+        style=Markup(_asset("page.css")),
+        script=Markup(script),
+        plotly=Markup(plotly),
+        # With no "<" in it, nothing can close the element that holds it.
+        data=Markup(json.dumps(_data(analysis), separators=(",", ":")).replace("<", "\\u003c")),
+    )
+
+
+@cache
+def _template() -> jinja2.Template:
+    def as_text(value: object) -> Markup:
+        return value if isinstance(value, Markup) else Markup(escape_html(str(value)))
+
+    environment = jinja2.Environment(
+        autoescape=True,
+        finalize=as_text,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return environment.from_string(_asset("page.html"))
+
+
+def _asset(name: str) -> str:
+    return (_ASSETS / name).read_text(encoding="utf-8")
+
+
+def _link(name: str, machine: str) -> str:
+    """By name, so that it still holds in tomorrow's report."""
+    return "#" + urlencode({"benchmark": plain(name), "machine": plain(machine)})
+
+
+def _confirmation(finding: Finding, analysis: Analysis) -> str:
+    """A command to paste, made of nothing but hexadecimal digits from the results."""
+    base, head = (analysis.commits[order].hash or "" for order in (finding.since, finding.until))
+    if base != head and _HASH.fullmatch(base) and _HASH.fullmatch(head):
+        return f"fused compare {base[:10]} {head[:10]}"
+    return ""
+
+
+def _data(analysis: Analysis) -> dict[str, Any]:
+    """What the page's script draws from. All wording and formatting is done here."""
+    changes = defaultdict(list)
+    for finding in analysis.findings:
+        for change in finding.changes:
+            changes[change.name, change.machine, change.unit].append(change)
+    # Most histories of a machine share their commits, so each list is stored once.
+    axes: dict[bytes, int] = {}
+    histories = [
+        _history(each, changes[each.name, each.machine, each.unit], analysis)
+        | {"axis": axes.setdefault(each.orders.astype(np.int32).tobytes(), len(axes))}
+        for each in analysis.histories
+    ]
+    return {
+        "commits": {
+            order: [plain(commit.label), (commit.date or "")[:10], plain(commit.subject or "")]
+            for order, commit in analysis.commits.items()
+        },
+        "axes": [np.frombuffer(axis, np.int32).tolist() for axis in axes],
+        "histories": histories,
+        "template": theme.TEMPLATE,
+    }
+
+
+def _history(history: History, changes: list[Change], analysis: Analysis) -> dict[str, Any]:
+    finite = history.values[np.isfinite(history.values)]
+    divisor, symbol = scale_for(float(np.median(finite)) if len(finite) else 0, history.unit)
+    with np.errstate(over="ignore"):
+        packed = (history.values / divisor).astype("<f4").tobytes()
+    overall, badness = "", 0.0
+    if len(finite) > 1:
+        ends = min(_ENDS, max(1, len(finite) // 4))
+        first, last = float(np.median(finite[:ends])), float(np.median(finite[-ends:]))
+        overall = wording.difference(first, last, history.unit)
+        badness = (last - first) / (abs(first) + abs(last) or 1)
+    regressed = any(c.worse and (c.state, c.cause) == (State.OPEN, Cause.COMMIT) for c in changes)
+    missing = "failed" if history.failed[-1] else "skipped"
+    latest = history.values[-1]
+    return {
+        "name": [plain(part) for part in wording.split_name(history.name)],
+        "machine": plain(history.machine),
+        "control": history.control and plain(history.control),
+        "symbol": plain(symbol),
+        "values": base64.b64encode(packed).decode(),
+        "failed": np.flatnonzero(history.failed).tolist(),
+        "divisor": divisor,
+        "levels": [[first, last, level / divisor] for first, last, level in history.levels()],
+        "latest": plain(format_value(latest, history.unit)) if np.isfinite(latest) else missing,
+        "overall": plain(overall),
+        "badness": round(-badness if history.higher_is_better else badness, 4),
+        "regressed": regressed,
+        "changes": [
+            {
+                "at": int(np.searchsorted(history.orders, change.order)),
+                "after": change.after / divisor,
+                "kind": wording.kind_of(change),
+                "size": plain(wording.size_of(change)),
+                "lines": [plain(line) for line in wording.describe_change(change)],
+                "status": wording.state_of(change, analysis),
+            }
+            for change in sorted(changes, key=lambda change: change.order)
+        ],
+    }
