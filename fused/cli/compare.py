@@ -1,7 +1,6 @@
 """`fused compare`."""
 
 import os
-import signal
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -11,10 +10,12 @@ import typer
 from fused.cli.options import (
     BenchOption,
     BudgetOption,
+    ConfigOption,
     Format,
     FormatOption,
     MinEffectOption,
     ThreadsOption,
+    exit_on_signals,
     progress_bar,
 )
 from fused.errors import ExitStatus, UsageError
@@ -39,10 +40,7 @@ def compare(
     save: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also write the comparison here, as JSON.")
     ] = None,
-    config: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="The asv.conf.json.", show_default="the nearest one"),
-    ] = None,
+    config: ConfigOption = None,
     results: Annotated[
         Path | None,
         typer.Option(
@@ -65,10 +63,7 @@ def compare(
     from fused.files import write_text
     from fused.perf.render import show
 
-    # As an exception, a cancelled CI job or a closed terminal is cleaned up like Ctrl-C.
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) is signal.SIG_DFL:
-            signal.signal(number, lambda received, _: sys.exit(128 + received))
+    exit_on_signals()
     if save and (save.is_dir() or (save.exists() and not save.is_file())):
         raise UsageError(f"--save takes the name of a file, and {save} is not one")
     if list_only:
@@ -78,7 +73,7 @@ def compare(
     else:
         from fused.measure.revisions import compare as compare_revisions
 
-        with progress_bar() as progress:
+        with progress_bar(log_steps=True) as progress:
             comparison = compare_revisions(
                 base,
                 head,

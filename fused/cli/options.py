@@ -1,8 +1,11 @@
 """Options and terminal furniture that several commands share."""
 
+import signal
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -68,11 +71,27 @@ BudgetOption = Annotated[
         help="The most time to spend measuring, such as 90s or 5m.",
     ),
 ]
+ConfigOption = Annotated[
+    Path | None,
+    typer.Option(
+        "--config", metavar="FILE", help="The asv.conf.json.", show_default="the nearest one"
+    ),
+]
+
+
+def exit_on_signals() -> None:
+    """Make a cancelled CI job or a closed terminal an exception, to be cleaned up like Ctrl-C."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is signal.SIG_DFL:
+            signal.signal(number, lambda received, _: sys.exit(128 + received))
 
 
 @contextmanager
-def progress_bar() -> Iterator[Callable[[str, float | None], None]]:
-    """Yield `report(what, fraction_done)`, which draws on standard error if that is a terminal."""
+def progress_bar(log_steps: bool = False) -> Iterator[Callable[[str, float | None], None]]:
+    """Yield `report(what, fraction_done)`, which draws on standard error if that is a terminal.
+
+    With `log_steps`, a log gets a line for each report that has no fraction, such as a build.
+    """
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
@@ -92,6 +111,8 @@ def progress_bar() -> Iterator[Callable[[str, float | None], None]]:
         task = bar.add_task("", total=1)
 
         def report(what: str, fraction: float | None = None) -> None:
+            if log_steps and fraction is None and not console.is_terminal:
+                print(plain(what), file=sys.stderr)
             description = plain(what)[: max(console.width - 32, 10)]
             bar.update(task, description=description, completed=fraction, refresh=True)
 

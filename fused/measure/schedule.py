@@ -9,7 +9,7 @@ from fused.perf.comparison import Row
 from fused.perf.statistics_sequential import LOOKS, Evidence, Rule, looks_changed
 
 _SECONDS_PER_CASE = 4.0
-_LEAST_DEFAULT = 30.0
+_LEAST_DEFAULT = 60.0
 _LEAST_PATIENCE = 5.0
 # Every case gets this many pairs before any is preferred, and despite the default budget.
 _FIRST_PAIRS = LOOKS[1]
@@ -46,7 +46,7 @@ class Budget:
         return max(self.left / 2, _LEAST_PATIENCE) if self.is_hard else math.inf
 
     def refund(self, seconds: float) -> None:
-        """For time lost to a case that failed."""
+        """For time that was no measurement: a case that failed, or one's first-use compiling."""
         if not self.is_hard:
             self.limit += seconds
 
@@ -65,6 +65,15 @@ class Trial:
     last_cost: float = 0  # of its latest pair, setup included
     round_cost: float = 0  # of one round in that pair
 
+    def charge(self, cost: float, budget: Budget) -> None:
+        """Count the pair that has just been added to the evidence."""
+        once_only = self.last_cost - cost
+        if self.evidence.pairs == 2 and once_only > _LONGEST_SECONDS:
+            budget.refund(once_only)
+            self.spent -= once_only
+        self.last_cost = cost
+        self.spent += cost
+
 
 def next_sweep(
     trials: Sequence[Trial], budget: Budget, rule: Rule, restart_cost: float
@@ -77,7 +86,7 @@ def next_sweep(
     ]
     # A slow case waits once it has had several shares, or it would starve the quick ones.
     share = budget.limit / max(len(trials), 1)
-    chosen = [trial for trial in chosen if trial.spent < _LEAD * share] or chosen
+    chosen = [t for t in chosen if t.spent < _LEAD * share or t.evidence.pairs < 2] or chosen
     suspects = [trial for trial in chosen if looks_changed(trial.evidence, rule)]
     lead = max((trial.evidence.pairs for trial in suspects), default=math.inf)
 
@@ -93,7 +102,10 @@ def next_sweep(
     return [trial for trial in chosen if not can_wait(trial)]
 
 
-def seconds_of_turns(trial: Trial, budget: Budget, cases: int) -> float:
-    """For the trial's next pair. A tight budget shortens it, since few pairs prove nothing."""
-    wanted = max(_USUAL_SECONDS, _USUAL_ROUNDS * trial.round_cost)
+def seconds_of_turns(trial: Trial, budget: Budget, cases: int, restart_share: float) -> float:
+    """For the trial's next pair. A tight budget shortens it, since few pairs prove nothing.
+
+    `restart_share` is this pair's part of the time that its sweep took to import the suite.
+    """
+    wanted = max(_USUAL_SECONDS, _USUAL_ROUNDS * trial.round_cost, restart_share / 4)
     return min(wanted, _LONGEST_SECONDS, budget.limit / (cases * LOOKS[4]))

@@ -61,7 +61,7 @@ class Sweeper:
             for trial in self._random.sample(chosen, len(chosen)):
                 if self.budget.allows(trial.evidence.pairs, trial.last_cost):
                     self._report(trial)
-                    self._play(trial, cores)
+                    self._play(trial, cores, restart_cost / len(chosen))
         return [replace(self._row(trial), params=self._case(trial).params) for trial in self.trials]
 
     def _case(self, trial: Trial) -> Case:
@@ -84,11 +84,11 @@ class Sweeper:
         pair, name = current.evidence.pairs + 1, current.evidence.name
         self.progress(f"{settled}/{total} settled; pair {pair}, {name}", done)
 
-    def _play(self, trial: Trial, cores: list[int]) -> None:
+    def _play(self, trial: Trial, cores: list[int], restart_share: float) -> None:
         case, evidence = self._case(trial), trial.evidence
         sides = self.entries[case.name].sides
         entrants = {side: Entrant(self.workers[side], case) for side in sides}
-        seconds = seconds_of_turns(trial, self.budget, len(self.trials))
+        seconds = seconds_of_turns(trial, self.budget, len(self.trials), restart_share)
         slow = evidence.pairs > 0 and min(evidence.base[-1] + evidence.head[-1]) > TURN_SECONDS
         start, patience = self.budget.clock(), self.budget.patience
         try:
@@ -104,8 +104,6 @@ class Sweeper:
                 trial.row = failed_row(case.name, self._label(error.side), cause)
             self.budget.refund(self.budget.clock() - start)
             return
-        trial.last_cost = self.budget.clock() - start
-        trial.spent += trial.last_cost
         if len(values) == 1:
             base, head = (pooled([values[s]]) if s in values else None for s in ("base", "head"))
             verdict = Verdict.ADDED if head else Verdict.REMOVED
@@ -113,6 +111,7 @@ class Sweeper:
             return
         evidence.base.append(values["base"])
         evidence.head.append(values["head"])
+        trial.charge(self.budget.clock() - start, self.budget)
         if case.type == "time":
             trial.round_cost = min(values["base"]) + min(values["head"])
         if is_settled(evidence, self.rule):

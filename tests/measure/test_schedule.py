@@ -21,12 +21,13 @@ def simulate(effects, rng, limit=None, calls=(1e-4, 1e-3, 3e-3, 1e-2), luck=0.02
                 continue
             index = int(trial.evidence.name)
             call = calls[index % len(calls)]
-            rounds = max(2, seconds_of_turns(trial, budget, len(trials)) / (2 * call))
+            seconds = seconds_of_turns(trial, budget, len(trials), RESTART / len(chosen))
+            rounds = max(2, seconds / (2 * call))
             noise = rng.gauss(0, math.hypot(luck, 0.1 / math.sqrt(rounds)))
             trial.evidence.base.append([call])
             trial.evidence.head.append([call * (1 + effects[index]) * math.exp(noise)])
-            trial.round_cost, trial.last_cost = 2 * call, 0.03 + 2 * call * (rounds + 1)
-            trial.spent += trial.last_cost
+            trial.round_cost = 2 * call
+            trial.charge(0.03 + 2 * call * (rounds + 1), budget)
             now += trial.last_cost
             if is_settled(trial.evidence, rule):
                 trial.row = assess(trial.evidence, rule)
@@ -62,3 +63,12 @@ def test_a_slow_case_neither_breaks_the_budget_nor_starves_the_rest():
 def test_the_default_budget_bends_so_that_a_slow_case_gets_a_verdict():
     rows, _ = simulate([1.0], random.Random(4), calls=[10])
     assert rows[0].verdict == "slower"
+
+
+def test_compiling_on_first_use_is_not_charged_to_the_default_budget():
+    budget, trial = Budget(None, lambda: 0), Trial(Evidence("case"))
+    before = budget.left
+    for cost in (50.5, 0.5):
+        trial.evidence.base.append([1])
+        trial.charge(cost, budget)
+    assert (budget.left, trial.spent) == (before + 50, 1)

@@ -35,6 +35,10 @@ def main(
     large: Annotated[int, typer.Option(help="With ten cases 5% slower.")] = 4,
     small: Annotated[int, typer.Option(help="With five cases each 1%, 2% and 3% slower.")] = 3,
     asv: Annotated[int, typer.Option(help="The most of each kind for asv continuous.")] = 3,
+    unchanged_budget: Annotated[
+        float | None,
+        typer.Option(parser=parse_duration, metavar="TIME", help="--budget for unchanged code."),
+    ] = None,
     stop_after: Annotated[
         float | None,
         typer.Option(parser=parse_duration, metavar="TIME", help="Start no comparison after this."),
@@ -64,7 +68,9 @@ def main(
             if stop_after and time.monotonic() - start > stop_after:
                 print(f"{len(queue) - position} to go; run this again", file=sys.stderr)
                 break
-            outcomes.append(bench.run(tool, name))
+            outcomes.append(
+                bench.run(tool, name, unchanged_budget if name == "unchanged" else None)
+            )
             lines = ",\n".join(json.dumps(asdict(outcome)) for outcome in outcomes)
             header = f'"version": {_VERSION}, "machine": {json.dumps(machine)}'
             write_text(output, f'{{{header}, "outcomes": [\n{lines}\n]}}\n')
@@ -93,7 +99,7 @@ def _figures(outcomes: list[Outcome]) -> dict[str, str]:
 
     null = [outcome for outcome in outcomes if outcome.scenario == "unchanged"]
     small = [outcome for outcome in outcomes if outcome.scenario == "small"]
-    usual = [outcome for outcome in outcomes if outcome.scenario != "small"]
+    usual = [outcome for outcome in outcomes if outcome.scenario != "small" and not outcome.budget]
     mixed = [outcome for outcome in outcomes if outcome.scenario != "unchanged"]
     changed = ("slower", "faster")
     alarms = sum(outcome.status == 1 for outcome in null)

@@ -43,6 +43,7 @@ class Outcome:
     tool: str
     scenario: str
     status: int
+    budget: float | None
     seconds: float
     planted: dict[str, int]  # by case, in per cent
     verdicts: dict[str, str]
@@ -57,18 +58,21 @@ class Bench:
         shutil.copytree(Path(__file__).with_name("project"), self.repo, dirs_exist_ok=True)
         git(self.repo, "init", "--quiet")
 
-    def run(self, tool: str, name: str) -> Outcome:
+    def run(self, tool: str, name: str, budget: float | None) -> Outcome:
         scenario = SCENARIOS[name]
         chosen = random.sample(CASES, len(scenario.plants))
         planted = dict.fromkeys(CASES, 0) | dict(zip(chosen, scenario.plants, strict=True))
         commits = [self._commit(dict.fromkeys(CASES, 0)), self._commit(planted)]
-        prepare, judge = (
-            (self._build, self._fused) if tool == "fused" else (self._set_up, self._asv)
-        )
-        prepare(commits)
-        start = time.monotonic()
-        status, verdicts = judge(commits, scenario.min_effect)
-        return Outcome(tool, name, status, round(time.monotonic() - start, 1), planted, verdicts)
+        if tool == "fused":
+            self._build(commits)
+            start = time.monotonic()
+            status, verdicts = self._fused(commits, scenario.min_effect, budget)
+        else:
+            self._set_up_asv()
+            start, budget = time.monotonic(), None
+            status, verdicts = self._asv(commits, scenario.min_effect)
+        seconds = round(time.monotonic() - start, 1)
+        return Outcome(tool, name, status, budget, seconds, planted, verdicts)
 
     def _commit(self, planted: dict[str, int]) -> str:
         steps = {case: 100 + percent for case, percent in planted.items()}
@@ -84,16 +88,17 @@ class Bench:
         for commit in commits:
             build_revision(project, project.revision(commit))
 
-    def _fused(self, commits: list[str], min_effect: float) -> tuple[int, dict[str, str]]:
-        done = self._python(
-            "fused", "compare", *commits, f"--min-effect={min_effect}", "--format=json"
-        )
+    def _fused(
+        self, commits: list[str], min_effect: float, budget: float | None
+    ) -> tuple[int, dict[str, str]]:
+        options = [f"--min-effect={min_effect}", *([f"--budget={budget}"] if budget else [])]
+        done = self._python("fused", "compare", *commits, "--format=json", *options)
         if done.returncode not in (0, 1):
             raise IncompleteError(f"fused compare failed:\n{done.stderr}{done.stdout[:2000]}")
         rows = Comparison.from_json(done.stdout).rows
         return done.returncode, {row.params["param1"]: str(row.verdict) for row in rows}
 
-    def _set_up(self, commits: list[str]) -> None:
+    def _set_up_asv(self) -> None:
         if not (self.folder / "asv" / "env").exists():
             self._python("asv", "setup")
         self._python("asv", "machine", "--yes", HOME=str(self.folder))

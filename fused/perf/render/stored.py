@@ -17,7 +17,7 @@ VERSION = 1
 
 def to_json(comparison: Comparison) -> str:
     """One line for each field and each row, so that a stored file diffs well."""
-    data = {"format": FORMAT, "version": VERSION, **_finite(dataclasses.asdict(comparison))}
+    data = {"format": FORMAT, "version": VERSION, **finite(dataclasses.asdict(comparison))}
     rows = ",\n".join(f"    {json.dumps(row)}" for row in data.pop("rows"))
     fields = "".join(f"  {json.dumps(key)}: {json.dumps(value)},\n" for key, value in data.items())
     return f'{{\n{fields}  "rows": [\n{rows}\n  ]\n}}\n'
@@ -39,7 +39,7 @@ def from_dict(data: object) -> Comparison:
             f"reads version {VERSION}; upgrade fused-bench"
         )
     try:
-        comparison: Comparison = _decode(Comparison, data)
+        comparison: Comparison = decode(Comparison, data)
         for row in comparison.rows:
             ratios = [row.ratio, *(peer.ratio for peer in row.peers)]
             if any(ratio and not ratio.estimate > 0 for ratio in ratios):
@@ -49,31 +49,31 @@ def from_dict(data: object) -> Comparison:
     return comparison
 
 
-def _finite(value: Any) -> Any:
+def finite(value: Any) -> Any:
     """JSON has no NaN or infinity."""
     if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
+        return {key: finite(item) for key, item in value.items()}
     if isinstance(value, tuple | list):
-        return [_finite(item) for item in value]
+        return [finite(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 _hints = cache(get_type_hints)
 
 
-def _decode(kind: Any, value: Any) -> Any:
+def decode(kind: Any, value: Any) -> Any:
     """Build `kind` from parsed JSON, checking it against the dataclasses' own annotations."""
     origin, arguments = get_origin(kind), get_args(kind)
     if origin is types.UnionType:
-        return None if value is None else _decode(arguments[0], value)
+        return None if value is None else decode(arguments[0], value)
     if origin is tuple:
-        return tuple(_decode(arguments[0], item) for item in _expect(list, value))
+        return tuple(decode(arguments[0], item) for item in _expect(list, value))
     if origin is dict:
-        return {key: _decode(arguments[1], item) for key, item in _expect(dict, value).items()}
+        return {key: decode(arguments[1], item) for key, item in _expect(dict, value).items()}
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
         given = _expect(dict, value)
         hints = _hints(kind).items()
-        return kind(**{key: _decode(hint, given[key]) for key, hint in hints if key in given})
+        return kind(**{key: decode(hint, given[key]) for key, hint in hints if key in given})
     if issubclass(kind, Enum):
         return kind(value)
     if kind is float and not isinstance(value, float):

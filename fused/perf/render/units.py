@@ -33,6 +33,8 @@ def format_value(value: float | None, unit: str = "seconds") -> str:
     if value is None or not math.isfinite(value):
         return MISSING
     divisor, symbol = scale_for(value, unit)
+    if symbol == "allocations" and abs(value) == 1:
+        symbol = "allocation"
     whole = divisor == 1 and unit != "seconds" and value == int(value) and abs(value) < 1e15
     return f"{f'{int(value):,}' if whole else format_number(value / divisor)} {symbol}".rstrip()
 
