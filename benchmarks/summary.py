@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 # A kernel cannot be expected to beat a copy, so it is named only when further off than this.
 _NEAR_THE_FLOOR = 1.2
+_LOOSE_INTERVAL = 1.25
 _MODE_NAMES: dict[str, str] = {Mode.BACKWARD: "forward + backward", Mode.OUT: "with out="}
 
 
@@ -23,6 +25,17 @@ class _Standing:
     case: str
     rival: str
     speedup: float
+    within_noise: bool
+
+
+def noise_warning(rows: Sequence[Row]) -> Iterator[str]:
+    ratios = [row.ratio for row in rows if row.ratio]
+    loose = sum((ratio.high or math.inf) > _LOOSE_INTERVAL * ratio.estimate for ratio in ratios)
+    if 3 * loose > len(ratios):
+        yield (
+            f"{loose} of {len(ratios)} speed-ups are uncertain by over {_LOOSE_INTERVAL - 1:.0%}, "
+            "so the machine may be busy: stop other work, or time for longer."
+        )
 
 
 def summarise(outcomes: Sequence[tuple[Case, Row]]) -> Iterator[str]:
@@ -33,7 +46,8 @@ def summarise(outcomes: Sequence[tuple[Case, Row]]) -> Iterator[str]:
         best = row.fastest_peer
         if ratio := best.ratio if best else row.ratio:
             rival = (best and best.name) or case.baseline
-            standing = _Standing(case.name, rival, 1 / ratio.estimate)
+            within_noise = (ratio.low or 0) <= 1 <= (ratio.high or 0)
+            standing = _Standing(case.name, rival, 1 / ratio.estimate, within_noise)
             kinds[case.dtype, case.mode, case.baseline].append(standing)
     has_peers = any(row.fastest_peer for _, row in outcomes)
     if not has_peers and [baseline for *_, baseline in kinds] == [EAGER]:
@@ -59,6 +73,7 @@ def summarise(outcomes: Sequence[tuple[Case, Row]]) -> Iterator[str]:
             yield f"{title}: {average}, {len(lost)} lost"
             losses += [
                 f"lost: {loss.case}, {format_speedup(loss.speedup)} against {loss.rival}"
+                + " (within noise)" * loss.within_noise
                 for loss in lost
             ]
     yield from losses
