@@ -3,7 +3,7 @@
 import os
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -19,9 +19,6 @@ from fused.cli.options import (
     progress_bar,
 )
 from fused.errors import ExitStatus, UsageError
-
-if TYPE_CHECKING:
-    from fused.perf.comparison import Comparison
 
 
 def compare(
@@ -69,7 +66,12 @@ def compare(
     if list_only:
         raise typer.Exit(_list(head, config, bench or []))
     if results or _names_files(base, head):
-        comparison = _compare_stored(base, head, results, bench or [], min_effect)
+        from fused.perf.stored import compare_stored
+
+        pattern = "|".join(bench or ()) or None
+        comparison = compare_stored(
+            base, head, results=results, pattern=pattern, min_effect=min_effect
+        )
     else:
         from fused.measure.revisions import compare as compare_revisions
 
@@ -99,17 +101,6 @@ def _names_files(base: str, head: str | None) -> bool:
         and not find_commit(Path(), name)
         for name in filter(None, (base, head))
     )
-
-
-def _compare_stored(
-    base: str, head: str | None, results: Path | None, bench: list[str], min_effect: float
-) -> "Comparison":
-    import importlib
-
-    comparison: Comparison = importlib.import_module("fused.perf.stored").compare_stored(
-        base, head, results=results, pattern="|".join(bench) or None, min_effect=min_effect
-    )
-    return comparison
 
 
 def _list(revision: str | None, config: Path | None, bench: list[str]) -> ExitStatus:

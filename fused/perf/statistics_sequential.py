@@ -17,6 +17,9 @@ from fused.perf.statistics import half_width, judge, log_ratios, ratio_from_logs
 
 # Half as many again each time: finer looks would each get less of the error rate.
 LOOKS = (4, 6, 9, 13, 19, 28, 42, 64, 100)
+# One freak pair would hold a plain mean's interval open for good. With fewer pairs than this,
+# trimming costs more in degrees of freedom than it saves.
+_TRIM_FROM, _TRIM = 13, 0.16
 
 
 @dataclass(frozen=True)
@@ -100,7 +103,11 @@ class _Change:
     is_ratio: bool  # whether `interval` is head over base, as opposed to a stand-in for judging
 
     def interval(self, pairs: int, alpha: float) -> Ratio:
-        half = half_width(self.deviation, pairs, alpha) if pairs > 1 else math.inf
+        half = (
+            half_width(self.deviation, pairs - 2 * _trimmed(pairs), alpha)
+            if pairs > 1
+            else math.inf
+        )
         if self.is_log:
             return ratio_from_logs(self.mean, half)
         centre = 1 + self.mean
@@ -130,8 +137,19 @@ def _change(evidence: Evidence, rule: Rule) -> _Change:
             (statistics.median(head) - statistics.median(base)) / scale
             for base, head in zip(evidence.base, evidence.head, strict=True)
         ]
-    deviation = statistics.stdev(changes) if len(changes) > 1 else 0.0
-    return _Change(statistics.fmean(changes), deviation, is_log, is_ratio)
+    # Tukey and McLaughlin: a trimmed mean's scatter is that of the values clamped to its range.
+    count, cut = len(changes), _trimmed(len(changes))
+    kept = sorted(changes)[cut : count - cut]
+    deviation = 0.0
+    if count > 1:
+        clamped = [kept[0]] * cut + kept + [kept[-1]] * cut
+        deviation = statistics.stdev(clamped) * math.sqrt((count - 1) / (len(kept) - 1))
+    return _Change(statistics.fmean(kept), deviation, is_log, is_ratio)
+
+
+def _trimmed(pairs: int) -> int:
+    """How many pairs are set aside at each end."""
+    return int(_TRIM * pairs) if pairs >= _TRIM_FROM else 0
 
 
 def _is_exact(evidence: Evidence) -> bool:

@@ -69,6 +69,12 @@ def test_a_change_of_min_effect_is_rarely_called_unchanged():
     assert np.mean([row.verdict == "unchanged" for row in rows]) <= 0.025
 
 
+def test_one_freak_pair_does_not_hide_a_regression():
+    base, head = timings(np.random.default_rng(5), 0.1, 19)
+    head[2] = [value / 2 for value in head[2]]
+    assert sequential(base, head, Rule(cases=20)).verdict == "slower"
+
+
 def test_many_rounds_in_one_pair_prove_nothing():
     base, head = timings(np.random.default_rng(4), 0.5, 1, rounds=1000)
     assert assess(Evidence("case", base=base, head=head), Rule()).verdict == "inconclusive"
