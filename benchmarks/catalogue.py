@@ -2,8 +2,10 @@
 
 import difflib
 import importlib
+import math
 import pkgutil
 import re
+from collections import defaultdict
 from dataclasses import replace
 from functools import cache
 
@@ -26,7 +28,14 @@ def all_cases() -> tuple[Case, ...]:
             if first.prepare != case.prepare:
                 raise ValueError(f"two different cases are named {case.name!r}; rename one")
             found[case.name] = replace(first, groups=first.groups | case.groups)
-    return tuple(found.values())
+    series: dict[tuple[str, str, str], list[Case]] = defaultdict(list)
+    for case in found.values():
+        series[case.workload, case.mode, case.dtype].append(case)
+    return tuple(
+        case
+        for sizes in series.values()
+        for case in sorted(sizes, key=lambda case: math.prod(case.shape))
+    )
 
 
 def select(pattern: str = "") -> list[Case]:

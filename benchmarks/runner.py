@@ -26,7 +26,7 @@ from .catalogue import select
 from .check import PEER_TOLERANCE, WrongOutputError, checked
 from .memory import probe_memory
 from .process import CPU, measuring_with
-from .summary import summarise
+from .summary import noise_warning, summarise
 
 if TYPE_CHECKING:
     from fused.perf.comparison import Comparison, Row
@@ -103,7 +103,7 @@ def run_cases(
         Side(FUSED, commit),
         tuple(rows),
         machine,
-        notes=tuple(summarise(list(zip(cases, rows, strict=False)))),
+        notes=(*summarise(list(zip(cases, rows, strict=False))), *noise_warning(rows)),
         date=datetime.now(UTC).isoformat(timespec="seconds"),
     )
 

@@ -8,7 +8,7 @@ import fused
 from fused.benchmarks.catalogue import select
 from fused.benchmarks.process import CPU
 from fused.benchmarks.runner import run_cases
-from fused.benchmarks.summary import summarise
+from fused.benchmarks.summary import noise_warning, summarise
 from fused.benchmarks.workload import Workload
 from fused.errors import ExitStatus
 from fused.perf.comparison import Peer, Ratio, Row, Verdict
@@ -124,3 +124,10 @@ def test_the_summary_judges_against_the_fastest_rival_and_not_the_floor():
         "lost: sum 128x768 float32, 0.50× against onnxruntime",
         "off the floor: sum 8192x5120 float32 out=, 1.50× a copy",
     ]
+
+
+def test_mostly_loose_intervals_earn_a_warning():
+    tight = Row("a", Verdict.FASTER, ratio=Ratio(0.5, 0.49, 0.51))
+    loose = Row("b", Verdict.INCONCLUSIVE, ratio=Ratio(1, 0.5, 2))
+    assert not list(noise_warning([tight, tight, loose]))
+    assert "2 of 3 speed-ups" in next(noise_warning([tight, loose, loose]))
