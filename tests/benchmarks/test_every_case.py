@@ -1,4 +1,4 @@
-"""Runs the cases that tests/bench does not, with few rows: the ops' own tests cover large sizes."""
+"""Runs the op cases that tests/bench does not, with few rows: tests/ops covers large sizes."""
 
 from dataclasses import replace
 
@@ -10,7 +10,9 @@ from fused.benchmarks.check import checked, checked_call
 from fused.benchmarks.memory import MemoryUse, probe_memory
 from fused.benchmarks.process import CPU, measuring_with
 
-UNTRACKED = [case for case in all_cases() if case not in tracked()]
+# Whole models and graphs have no rows to drop, and some download their weights.
+OP_GROUPS = {"sweep", "floor", "paddle", "crossover"}
+UNTRACKED = [case for case in all_cases() if case.groups & OP_GROUPS and case not in tracked()]
 
 
 def shrunk(case):
