@@ -27,7 +27,7 @@ def compare(
     ],
     head: Annotated[
         str | None,
-        typer.Argument(metavar="[HEAD]", help="Likewise.", show_default="the working tree"),
+        typer.Argument(metavar="HEAD", help="Likewise.", show_default="the working tree"),
     ] = None,
     bench: BenchOption = None,
     min_effect: MinEffectOption = 0.02,
@@ -96,9 +96,9 @@ def _names_files(base: str, head: str | None) -> bool:
     """A revision wins over a file of the same name. A mistyped file is still taken for a file."""
     from fused.perf.git import find_commit
 
+    is_stored = os.path.exists if head else os.path.isfile
     return any(
-        (os.path.isfile(name) or name.endswith((".json", ".gz")))  # noqa: PTH113
-        and not find_commit(Path(), name)
+        (is_stored(name) or name.endswith((".json", ".gz"))) and not find_commit(Path(), name)
         for name in filter(None, (base, head))
     )
 

@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from fused.measure.project import Revision
+from fused.measure.project import LARGEST_COPY, Revision
 from fused.perf.git import find_commit, git
 
 # Settings that would thin out the copy, or write into the user's repository.
@@ -26,7 +26,10 @@ def check_out(repo: Path, revision: Revision, destination: Path) -> None:
         source, target = repo / name, destination / name
         if source.is_symlink() or source.is_file():
             target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(source, target, follow_symlinks=False)
+            if source.lstat().st_size > LARGEST_COPY:
+                target.symlink_to(source)
+            else:
+                shutil.copy(source, target, follow_symlinks=False)
 
 
 def _export(repo: Path, commit: str, destination: Path) -> None:

@@ -17,6 +17,8 @@ from fused.perf.git import git, resolve_commit, try_git
 _CONFIG_NAMES = ("asv.conf.json", "asv.conf.jsonc")
 # Where projects keep their configuration, when it is not at the top.
 _USUAL_FOLDERS = ("", "benchmarks", "asv_bench", "asv_benchmarks", "benchmark", "bench", "asv")
+# An uncommitted file beyond this is data, which is linked to and not read or copied.
+LARGEST_COPY = 64 << 20
 _LARGEST_CONFIG = 1 << 20
 _FIELD_TYPES: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(("project", "repo", "repo_subdir", "benchmark_dir"), (str,)),
@@ -117,6 +119,8 @@ def _fingerprint(path: Path) -> str:
         return f"link {path.readlink()}"
     if not path.is_file():
         return "absent"
+    if (status := path.stat()).st_size > LARGEST_COPY:
+        return f"{status.st_size} {status.st_mtime_ns}"
     with path.open("rb") as file:
         return f"{os.access(path, os.X_OK)} {hashlib.file_digest(file, 'sha256').hexdigest()}"
 

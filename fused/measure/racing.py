@@ -56,7 +56,7 @@ def race(
     alpha = (1 - DEFAULT_CONFIDENCE) / len(points)
     rows: list[Row] = []
     for point in points:
-        name = f"size {point[0]}" if point else f"{base} vs {head}"
+        name = f"size={point[0]}" if point else f"{base} vs {head}"
         params = {"size": str(point[0])} if point else {}
         try:
             made = inputs(*point) if inputs else point
@@ -95,23 +95,24 @@ def race(
 def _name(contenders: Iterable[Contender | Mapping[str, Contender]]) -> dict[str, Contender]:
     named: dict[str, Contender] = {}
     for entry in contenders:
-        for name, call in (
-            entry.items() if isinstance(entry, Mapping) else [(_own_name(entry), entry)]
-        ):
-            if not callable(call):
-                raise UsageError(
-                    f"race takes callables, but got a {type(call).__name__}; "
-                    "write `lambda: f(x)` where you have `f(x)`"
-                )
-            if inspect.iscoroutinefunction(call) or inspect.isgeneratorfunction(call):
-                raise UsageError(
-                    f"race: calling {name} would not run its body; wrap it in a function that does"
-                )
+        given = entry if isinstance(entry, Mapping) else {_own_name(entry): entry}
+        for name, call in given.items():
+            _check(name, call)
             unique = name != "lambda" and name not in named
-            named[str(name) if unique else f"{name} {len(named) + 1}"] = call
+            named[str(name) if unique else f"{name} #{len(named) + 1}"] = call
     if len(named) < 2:
         raise UsageError(f"race needs at least two callables, but got {len(named)}")
     return named
+
+
+def _check(name: str, call: object) -> None:
+    if not callable(call):
+        raise UsageError(
+            f"race takes callables, but got a {type(call).__name__}; "
+            "write `lambda: f(x)` where you have `f(x)`"
+        )
+    if inspect.iscoroutinefunction(call) or inspect.isgeneratorfunction(call):
+        raise UsageError(f"race: calling {name} would not run its body; wrap it in one that does")
 
 
 def _own_name(call: object) -> str:

@@ -144,24 +144,23 @@ class Sweeper:
     def _row(self, trial: Trial) -> Row:
         if trial.row:
             return trial.row
-        if not trial.evidence.pairs:
+        evidence = trial.evidence
+        if not evidence.pairs:
             note = "the time ran out before its turn; raise --budget, or choose cases with -b"
-            return Row(
-                trial.evidence.name, Verdict.INCONCLUSIVE, unit=trial.evidence.unit, note=note
-            )
-        row = assess(trial.evidence, self.rule)
-        if row.verdict is not Verdict.INCONCLUSIVE:
-            return row
-        pairs, needed = row.replicates, pairs_to_settle(trial.evidence, self.rule)
+            return Row(evidence.name, Verdict.INCONCLUSIVE, unit=evidence.unit, note=note)
+        row = assess(evidence, self.rule)
+        if row.verdict is Verdict.INCONCLUSIVE:
+            return replace(row, note=self._advice(evidence))
+        return row
+
+    def _advice(self, evidence: Evidence) -> str:
+        needed = pairs_to_settle(evidence, self.rule)
         if needed is None:
-            return replace(
-                row, note="more time would not settle it, but a larger --min-effect would"
-            )
+            return "more time is unlikely to settle it; a larger --min-effect would"
+        minutes = self.budget.spent * needed / evidence.pairs / 60
         # Rounded up coarsely, so that cases with like needs share a footnote.
-        minutes = 2 ** math.ceil(math.log2(max(self.budget.spent * needed / pairs / 60, 1)))
-        return replace(
-            row, note=f"about {needed} process pairs should settle it: --budget {minutes}m"
-        )
+        minutes = 2 ** math.ceil(math.log2(max(minutes, 1)))
+        return f"about {needed} process pairs should settle it: --budget {minutes}m"
 
 
 def _no_evidence(case: Case) -> Evidence:

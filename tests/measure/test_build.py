@@ -7,7 +7,7 @@ from fused.errors import ExitStatus, UsageError
 from fused.measure import build as build_module
 from fused.measure.build import build_revision
 from fused.measure.matrix import choose_matrix
-from fused.measure.project import Project
+from fused.measure.project import LARGEST_COPY, Project
 from fused.perf.git import git
 from tests.measure.projects import Repo
 
@@ -47,8 +47,11 @@ def test_the_working_tree_is_copied_as_it_is(make_repo):
     for name in ("staged", "new file", "ignored", "becomes_folder/file", "was_folder"):
         repo.write(name, "new")
     (repo.path / "link").symlink_to("staged")
+    with (repo.path / "data").open("wb") as data:
+        data.truncate(LARGEST_COPY + 1)
     before = repo.snapshot()
     copy = files_of(repo)
+    assert (copy / "data").is_symlink()
     for name in ("staged", "new file", "becomes_folder/file", "was_folder", "link"):
         assert (copy / name).read_text() == "new"
     assert not (copy / "deleted").exists()

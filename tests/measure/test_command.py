@@ -53,6 +53,7 @@ def test_a_regression_is_exit_1_and_the_output_is_only_json(make_repo, tmp_path)
     assert status == 1
     assert json.loads(output)["rows"][0]["verdict"] == "slower"
     assert saved.read_text() == output
+    assert run(tmp_path, saved.name, "missing.json")[0] == 2
     assert run(repo.path, "main", "--list")[:2] == (0, "suite.track_n\n")
 
 

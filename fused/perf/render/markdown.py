@@ -1,8 +1,13 @@
 """A comparison as Markdown for a pull request: changes first, and the rest folded away."""
 
+from dataclasses import replace
+
 from fused.perf.comparison import Comparison
 from fused.perf.render.escape import escape_html, escape_markdown, markdown_block, plain
 from fused.perf.render.layout import Cell, Table, lay_out
+
+# GitHub refuses a comment of more than 65,536 characters.
+_MOST_FOLDED_ROWS = 250
 
 
 def to_markdown(comparison: Comparison) -> str:
@@ -10,7 +15,7 @@ def to_markdown(comparison: Comparison) -> str:
     blocks = [f"**{escape_markdown(layout.summary)}**"] if layout.summary else []
     blocks.append("; ".join(map(escape_markdown, layout.heading)))
     for table in layout.tables:
-        blocks.append(_fold(table.folded, _table(table)) if table.folded else _table(table))
+        blocks.append(_fold(table.folded, _abridged(table)) if table.folded else _table(table))
     blocks += [escape_markdown(f"[{i}] {note}") for i, note in enumerate(layout.footnotes, 1)]
     blocks += [_fold(title, markdown_block(text)) for title, text in layout.tracebacks.items()]
     blocks += [f"<sub>{escape_markdown(note)}</sub>" for note in layout.notes]
@@ -19,6 +24,12 @@ def to_markdown(comparison: Comparison) -> str:
 
 def _fold(title: str, body: str) -> str:
     return f"<details>\n<summary>{escape_html(plain(title))}</summary>\n\n{body}\n\n</details>"
+
+
+def _abridged(table: Table) -> str:
+    left_out = len(table.rows) - _MOST_FOLDED_ROWS
+    shown = _table(replace(table, rows=table.rows[:_MOST_FOLDED_ROWS]))
+    return f"{shown}\n\nand {left_out} more" if left_out > 0 else shown
 
 
 def _table(table: Table) -> str:

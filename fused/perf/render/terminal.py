@@ -1,6 +1,7 @@
 """A comparison for the terminal. A number is never cut short to make a table fit."""
 
 import io
+import itertools
 from dataclasses import replace
 
 from rich.cells import cell_len
@@ -56,13 +57,16 @@ def _lines(comparison: Comparison, width: int) -> list[Text]:
 
 
 def _table(table: Table, width: int) -> list[Text]:
-    # A narrow terminal costs first the wide gaps, then the spreads.
-    for gap, spreads in ((2, True), (1, True), (2, False), (1, False)):
-        names, *others = columns = [
+    # A narrow terminal costs first the wide gaps, then the spreads, and then, if the names will
+    # not fit whatever goes, only as much of those as the numbers alone need.
+    choices = itertools.product((True, False), ((2, True), (1, True), (2, False), (1, False)))
+    for with_names, (gap, spreads) in choices:
+        names, *others = [
             _column(header, [row[i] for row in table.rows], i in table.words, spreads)
             for i, header in enumerate(table.headers)
         ]
-        if sum(column[0].cell_len + gap for column in columns) - gap <= width:
+        first = names[0].cell_len if with_names else cell_len(table.headers[0])
+        if first + sum(column[0].cell_len + gap for column in others) <= width:
             break
     rests = [Text(" " * gap).join(cells) for cells in zip(*others, strict=True)]
     room = min(names[0].cell_len, max(width - rests[0].cell_len - gap, 0))

@@ -67,6 +67,12 @@ def test_markdown_puts_changes_first_and_folds_the_rest():
     assert positions == sorted(positions)
 
 
+def test_thousands_of_unchanged_cases_still_fit_in_a_comment():
+    text = comparison(SLOWER, *[SAME] * 5000).to_markdown()
+    assert len(text) < 65_536
+    assert "and 4750 more" in text
+
+
 def test_peers_give_a_speedup_against_the_fastest_but_not_against_a_floor():
     peers = (Peer("compile", AFTER, Ratio(0.8, 0.7, 0.9)), Peer("copy", AFTER, Ratio(3), True))
     row = replace(SLOWER, ratio=Ratio(0.5, 0.4, 0.6), peers=peers)
