@@ -4,6 +4,8 @@ import inspect
 import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +18,8 @@ from torch.utils import _pytree as pytree
 
 from fused.errors import UsageError
 from fused.graph.driver import graphs
-from fused.graph.guards import install_guards
-from fused.graph.nodes import sizes_may_be_one
+from fused.graph.guards import GUARD, install_guards
+from fused.graph.nodes import set_example_size, sizes_may_be_one, value
 from fused.graph.tidy import tidy
 
 Model = nn.Module | ExportedProgram | Callable[..., Any]
@@ -39,13 +41,12 @@ def capture(
     the example. The graph is not functional: in-place ops and views stand as they were written.
     """
     if isinstance(model, ExportedProgram):
-        program, training, lost_backward = model, None, None
+        captured, training, lost_backward = model.module(), None, None
     else:
         module = _as_module(model)
         with _CustomBackwardWatch() as watch:
-            program = export(module, *examples(args, kwargs), dynamic)
+            captured = trace(module, *examples(args, kwargs), dynamic).module
         training, lost_backward = module.training, watch.found
-    captured = program.module()
     install_guards(captured, training, lost_backward)
     for child in list(graphs(captured)):
         tidy(child.graph)
@@ -82,9 +83,15 @@ def examples(args: Arguments, kwargs: Keywords) -> tuple[tuple[Any, ...], dict[s
     )
 
 
-def export(
+@dataclass(frozen=True)
+class Trace:
+    program: ExportedProgram
+    module: GraphModule
+
+
+def trace(
     module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic: bool = True
-) -> ExportedProgram:
+) -> Trace:
     """`torch.export.export`, as dynamic as the model allows, with errors that name the line."""
     try:
         inspect.signature(module.forward).bind(*args, **kwargs)
@@ -93,20 +100,44 @@ def export(
     _allow_hugging_face_caches(module)
     # Under no_grad, export would leave out the model's own no_grad blocks as redundant.
     with torch.set_grad_enabled(not torch.is_inference_mode_enabled()):
+        # Each attempt asks less of the model's code. Only the last one's failure is the user's.
+        if dynamic and any(map(_is_single, pytree.tree_leaves((args, kwargs)))):
+            with suppress(Exception):
+                return _trace_as_pair(module, args, kwargs)
         if dynamic:
-            sizes: Any = ShapesCollection()
-            for leaf in pytree.tree_leaves((args, kwargs)):
-                if isinstance(leaf, torch.Tensor):
-                    sizes[leaf] = dict.fromkeys(range(leaf.ndim), Dim.AUTO)
-            try:
-                with sizes_may_be_one():
-                    return torch.export.export(module, args, kwargs, dynamic_shapes=sizes)
-            except Exception:
-                pass  # Some code can be traced only with plain numbers for sizes.
+            with suppress(Exception):
+                return _trace_dynamic(module, args, kwargs)
         try:
-            return torch.export.export(module, args, kwargs)
+            program = torch.export.export(module, args, kwargs)
         except Exception as error:
             raise CaptureError(_describe_failure(error)) from error
+    return Trace(program, program.module())
+
+
+def _trace_dynamic(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
+    sizes: Any = ShapesCollection()
+    for leaf in pytree.tree_leaves((args, kwargs)):
+        if isinstance(leaf, torch.Tensor):
+            sizes[leaf] = dict.fromkeys(range(leaf.ndim), Dim.AUTO)
+    with sizes_may_be_one():
+        program = torch.export.export(module, args, kwargs, dynamic_shapes=sizes)
+    return Trace(program, program.module())
+
+
+def _is_single(leaf: Any) -> bool:
+    return isinstance(leaf, torch.Tensor) and leaf.ndim > 1 and len(leaf) == 1
+
+
+def _trace_as_pair(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
+    """Trace a batch of 1 as a batch of 2, since views of a batch of 1 often tie the graph to it."""
+    pair = pytree.tree_map(lambda x: torch.cat([x, x]) if _is_single(x) else x, (args, kwargs))
+    traced = _trace_dynamic(module, *examples(*pair))
+    leaves = pytree.tree_leaves((args, kwargs))
+    getattr(traced.module, GUARD)(*leaves)  # Raises unless the graph also holds for 1.
+    for node, leaf in zip(traced.module.graph.find_nodes(op="placeholder"), leaves, strict=True):
+        if _is_single(leaf):
+            set_example_size(value(node).shape[0], 1)
+    return traced
 
 
 def _allow_hugging_face_caches(module: nn.Module) -> None:

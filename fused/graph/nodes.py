@@ -4,6 +4,7 @@ import re
 from collections.abc import Hashable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any, TypeGuard
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.fx.experimental._config as shapes_config
@@ -11,6 +12,9 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Node
 
 Size = int | torch.SymInt
+
+# For each trace that needs it, size expression -> its value on the example inputs.
+_EXAMPLE_SIZES: WeakKeyDictionary[Any, dict[Any, int]] = WeakKeyDictionary()
 
 
 def value(node: Node) -> Any:
@@ -44,8 +48,23 @@ def shape(node: Node) -> tuple[Hashable, ...]:
 
 def example_size(size: Size) -> int | None:
     """The size on the example inputs, or None if it depends on the data."""
-    hint = size if isinstance(size, int) else size.node.hint
-    return None if hint is None else int(hint)
+    if isinstance(size, int):
+        return size
+    if size.node.hint is None:
+        return None
+    known = _EXAMPLE_SIZES.get(size.node.shape_env)
+    if known is None:
+        return int(size.node.hint)
+    expression = size.node.expr
+    if expression not in known:
+        symbols = {symbol: known[symbol] for symbol in expression.free_symbols & known.keys()}
+        known[expression] = int(expression.xreplace(size.node.shape_env.backed_var_to_val | symbols))
+    return known[expression]
+
+
+def set_example_size(size: torch.SymInt, example: int) -> None:
+    """For an input's size that was traced at another value than the user's example has."""
+    _EXAMPLE_SIZES.setdefault(size.node.shape_env, {})[size.node.expr] = example
 
 
 def sizes_may_be_one() -> AbstractContextManager[object]:

@@ -18,7 +18,7 @@ from torch.utils import _pytree as pytree
 
 from fused.errors import IncompleteError, UsageError, require_extra
 from fused.graph import onnx_lowering
-from fused.graph.capture import Arguments, Keywords, Model, capture, examples, export, summary
+from fused.graph.capture import Arguments, Keywords, Model, capture, examples, summary, trace
 from fused.graph.nodes import op_name
 from fused.graph.passes import rewrite
 
@@ -101,7 +101,7 @@ def _convert(module: GraphModule, args: Any, kwargs: Any) -> tuple[Any, int]:
     module.graph.eliminate_dead_code(lambda node: node.op != "call_module" and node.is_impure())
     module.recompile()
     with _quiet_exporter():
-        exported = export(module, args, kwargs)
+        exported = trace(module, args, kwargs).program
         has_rms_norm = any(
             op_name(node) == "rms_norm"
             for child in exported.graph_module.modules()
@@ -117,7 +117,7 @@ def _convert(module: GraphModule, args: Any, kwargs: Any) -> tuple[Any, int]:
                 cause = cause.__cause__
             raise IncompleteError(f"torch cannot convert the model: {summary(cause)}") from error
     assert program is not None
-    program._rename_dynamic_axes(_axis_names(program.model.graph.inputs))
+    program.rename_axes(_axis_names(program.model.graph.inputs))
     return program, opset
 
 

@@ -11,7 +11,7 @@ from torch.fx import GraphModule
 from fused.graph import rules
 from fused.graph.calls import name_of
 from fused.graph.driver import Stage, graphs
-from fused.graph.nodes import shape_key
+from fused.graph.nodes import example_size
 from fused.graph.rules import activations, residuals
 from fused.ops.registry import OPS
 
@@ -29,13 +29,22 @@ def _layer_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    return F.layer_norm(x, sizes, _like(x, weight), _like(x, bias), eps)
+    scale = _scale(x, sizes, weight)
+    return F.layer_norm(x, scale.shape, scale, _like(x, bias), eps)
 
 
 def _rms_norm(
     x: Tensor, sizes: Sequence[int], weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
-    return F.rms_norm(x, sizes, _like(x, weight), _rms_eps(x, eps))
+    scale = _scale(x, sizes, weight)
+    return F.rms_norm(x, list(scale.shape), scale, _rms_eps(x, eps))
+
+
+def _scale(x: Tensor, sizes: Sequence[int], weight: Tensor | None) -> Tensor:
+    """ONNX's norms need one. Fixing its size makes it a constant, where it would be three nodes."""
+    if weight is None:
+        return torch.ones([int(size) for size in sizes], dtype=x.dtype, device=x.device)
+    return weight.to(x.dtype)
 
 
 def _like(x: Tensor, parameter: Tensor | None) -> Tensor | None:
@@ -68,9 +77,9 @@ def _contrib_gelu(x: Tensor, bias: Tensor | None = None, approximate: str = "non
     return F.gelu(x) if bias is None else _contrib("BiasGelu", [x, bias])[0]
 
 
-def _can_skip(x: Tensor, residual: Tensor, sizes: Sequence[int], weight: Tensor | None) -> bool:
-    same_shape = shape_key(x.shape) == shape_key(residual.shape)
-    return same_shape and x.ndim in (2, 3) and len(sizes) == 1 and weight is not None
+def _can_skip(x: Tensor, residual: Tensor, sizes: Sequence[int]) -> bool:
+    same_shape = list(map(example_size, x.shape)) == list(map(example_size, residual.shape))
+    return same_shape and x.ndim in (2, 3) and len(sizes) == 1
 
 
 def _skip_layer_norm(
@@ -87,8 +96,8 @@ def _skip_layer_norm(
 ) -> Any:
     if relu:
         x, input_bias = torch.relu(x if input_bias is None else x + input_bias), None
-    if _can_skip(x, residual, sizes, weight):
-        inputs = [x, residual, _like(x, weight), _like(x, bias), input_bias]
+    if _can_skip(x, residual, sizes):
+        inputs = [x, residual, _scale(x, sizes, weight), _like(x, bias), input_bias]
         results = _contrib("SkipLayerNormalization", inputs, 4 if with_sum else 1, epsilon=eps)
     else:
         total = (x if input_bias is None else x + input_bias) + residual
@@ -122,8 +131,8 @@ def _skip_rms_norm(
     *,
     with_sum: bool = False,
 ) -> Any:
-    if _can_skip(x, residual, sizes, weight):
-        name, inputs = "SkipSimplifiedLayerNormalization", [x, residual, _like(x, weight)]
+    if _can_skip(x, residual, sizes):
+        name, inputs = "SkipSimplifiedLayerNormalization", [x, residual, _scale(x, sizes, weight)]
         results = _contrib(name, inputs, 4 if with_sum else 1, epsilon=_rms_eps(x, eps))
     else:
         total = x + residual

@@ -1,0 +1,262 @@
+"""`fuse` and the compile backend as users meet them: sizes, training, errors and real models."""
+
+import copy
+import sys
+import tomllib
+from importlib.metadata import EntryPoint
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import fused
+from benchmarks.networks import PyTextGelu, Tagger, chain
+from fused.graph.capture import capture
+from fused.graph.passes import backend, rewrite
+from tests.graph.support import FRONT_ENDS, Compiled, fused_ops, randn
+
+
+class Norm(nn.Module):
+    eps = 1e-5
+
+    def forward(self, x):
+        d = x - x.sum(-1, keepdim=True) / x.shape[-1]
+        return d / torch.sqrt(d.pow(2).mean(-1, keepdim=True) + self.eps)
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 1
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
+def test_the_original_is_untouched_and_shares_its_parameters():
+    model = nn.Sequential(nn.BatchNorm1d(16), chain(25))
+    before = copy.deepcopy(model.state_dict())
+    module = fused.fuse(model, randn((4, 16)))
+    assert isinstance(module, torch.fx.GraphModule)
+    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
+    assert module.state_dict().keys() == before.keys()
+    assert set(module.parameters()) == set(model.parameters())
+
+
+def test_other_sizes_work_after_an_example_of_size_one():
+    model = nn.Sequential(chain(25), Norm())
+    module = copy.deepcopy(fused.fuse(model, randn((1, 1, 16))))
+    for x in randn((1, 1, 16), (3, 5, 16), (0, 2, 16)):
+        torch.testing.assert_close(module(x), model(x))
+
+
+def test_a_batch_of_one_that_takes_its_own_branch_keeps_it():
+    def model(x):
+        return F.gelu(x) if x.shape[0] == 1 else -x
+
+    (x,) = randn((1, 8))
+    torch.testing.assert_close(fused.fuse(model, (x,))(x), model(x))
+
+
+def test_a_broadcast_that_the_example_hides_is_not_fused():
+    def add_positions(x, positions):
+        return F.layer_norm(x + positions[None], (8,))
+
+    module = fused.fuse(add_positions, randn((1, 4, 8), (4, 8)))
+    assert fused_ops(module) == {"layer_norm": 1}
+    args = randn((3, 5, 8), (5, 8))
+    torch.testing.assert_close(module(*args), add_positions(*args))
+
+
+def test_one_tensor_given_twice_is_still_two_inputs():
+    x, y = randn((2, 8), (2, 8))
+    module = fused.fuse(lambda a, b: (a * b).sum(-1), (x, x))
+    torch.testing.assert_close(module(x, y), (x * y).sum(-1))
+
+
+@pytest.mark.parametrize("front_end", FRONT_ENDS)
+def test_a_sum_divided_by_a_number_is_a_mean_only_at_that_width(front_end):
+    def norm(x):
+        return x * torch.rsqrt((x * x).sum(-1, keepdim=True) / 8 + 1e-6)
+
+    narrow, wide = randn((3, 8), (3, 16))
+    if front_end is Compiled:
+        fast = Compiled(norm, dynamic=True)
+        torch.testing.assert_close((fast(narrow), fast(wide)), (norm(narrow), norm(wide)))
+    else:
+        fast = front_end(norm, (narrow,))
+        with pytest.raises(ValueError, match="normalized_shape"):
+            fast(wide)
+    assert fast.ops["rms_norm"] == 1
+
+
+def test_dynamic_compilation_fuses_once_and_follows_a_changed_eps():
+    model = nn.Sequential(chain(25), Norm())
+    fast = Compiled(model, dynamic=True)
+    for x in randn((2, 3, 16), (4, 5, 16)):
+        torch.testing.assert_close(fast(x), model(x))
+    assert len(fast.graphs) == 1
+    assert fast.ops == dict.fromkeys(
+        ("gelu", "linear_add_layer_norm", "elementwise", "add_layer_norm"), 1
+    )
+    model[1].eps = 0.5
+    torch.testing.assert_close(fast(x), model(x))
+
+
+def test_calls_outside_the_capture_are_refused():
+    def model(x, mask=None):
+        return F.gelu(x) if len(x) > 1 and mask is None else x
+
+    (x,) = randn((2, 8))
+    module = fused.fuse(model, (x,), {"mask": None})
+    for call, message in [
+        (lambda: module(x.double(), mask=None), "x is a 2-D float64 tensor"),
+        (lambda: module(x[None], mask=None), "x is a 3-D"),
+        (lambda: module(x, mask=x), "captured as None"),
+        (lambda: module(x[:1], mask=None), r"holds only if x.size\(\)\[0\]"),
+        (torch.autocast("cpu")(lambda: module(x, mask=None)), "autocast"),
+        (module.eval, r"call eval\(\) on the original"),
+    ]:
+        with pytest.raises(fused.UsageError, match=message):
+            call()
+    assert module.train() is module
+
+
+def test_a_model_that_cannot_be_captured_gets_the_cause_and_the_line():
+    def branching(x):
+        return x if x.sum() > 0 else -x
+
+    line = branching.__code__.co_firstlineno + 1
+    with pytest.raises(fused.graph.CaptureError, match=rf"(?s)tensor's values.*fuse.py:{line}"):
+        fused.fuse(branching, randn(4))
+    with pytest.raises(fused.UsageError, match="do not fit the model's forward"):
+        fused.fuse(branching, randn(4, 4))
+
+
+@pytest.mark.parametrize("front_end", FRONT_ENDS)
+def test_twenty_training_steps_give_eagers_losses(front_end):
+    torch.manual_seed(0)
+    eager, batches = Tagger(16, 10, layers=1), torch.randint(10, (20, 2, 4, 6))
+    batches[:, 1] = (batches[:, 0] + 1) % 10
+    model = copy.deepcopy(eager)
+    fast = front_end(model, tuple(batches[0]))
+
+    def train(forward, parameters):
+        optimiser = torch.optim.SGD(parameters, 0.05, 0.9, weight_decay=1e-4, nesterov=True)
+        for batch in batches:
+            optimiser.zero_grad()
+            loss = forward(*batch)
+            loss.backward()
+            optimiser.step()
+            yield loss.item()
+
+    losses = list(train(eager, eager.parameters()))
+    assert list(train(fast, model.parameters())) == pytest.approx(losses, rel=2e-5)
+    assert losses[-1] < losses[0] / 2
+    assert fast.ops == {"linear_add_layer_norm": 2, "gelu": 1, "cross_entropy": 1}
+
+
+def test_a_no_grad_block_survives_capture_under_no_grad():
+    def model(x):
+        with torch.no_grad():
+            scale = x.exp()
+        return x * scale
+
+    (x,) = randn(4)
+    with torch.no_grad():
+        module = fused.fuse(model, (x,))
+    module(x.requires_grad_()).sum().backward()
+    torch.testing.assert_close(x.grad, x.exp())
+
+
+def test_a_custom_backward_is_kept_or_refused():
+    def model(x):
+        return F.gelu(Reversed.apply(x))
+
+    x = torch.randn(4, requires_grad=True)
+    module = fused.fuse(model, (x,))
+    with pytest.raises(fused.UsageError, match="Reversed"):
+        module(x)
+    with torch.no_grad():
+        torch.testing.assert_close(module(x), model(x))
+    gradients = (torch.autograd.grad(f(x).sum(), x) for f in (Compiled(model), model))
+    torch.testing.assert_close(*gradients)
+
+
+def test_the_backend_works_in_checkpoints_under_autocast_and_around_vmap():
+    block, gelu = chain(25), PyTextGelu()
+
+    def model(x):
+        with torch.autocast("cpu"):
+            h = block(x)
+        return torch.utils.checkpoint.checkpoint(gelu, h, use_reentrant=False)
+
+    x = torch.randn(4, 16, requires_grad=True)
+    fast = Compiled(model)
+    results = [(y := f(x), torch.autograd.grad(y.sum(), x)) for f in (fast, model)]
+    torch.testing.assert_close(*results, atol=5e-2, rtol=5e-2)
+    assert fast.ops["gelu"] == 2
+    per_row = torch.func.vmap(torch.func.grad(lambda row: gelu(row).sum()))
+    torch.testing.assert_close(Compiled(lambda x: per_row(x))(x), per_row(x))
+
+
+def test_the_entry_point_names_the_backend():
+    project = tomllib.loads((Path(fused.__file__).parents[1] / "pyproject.toml").read_text())
+    target = project["project"]["entry-points"]["torch_dynamo_backends"]["fused"]
+    assert EntryPoint("fused", target, "").load() is backend
+
+
+def test_the_work_is_linear_in_the_size_of_the_graph():
+    def lines_run(nodes):
+        module, count = capture(chain(nodes), randn((2, 16)), dynamic=False), 0
+
+        def trace(frame, event, argument):
+            nonlocal count
+            count += 1
+            return trace
+
+        previous = sys.gettrace()
+        sys.settrace(trace)
+        try:
+            rewrite(module)
+        finally:
+            sys.settrace(previous)
+        return count
+
+    lines_run(25)
+    small, medium, large = map(lines_run, (50, 100, 550))
+    assert large - small < 1.1 * 10 * (medium - small)
+
+
+_SMALL = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
+ARCHITECTURES = {
+    "Bert": (_SMALL, {"layer_norm": 1, "linear_add_layer_norm": 2, "gelu": 1}),
+    "GPT2": (
+        {"n_embd": 16, "n_head": 2},
+        {"layer_norm": 1, "add_layer_norm_with_sum": 1, "add_layer_norm": 1, "gelu": 1},
+    ),
+    "Llama": (
+        _SMALL,
+        {"rms_norm": 1, "add_rms_norm_with_sum": 1, "add_rms_norm": 1, "silu_mul": 1},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_hugging_face_models_fuse_and_serve_other_sizes(name):
+    transformers = pytest.importorskip("transformers")
+    sizes, expected = ARCHITECTURES[name]
+    config = getattr(transformers, f"{name}Config")(**sizes, num_hidden_layers=1, vocab_size=50)
+    torch.manual_seed(0)
+    model = transformers.AutoModel.from_config(config).eval()
+    ids = torch.randint(50, (3, 9))
+    mask = (torch.arange(9) < torch.tensor([[9], [4], [6]])).long()
+    module = fused.fuse(model, (ids[:1, :5],), {"attention_mask": mask[:1, :5]})
+    assert fused_ops(module) == expected
+    ours, theirs = module(ids, attention_mask=mask), model(ids, attention_mask=mask)
+    assert type(ours) is type(theirs)
+    assert ours.keys() == theirs.keys()
+    torch.testing.assert_close(ours[0], theirs[0])

@@ -1,0 +1,82 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import fused
+from benchmarks.networks import PyTextGelu, chain
+from fused.errors import IncompleteError
+from tests.graph.support import randn
+
+onnx = pytest.importorskip("onnx")
+onnxruntime = pytest.importorskip("onnxruntime")
+pytest.importorskip("onnxscript")
+
+
+def op_types(path):
+    onnx.checker.check_model(path, full_check=True)
+    return [node.op_type for node in onnx.load(path).graph.node]
+
+
+def assert_runs_like(model, path, *args):
+    session = onnxruntime.InferenceSession(path)
+    feed = {value.name: x.numpy() for value, x in zip(session.get_inputs(), args, strict=True)}
+    result = torch.from_numpy(session.run(None, feed)[0])
+    torch.testing.assert_close(result, model(*args).detach(), atol=1e-4, rtol=1e-4)
+
+
+class PreNorm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.third = (nn.Linear(8, 8) for _ in range(3))
+        self.norm, self.gain = nn.LayerNorm(8), nn.Parameter(torch.rand(8))
+
+    def forward(self, x, y):
+        x = x + self.first(y)
+        x = x + F.gelu(self.second(self.norm(x)))
+        h = self.gain * x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)
+        return x + F.rms_norm(F.gelu(self.third(h), approximate="tanh"), (8,))
+
+
+@pytest.mark.parametrize(("ort_ops", "op"), [(False, "Gelu"), (True, "FastGelu")])
+def test_pytext_gelu_is_one_node(tmp_path, ort_ops, op):
+    path = tmp_path / "new" / "gelu.onnx"
+    result = fused.export_onnx(PyTextGelu(), randn((1, 8)), path, ort_ops=ort_ops)
+    assert op_types(path) == [op]
+    assert result.nodes == {op: 1}
+    assert result.inputs == {"x": ("batch", "x_axis1")}
+    assert_runs_like(PyTextGelu(), path, *randn((5, 3)))
+    assert list(path.parent.iterdir()) == [path]
+
+
+@pytest.mark.parametrize(
+    ("ort_ops", "expected"),
+    [
+        (False, "LayerNormalization Gelu RMSNormalization Gelu RMSNormalization"),
+        (
+            True,
+            "SkipLayerNormalization BiasGelu SkipSimplifiedLayerNormalization FastGelu "
+            "RMSNormalization",
+        ),
+    ],
+)
+def test_each_activation_and_norm_is_one_node_at_any_size(tmp_path, ort_ops, expected):
+    model, path = PreNorm(), tmp_path / "block.onnx"
+    fused.export_onnx(model, randn((2, 4, 8), (2, 4, 8)), path, ort_ops=ort_ops)
+    assert [op for op in op_types(path) if op not in ("MatMul", "Add")] == expected.split()
+    assert_runs_like(model, path, *randn((3, 7, 8), (3, 7, 8)))
+
+
+def test_a_model_that_calls_fused_ops_exports_as_standard_onnx(tmp_path):
+    model, path = chain(25), tmp_path / "fused.onnx"
+    fused.export_onnx(fused.fuse(model, randn((2, 16))), randn((2, 16)), path)
+    assert {node.domain for node in onnx.load(path).graph.node} == {""}
+    assert_runs_like(model, path, *randn((5, 16)))
+
+
+def test_a_failed_check_keeps_the_old_file(tmp_path):
+    path = tmp_path / "model.onnx"
+    path.write_text("old")
+    with pytest.raises(IncompleteError, match=r"differs from eager.*eval\(\)"):
+        fused.export_onnx(nn.Dropout(), randn((16, 16)), path)
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
