@@ -1,10 +1,12 @@
 """From a model and example inputs to a graph that also serves other sizes."""
 
 import inspect
+import io
+import logging
 import sys
 import traceback
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stderr, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +20,7 @@ from torch.utils import _pytree as pytree
 
 from fused.errors import UsageError
 from fused.graph.driver import graphs
-from fused.graph.guards import GUARD, install_guards
+from fused.graph.guards import GUARD, install_guards, pack_inputs
 from fused.graph.nodes import set_example_size, sizes_may_be_one, value
 from fused.graph.tidy import tidy
 
@@ -41,16 +43,17 @@ def capture(
     the example. The graph is not functional: in-place ops and views stand as they were written.
     """
     if isinstance(model, ExportedProgram):
-        captured, training, lost_backward = model.module(), None, None
+        captured, module, lost_backward = model.module(), None, None
     else:
         module = _as_module(model)
         with _CustomBackwardWatch() as watch:
             captured = trace(module, *examples(args, kwargs), dynamic).module
-        training, lost_backward = module.training, watch.found
-    install_guards(captured, training, lost_backward)
+        lost_backward = watch.found
+    install_guards(captured, module, lost_backward)
     for child in list(graphs(captured)):
         tidy(child.graph)
         child.recompile()
+    pack_inputs(captured)
     return captured
 
 
@@ -58,6 +61,12 @@ class _Function(nn.Module):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
         self.forward = function
+        # Export freezes the parameters of a module that is not a child.
+        visible = [getattr(function, "__self__", None)]
+        if inspect.isfunction(function):
+            names = inspect.getclosurevars(function)
+            visible += [*names.nonlocals.values(), *names.globals.values()]
+        self.models = nn.ModuleList(item for item in visible if isinstance(item, nn.Module))
 
 
 def _as_module(model: Any) -> nn.Module:
@@ -102,19 +111,34 @@ def trace(
     with torch.set_grad_enabled(not torch.is_inference_mode_enabled()):
         # Each attempt asks less of the model's code. Only the last one's failure is the user's.
         if dynamic and any(map(_is_single, pytree.tree_leaves((args, kwargs)))):
-            with suppress(Exception):
+            with suppress(Exception), _quiet_if_failing():
                 return _trace_as_pair(module, args, kwargs)
         if dynamic:
-            with suppress(Exception):
+            with suppress(Exception), _quiet_if_failing():
                 return _trace_dynamic(module, args, kwargs)
         try:
-            program = torch.export.export(module, args, kwargs)
+            with _quiet_if_failing():
+                program = torch.export.export(module, args, kwargs)
         except Exception as error:
             raise CaptureError(_describe_failure(error)) from error
     return Trace(program, program.module())
 
 
+@contextmanager
+def _quiet_if_failing() -> Iterator[None]:
+    """A failing export prints whole graphs and logs tracebacks, before it raises the same error."""
+    logger, held = logging.getLogger("torch._subclasses.fake_tensor"), io.StringIO()
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        with redirect_stderr(held):
+            yield
+    finally:
+        logger.disabled = was_disabled
+    sys.stderr.write(held.getvalue())
+
+
 def _trace_dynamic(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
+    args, kwargs = examples(args, kwargs)  # A failed export leaves its marks on the tensors.
     sizes: Any = ShapesCollection()
     for leaf in pytree.tree_leaves((args, kwargs)):
         if isinstance(leaf, torch.Tensor):
@@ -128,10 +152,17 @@ def _is_single(leaf: Any) -> bool:
     return isinstance(leaf, torch.Tensor) and leaf.ndim > 1 and len(leaf) == 1
 
 
+def _doubled(x: torch.Tensor) -> torch.Tensor:
+    """Room for two samples that are each laid out as in x. Tracing reads no values."""
+    extent = max(size * stride for size, stride in zip(x.shape[1:], x.stride()[1:], strict=True))
+    pair = x.new_empty_strided((2, *x.shape[1:]), (extent, *x.stride()[1:]))
+    return pair.requires_grad_(x.requires_grad)
+
+
 def _trace_as_pair(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
     """Trace a batch of 1 as a batch of 2, since views of a batch of 1 often tie the graph to it."""
-    pair = pytree.tree_map(lambda x: torch.cat([x, x]) if _is_single(x) else x, (args, kwargs))
-    traced = _trace_dynamic(module, *examples(*pair))
+    pair = pytree.tree_map(lambda x: _doubled(x) if _is_single(x) else x, (args, kwargs))
+    traced = _trace_dynamic(module, *pair)
     leaves = pytree.tree_leaves((args, kwargs))
     getattr(traced.module, GUARD)(*leaves)  # Raises unless the graph also holds for 1.
     for node, leaf in zip(traced.module.graph.find_nodes(op="placeholder"), leaves, strict=True):
@@ -184,7 +215,7 @@ class _CustomBackwardWatch(TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         # Forward-mode gradients are off inside a Function, and almost nowhere else.
-        if self.found is None and not torch._C._is_fwd_grad_enabled():
+        if not (torch.compiler.is_dynamo_compiling() or torch._C._is_fwd_grad_enabled()):
             for frame, _ in traceback.walk_stack(None):
                 if frame.f_code is torch.autograd.Function.apply.__code__:
                     self.found = frame.f_locals["cls"].__name__

@@ -55,7 +55,9 @@ class Effects:
         # The caller may pass one tensor twice, or a view of a buffer.
         self._outside = {self._find(n) for n in graph.nodes if n.op in ("placeholder", "get_attr")}
         self._last_write = {
-            self._find(target): event for event in self._events for target in self._targets[event]
+            self._find(target): event
+            for event in filter(_writes_in_place, self._events)
+            for target in self._targets[event]
         }
 
     def join(self, node: Node, existing: Node) -> None:
@@ -77,9 +79,13 @@ class Effects:
         return None
 
     def after(self, last: Node, values: Iterable[Node]) -> Node | None:
-        """A later node that writes to one of `values`."""
+        """A later in-place op on one of `values`. Autograd itself catches the doubtful cases."""
         writes = (self._last_write.get(self._find(node)) for node in values)
         return next((write for write in writes if write is not None and write > last), None)
+
+    def is_written(self, node: Node) -> bool:
+        """Whether an in-place op may write to this value."""
+        return self._find(node) in self._last_write
 
     def _find(self, node: Node) -> Node:
         while (parent := self._parent.get(node)) is not None:

@@ -67,6 +67,16 @@ def set_example_size(size: torch.SymInt, example: int) -> None:
     _EXAMPLE_SIZES.setdefault(size.node.shape_env, {})[size.node.expr] = example
 
 
+def is_packed(tensor: torch.Tensor) -> bool:
+    """`is_contiguous` on the example inputs, without the guard that asking would add."""
+    expected = 1
+    for size, stride in zip(reversed(tensor.shape), reversed(tensor.stride()), strict=True):
+        if example_size(size) != 1 and example_size(stride) != expected:
+            return False
+        expected *= example_size(size) or 0
+    return True
+
+
 def sizes_may_be_one() -> AbstractContextManager[object]:
     """By default tracing fixes a size of 1, and assumes that other sizes are never 1."""
     return shapes_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined,no-any-return]

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import tempfile
 import warnings
 from collections import Counter
@@ -110,7 +111,9 @@ def _convert(module: GraphModule, args: Any, kwargs: Any) -> tuple[Any, int]:
         )
         opset = _RMS_OPSET if has_rms_norm else _OPSET
         try:
-            program = torch.onnx.export(exported, opset_version=opset, verbose=False)
+            program = torch.onnx.export(
+                exported, opset_version=opset, output_names=_output_names(exported), verbose=False
+            )
         except torch.onnx.OnnxExporterError as error:
             cause: BaseException = error
             while cause.__cause__ is not None:
@@ -119,6 +122,19 @@ def _convert(module: GraphModule, args: Any, kwargs: Any) -> tuple[Any, int]:
     assert program is not None
     program.rename_axes(_axis_names(program.model.graph.inputs))
     return program, opset
+
+
+def _output_names(program: ExportedProgram) -> list[str]:
+    """`logits` for a result that has that key or field, and `output_1` for one in a tuple."""
+    structure = program.call_spec.out_spec
+    places = structure.unflatten(program.graph_signature.user_outputs)
+    names = []
+    for path, output in pytree.tree_flatten_with_path(places)[0]:
+        name = "_".join(re.findall(r"\w+", pytree.keystr(path)))
+        if not name.isidentifier() or name in program.graph_signature.user_inputs:
+            name = f"output_{name}".rstrip("_")
+        names += [name] if output is not None else []
+    return names
 
 
 def _axis_names(inputs: Any) -> dict[str, str]:

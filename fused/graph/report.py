@@ -19,7 +19,7 @@ from fused.graph.capture import Arguments, Keywords, Model, capture
 from fused.graph.driver import Fusion, NearMiss
 from fused.graph.passes import rewrite
 from fused.graph.picture import Picture, draw
-from fused.graph.sketch import Sketch, sketch
+from fused.graph.sketch import Sketch, Step, sketch
 
 _FORMAT = {"format": "fused-explain", "version": 1}
 _WHOLE_MODEL = "(model)"
@@ -50,8 +50,11 @@ class Report:
     def picture(self, block: str | None = None) -> Picture:
         """Draw one module, by default the first repeated block in which something was fused."""
         block = self._first_block() if block is None else block
+        everything = (*self.before.steps, *self.after.steps)
+        # A fusion that crosses the block's edge is drawn whole.
+        fusions = {self._members.get(s.node) for s in everything if _within(s, block)} - {None}
         before, after = (
-            [s for s in side.steps if not block or f"{s.path}.".startswith(f"{block}.")]
+            [s for s in side.steps if _within(s, block) or self._members.get(s.node) in fusions]
             for side in (self.before, self.after)
         )
         if block and not before:
@@ -97,7 +100,7 @@ class Report:
         indices = (_INDEX.search(fusion.path) for fusion in self.fused)
         block = next((index.string[: index.end()] for index in indices if index), "")
         # In a Sequential the numbered module is the op itself, with nothing around it to show.
-        ops = sum(f"{step.path}.".startswith(f"{block}.") for step in self.before.steps)
+        ops = sum(_within(step, block) for step in self.before.steps)
         return block if ops > 2 else ""
 
     def _counts(self) -> list[list[str]]:
@@ -119,7 +122,7 @@ class Report:
 
     def _fused(self) -> list[tuple[str, list[str], str]]:
         def detail(fusion: Fusion) -> str:
-            others = [step for step in fusion.steps if step not in (fusion.rule, fusion.op[6:])]
+            others = [s for s in fusion.steps if s != fusion.rule and s not in fusion.op]
             return fusion.op + (f", with {', '.join(others)}" if others else "")
 
         return _grouped((fusion.rule, fusion.path, detail(fusion)) for fusion in self.fused)
@@ -129,6 +132,10 @@ class Report:
             (m.rule, m.path, f"{m.reason} ({Path(m.source).name})" if m.source else m.reason)
             for m in self.declined
         )
+
+
+def _within(step: Step, block: str) -> bool:
+    return not block or f"{step.path}.".startswith(f"{block}.")
 
 
 def _grouped(entries: Iterable[tuple[str, str, str]]) -> list[tuple[str, list[str], str]]:

@@ -9,7 +9,7 @@ from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
 from fused.graph.driver import graphs
-from fused.graph.nodes import describe_shape, example_size, is_tensor, module_path, op_name, value
+from fused.graph.nodes import describe_shape, example_size, is_packed, is_tensor, module_path, op_name, value
 
 # These return their input if they can, and a copy if they must.
 _MAY_COPY = ("contiguous", "reshape", "flatten", "to")
@@ -88,14 +88,4 @@ def _allocates(node: Node) -> bool:
     if op_name(node) not in _MAY_COPY or not (is_tensor(node) and is_tensor(source)):
         return False
     before, after = value(source), value(node)
-    return before.dtype != after.dtype or (_is_packed(after) and not _is_packed(before))
-
-
-def _is_packed(tensor: torch.Tensor) -> bool:
-    """`is_contiguous` on the example inputs, without the guard that asking would add."""
-    expected = 1
-    for size, stride in zip(reversed(tensor.shape), reversed(tensor.stride()), strict=True):
-        if example_size(size) != 1 and example_size(stride) != expected:
-            return False
-        expected *= example_size(size) or 0
-    return True
+    return before.dtype != after.dtype or (is_packed(after) and not is_packed(before))

@@ -84,7 +84,8 @@ class Splicer:
             try:
                 self._results[key] = _run_on_fakes(op.target, arguments)
             except (RuntimeError, ValueError) as error:
-                raise Declined(f"the fused op refuses these operands: {error}") from error
+                reason = str(error).partition("\n")[0]
+                raise Declined(f"the fused op refuses these operands: {reason}") from error
         return self._results[key]
 
     def _emit(self, op: Op, origin: Node, added: list[Node]) -> Node:

@@ -3,7 +3,7 @@
 import torch
 from torch.fx import Graph, Node
 
-from fused.graph.calls import name_of, read
+from fused.graph.calls import PRIVATE_WRITE, name_of, read
 from fused.graph.nodes import is_tensor, value
 
 
@@ -13,6 +13,7 @@ def tidy(graph: Graph) -> None:
     The caller must make sure that the inputs' dtypes stay as captured.
     """
     for node in list(graph.nodes):
+        node.meta.pop(PRIVATE_WRITE, None)  # It may not hold once a cast is gone.
         if node.target is torch.ops.aten._assert_tensor_metadata.default:
             graph.erase_node(node)
         elif name_of(node) in ("cast", "dropout"):

@@ -71,6 +71,21 @@ def test_a_broadcast_that_the_example_hides_is_not_fused():
     torch.testing.assert_close(module(*args), add_positions(*args))
 
 
+def test_other_strides_work():
+    def flat(x):
+        return F.gelu(x).contiguous().view(-1)
+
+    (x,) = randn((4, 4))
+    torch.testing.assert_close(fused.fuse(flat, (x,))(x.t()), flat(x.t()))
+
+
+def test_a_function_trains_the_module_that_it_calls():
+    model, (x,) = nn.Linear(4, 4), randn((2, 4))
+    fused.fuse(lambda x: F.gelu(model(x)), (x,))(x).sum().backward()
+    (expected,) = torch.autograd.grad(F.gelu(model(x)).sum(), model.weight)
+    torch.testing.assert_close(model.weight.grad, expected)
+
+
 def test_one_tensor_given_twice_is_still_two_inputs():
     x, y = randn((2, 8), (2, 8))
     module = fused.fuse(lambda a, b: (a * b).sum(-1), (x, x))
@@ -118,20 +133,36 @@ def test_calls_outside_the_capture_are_refused():
         (lambda: module(x, mask=x), "captured as None"),
         (lambda: module(x[:1], mask=None), r"holds only if x.size\(\)\[0\]"),
         (torch.autocast("cpu")(lambda: module(x, mask=None)), "autocast"),
-        (module.eval, r"call eval\(\) on the original"),
     ]:
         with pytest.raises(fused.UsageError, match=message):
             call()
+
+
+def test_the_mode_is_fixed_only_where_the_model_reads_it():
+    args = randn((2, 8))
+    assert not fused.fuse(nn.GELU(), args).eval().training
+    module = fused.fuse(nn.Dropout(), args)
     assert module.train() is module
+    with pytest.raises(fused.UsageError, match=r"call eval\(\) on the original"):
+        module.eval()
 
 
-def test_a_model_that_cannot_be_captured_gets_the_cause_and_the_line():
+def test_converted_weights_are_refused():
+    model, ids = nn.Embedding(4, 4), torch.arange(4)
+    module = fused.fuse(model.forward, (ids,))
+    model.half()
+    with pytest.raises(fused.UsageError, match="weights' dtype"):
+        module(ids)
+
+
+def test_a_model_that_cannot_be_captured_gets_the_cause_and_the_line(capsys):
     def branching(x):
         return x if x.sum() > 0 else -x
 
     line = branching.__code__.co_firstlineno + 1
     with pytest.raises(fused.graph.CaptureError, match=rf"(?s)tensor's values.*fuse.py:{line}"):
         fused.fuse(branching, randn(4))
+    assert "def forward" not in capsys.readouterr().err
     with pytest.raises(fused.UsageError, match="do not fit the model's forward"):
         fused.fuse(branching, randn(4, 4))
 

@@ -45,6 +45,7 @@ def test_pytext_gelu_is_one_node(tmp_path, ort_ops, op):
     assert op_types(path) == [op]
     assert result.nodes == {op: 1}
     assert result.inputs == {"x": ("batch", "x_axis1")}
+    assert [value.name for value in onnx.load(path).graph.output] == ["output"]
     assert_runs_like(PyTextGelu(), path, *randn((5, 3)))
     assert list(path.parent.iterdir()) == [path]
 
