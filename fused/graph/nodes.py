@@ -58,7 +58,9 @@ def example_size(size: Size) -> int | None:
     expression = size.node.expr
     if expression not in known:
         symbols = {symbol: known[symbol] for symbol in expression.free_symbols & known.keys()}
-        known[expression] = int(expression.xreplace(size.node.shape_env.backed_var_to_val | symbols))
+        known[expression] = int(
+            expression.xreplace(size.node.shape_env.backed_var_to_val | symbols)
+        )
     return known[expression]
 
 

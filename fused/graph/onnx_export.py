@@ -137,7 +137,7 @@ def _output_names(program: ExportedProgram) -> list[str]:
     return names
 
 
-def _axis_names(inputs: Any) -> dict[str, str]:
+def _axis_names(inputs: Any) -> dict[Any, str]:
     """Names in place of torch's s27 and s53."""
     names: dict[str, str] = {}
     for value in inputs:

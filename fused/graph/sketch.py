@@ -9,7 +9,15 @@ from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
 from fused.graph.driver import graphs
-from fused.graph.nodes import describe_shape, example_size, is_packed, is_tensor, module_path, op_name, value
+from fused.graph.nodes import (
+    describe_shape,
+    example_size,
+    is_packed,
+    is_tensor,
+    module_path,
+    op_name,
+    value,
+)
 
 # These return their input if they can, and a copy if they must.
 _MAY_COPY = ("contiguous", "reshape", "flatten", "to")
