@@ -21,7 +21,7 @@ constexpr int64_t row_group(int64_t width) { return max(1, min(kMaxRowGroup, 102
 template <class T>
 FUSED_INLINE void prefetch(const T* base, int64_t index) {
   // The address may lie past the tensor, so it is never formed as a pointer into it.
-  __builtin_prefetch((const void*)(uintptr_t(base) + index * sizeof(T)), 0, 2);
+  __builtin_prefetch((const void*)(uintptr_t(base) + index * sizeof(T)), 0, 3);
 }
 
 template <class Body>
@@ -39,6 +39,29 @@ FUSED_INLINE void for_each_output(const T* out, int64_t n, bool uncached, Body b
   if (i > 0) body(0, FirstLanes{int(i)});
   for (; i + kLanes <= n; i += kLanes) body(i, AllLanes{uncached});
   if (i < n) body(i, FirstLanes{int(n - i)});
+}
+
+// out[i] = value(i, lanes). A long formula is one chain of dependent instructions, so several
+// vectors are computed before any is stored, which lets the compiler interleave them.
+template <class T, class Value>
+FUSED_INLINE void write_row(T* out, int64_t n, bool uncached, Value value) {
+  constexpr int kChains = 4;
+  int64_t i = uncached ? min(n, -(uintptr_t(out) / sizeof(T)) % kLanes) : 0;
+  if (i > 0) store(out, value(0, FirstLanes{int(i)}), FirstLanes{int(i)});
+  for (; i + kChains * kLanes <= n; i += kChains * kLanes) {
+    Vec results[kChains];
+#pragma GCC unroll 4
+    for (int k = 0; k < kChains; ++k) results[k] = value(i + k * kLanes, AllLanes{});
+    if (uncached) {
+#pragma GCC unroll 4
+      for (int k = 0; k < kChains; ++k) store_uncached(out + i + k * kLanes, results[k]);
+    } else {
+#pragma GCC unroll 4
+      for (int k = 0; k < kChains; ++k) store_all(out + i + k * kLanes, results[k]);
+    }
+  }
+  for (; i + kLanes <= n; i += kLanes) emit(out + i, value(i, AllLanes{}), AllLanes{uncached});
+  if (i < n) store(out + i, value(i, FirstLanes{int(n - i)}), FirstLanes{int(n - i)});
 }
 
 template <class T, int N>

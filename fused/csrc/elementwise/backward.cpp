@@ -8,7 +8,7 @@ namespace {
 
 constexpr int64_t kParallelThreshold = 16384;
 // A channel's gradient is summed in pieces of this length, each in one vector.
-constexpr int64_t kPiece = 64 * kLanes;
+constexpr int64_t kPiece = 24 * kLanes;
 
 // Adds the reduced gradient, if there is one, to sums[i & sums_mask].
 template <class F>

@@ -1,4 +1,10 @@
 // A binary op and an activation in one pass, with no tensor between them.
+
+// On x86, GCC interleaves the chains of write_row only when asked.
+#if defined(__x86_64__) && !defined(__clang__) && __GNUC__ >= 12
+#pragma GCC optimize("schedule-insns", "sched-pressure")
+#endif
+
 #include "tiles.h"
 
 namespace fused {
@@ -10,8 +16,8 @@ FUSED_HOT void forward_tile(const Args& args, Tile tile, bool uncached) {
   Element* const result = args.out;
   for_each_row<F>(args, tile, [&](int64_t offset, OperandRow x, OperandRow y) {
     Element* const out = result + offset;
-    for_each_output(out, tile.width, uncached, [&](int64_t i, auto lanes) {
-      emit(out + i, F::evaluate(x.at(i, lanes), y.at(i, lanes), Vec{}, scale).value, lanes);
+    write_row(out, tile.width, uncached, [&](int64_t i, auto lanes) {
+      return F::evaluate(x.at(i, lanes), y.at(i, lanes), Vec{}, scale).value;
     });
   });
 }

@@ -14,6 +14,11 @@ FUSED_INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b
 FUSED_INLINE Vec larger(Vec a, Vec b) { return _mm512_max_ps(a, b); }
 FUSED_INLINE Vec smaller(Vec a, Vec b) { return _mm512_min_ps(a, b); }
 FUSED_INLINE Vec times_power_of_two(Vec x, Vec n) { return _mm512_scalef_ps(x, n); }
+// table[the lowest five bits of each lane of `index`]
+#define FUSED_HAS_LOOK_UP
+FUSED_INLINE Vec look_up(const float (&table)[32], Vec index) {
+  return _mm512_permutex2var_ps(_mm512_load_ps(table), (__m512i)index, _mm512_load_ps(table + 16));
+}
 FUSED_INLINE float sum_lanes(Vec x) { return _mm512_reduce_add_ps(x); }
 FUSED_INLINE float max_lanes(Vec x) { return _mm512_reduce_max_ps(x); }
 

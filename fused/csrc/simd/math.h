@@ -3,6 +3,9 @@
 #pragma once
 
 #include "vec.h"
+#ifdef FUSED_HAS_LOOK_UP
+#include "piecewise.h"
+#endif
 
 namespace fused {
 
@@ -40,6 +43,16 @@ FUSED_INLINE Vec exp_nonpositive(Vec x) { return decay(x, kLog2E); }
 FUSED_INLINE Vec exp_minus_magnitude(Vec x) { return decay(magnitude(x), -kLog2E); }
 FUSED_INLINE Vec divide(Vec a, Vec b) { return a / b; }
 
+#ifdef FUSED_HAS_LOOK_UP
+
+constexpr Piecewise<5> kTanhPieces(series_tanh, 8.7, 1.f);
+constexpr Piecewise<4> kNormalTailPieces(series_normal_tail, 6.5, 0.f);
+
+FUSED_INLINE Vec hyperbolic_tangent(Vec x) { return with_sign_of(kTanhPieces.of_magnitude(x), x); }
+FUSED_INLINE Vec normal_tail(Vec x) { return kNormalTailPieces.of_magnitude(x); }
+
+#else
+
 // -m / (m + 2) with m = e^(-2|x|) - 1, which keeps its precision near 0 and cannot overflow.
 FUSED_INLINE Vec hyperbolic_tangent(Vec x) {
   const Split power = split_product(smaller(splat(10.f), magnitude(x)), -2 * kLog2E);
@@ -51,13 +64,19 @@ FUSED_INLINE Vec hyperbolic_tangent(Vec x) {
   return with_sign_of(m / (m + 2.f), x);
 }
 
-// The standard normal distribution function, within 1.5e-7. The logarithm of its tail is nearly
-// a parabola, so it takes one polynomial (fitted on [0, 13]) and no division.
-FUSED_INLINE Vec normal_cdf(Vec x) {
+// The normal distribution's mass beyond |x|, within 1.5e-7. Its logarithm is nearly a parabola,
+// so it takes one polynomial (fitted on [0, 13]) and no division.
+FUSED_INLINE Vec normal_tail(Vec x) {
   const Vec log2_tail = polynomial(smaller(splat(14.f), magnitude(x)), -1.f, -1.15111343f,
                                    -0.459117443f, -0.0528158806f, 0.00756821367f, -0.000540174988f,
                                    -1.88611675e-05f, 5.46688322e-06f, -2.2774175e-07f);
-  const Vec tail = decay(log2_tail, 1.f);
+  return decay(log2_tail, 1.f);
+}
+
+#endif
+
+FUSED_INLINE Vec normal_cdf(Vec x) {
+  const Vec tail = normal_tail(x);
   return x < 0.f ? tail : 1.f - tail;
 }
 

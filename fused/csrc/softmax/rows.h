@@ -67,6 +67,7 @@ FUSED_HOT void staged_softmax(SoftmaxRows rows, int64_t begin, int64_t end, Fini
       const float row_max = max[k];
       inverse[k] = 1.f / float(sum_of(width, [&](int64_t i, auto lanes) {
                      prefetch(x, group * rows.x_stride + i);
+                     if (!rows.uncached) prefetch(rows.out, (first + k) * width + i);
                      const Vec exponential = exp_nonpositive(load(x + i, lanes) - row_max);
                      store_all(staged + k * pitch + i, exponential);
                      return exponential;
