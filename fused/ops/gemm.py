@@ -25,11 +25,12 @@ def _onednn_is_faster() -> bool:
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
     if (
-        tracing.is_unobserved(x)
-        and x.numel() * len(weight) >= _ONEDNN_FROM
+        type(x) is Tensor
+        and x.numel() * weight.shape[0] >= _ONEDNN_FROM
         and x.is_cpu
         and x.dtype == weight.dtype == torch.float32
         and x.dim() > 1
+        and x.shape[-1:] == weight.shape[1:]
         and _onednn_is_faster()
         and torch.backends.mkldnn.enabled
         and weight.is_contiguous()

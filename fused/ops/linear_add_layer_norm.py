@@ -71,32 +71,43 @@ class LinearAddLayerNorm(Schema):
         return result if out is None else launch.copy_out(self, result, out)
 
     def _compute(self, args: tuple[Any, ...], out: Any = None) -> Any:
-        self.check(*args)
         x, linear_weight, linear_bias, residual, weight, bias, eps, relu = args
-        tensors = tracing.tensors_in(args)
-        product = None
-        if out is not None:
-            target = launch.check_out(self, tensors, out)[0]
-            product = gemm.linear_into(target, x, linear_weight, still_needed=tensors)
-        if product is None:
-            product = gemm.linear(x, linear_weight)
-        if linear_bias is not None and linear_bias.dtype != product.dtype:
-            # Autocast narrowed the product, and would have narrowed its bias.
-            linear_bias = linear_bias.to(product.dtype)
-        rest = (residual, product.shape[-1:], weight, bias, eps, linear_bias, relu)
-        if (
-            out is None
-            and residual.dtype == product.dtype
-            and self._may_overwrite(product, tensors)
-        ):
-            out = (product, torch.empty_like(product)) if self._norm.returns_sum else product
-        return self._norm(product, *rest, out=out)
+        try:
+            product = None if out is None else self._product_in(out, args)
+            if product is None:
+                product = gemm.linear(x, linear_weight)
+            if linear_bias is not None and linear_bias.dtype is not product.dtype:
+                # Autocast narrowed the product, and would have narrowed its bias.
+                linear_bias = linear_bias.to(product.dtype)
+            shape = (linear_weight.shape[0],)
+            rest = (product, residual, shape, weight, bias, eps, linear_bias, relu)
+            return self._normalise(rest) if out is None else self._norm(*rest, out=out)
+        except (RuntimeError, IndexError):
+            # Both steps refuse wrong shapes, so checking first would only slow small calls down.
+            self.check(*args)
+            raise
 
-    @staticmethod
-    def _may_overwrite(product: Tensor, tensors: list[Tensor]) -> bool:
-        if tracing.needs_gradients(tensors) or not tracing.is_unobserved(product):
-            return False
-        return not torch._C._is_any_autocast_enabled()
+    def _product_in(self, out: Any, args: tuple[Any, ...]) -> Tensor | None:
+        tensors = tracing.tensors_in(args)
+        target = launch.check_out(self, tensors, out)[0]
+        return gemm.linear_into(target, args[0], args[1], still_needed=tensors)
+
+    def _normalise(self, args: tuple[Any, ...]) -> Any:
+        """In the product's own memory, unless autograd, a tracer or autocast is involved."""
+        norm, product = self._norm, args[0]
+        if product.requires_grad or not tracing.is_unobserved(product):
+            return norm(*args)
+        out = (product, torch.empty_like(product)) if norm.returns_sum else product
+        if (result := norm.shortcut.call(args, out, True)) is not None:
+            return result
+        tensors = tracing.tensors_in(args)
+        may_overwrite = (
+            tracing.is_eager(tensors)
+            and not tracing.needs_gradients(tensors)
+            and not torch._C._is_any_autocast_enabled()
+            and args[1].dtype is product.dtype
+        )
+        return norm(*args, out=out if may_overwrite else None)
 
 
 LINEAR_ADD_LAYER_NORM = LinearAddLayerNorm(

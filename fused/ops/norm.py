@@ -83,7 +83,7 @@ class NormOp(Op):
 
     def __init__(self) -> None:
         super().__init__()
-        self.returns_sum = len(self.overload._schema.returns) == 2
+        self.returns_sum = self.returns == 2
 
     def as_norm(self, *args: Any, **kwargs: Any) -> Norm:
         raise NotImplementedError

@@ -90,6 +90,8 @@ def compute_into(op: "Op", args: Args, out: Any) -> Any:
     """The out= form. If the kernel cannot write straight to `out`, the result is copied."""
     inputs = tracing.tensors_in(args)
     targets = check_out(op, inputs, out)
+    if is_compiling():
+        return copy_out(op, op(*args), out)
     autocast = any(torch.is_autocast_enabled(device) for device in op.autocast_devices)
     if tracing.is_eager([*inputs, *targets]) and not autocast and (route := find_route(op, args)):
         outputs = [output for output in op.outputs(*args) if output is not None]
@@ -106,7 +108,7 @@ def compute_into(op: "Op", args: Args, out: Any) -> Any:
 
 def check_out(op: "Schema", inputs: Sequence[Tensor], out: Any) -> tuple[Tensor, ...]:
     """`out` as a tuple, if it is as many tensors as the op returns and may be written."""
-    targets, expected = _pack(out), len(op.overload._schema.returns)
+    targets, expected = _pack(out), op.returns
     if len(targets) != expected or not all(isinstance(target, Tensor) for target in targets):
         wanted = "a tensor" if expected == 1 else f"a tuple of {expected} tensors"
         raise op.error(f"out must be {wanted}, but is a {type(out).__name__}")

@@ -28,6 +28,7 @@ class Schema:
         _library.define(self.schema, tags=(torch.Tag.pt2_compliant_tag,))
         self.overload = getattr(torch.ops.fused, self.name).default
         self._defaults = tuple(arg.default_value for arg in self.overload._schema.arguments)
+        self.returns = len(self.overload._schema.returns)
         OPS[self.name] = self
 
     def reference(self, *args: Any, **kwargs: Any) -> Any:
