@@ -53,7 +53,8 @@ def assert_matches(op, got, args, positions=(), grads=()):
         agrees = (ours == rounded) | (ours.isnan() & rounded.isnan())
         assert torch.where(special, agrees, ours.isfinite()).all(), f"{what}: NaN or infinity"
         error = largest(ours.double() - truth)
-        last_place = info.eps * max(largest(truth), info.tiny)
+        # Below 1e-10, float64's own formulas cancel (1 - tanh^2).
+        last_place = info.eps * max(largest(truth), info.tiny, 1e-10)
         allowed = max(2 * largest(theirs.double() - truth), ULPS[ours.dtype] * last_place)
         if error > allowed:
             allowed += _sensitivity(op, args, positions, grads, index, truth, ours.dtype)

@@ -135,7 +135,7 @@ def test_large_input_gives_the_same_bits_on_any_number_of_threads(on, example, t
         alone = on.check(example, rows, width)
         make = on.maker()
         args = example.args(make, rows, width)
-        results = alone[: len(example.op.overload._schema.returns)]
+        results = alone[: example.op.returns]
         grads = [make.parameter(*result.shape) for result in results]
         # The GEMM is the library's, and so is its dependence on threads.
         threads(1 if example.op_name.startswith("linear") else 3)
