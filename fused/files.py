@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import platformdirs
-
 
 def cache_dir() -> Path:
     """The per-user cache, which is safe to delete. It is not created here."""
     chosen = os.environ.get("FUSED_CACHE_DIR")
     if chosen:
         return Path(chosen).expanduser().absolute()
+    import platformdirs  # Not at the top: a bare GPU host sets the variable and may lack this.
+
     return platformdirs.user_cache_path("fused-bench")
 
 
