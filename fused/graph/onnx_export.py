@@ -20,11 +20,11 @@ from torch.utils import _pytree as pytree
 from fused.errors import IncompleteError, UsageError, require_extra
 from fused.graph import onnx_lowering
 from fused.graph.capture import Arguments, Keywords, Model, capture, examples, summary, trace
-from fused.graph.nodes import op_name
 from fused.graph.passes import rewrite
 
 # Gelu needs the first, and RMSNormalization the second. The lower one runs in more places.
 _OPSET, _RMS_OPSET = 20, 23
+_RMS_IR_VERSION = 11
 # Of an output's largest magnitude.
 _TOLERANCE = {torch.float16: 2e-2, torch.bfloat16: 1e-1}
 _FLOAT32_TOLERANCE = 1e-3
@@ -103,16 +103,9 @@ def _convert(module: GraphModule, args: Any, kwargs: Any) -> tuple[Any, int]:
     module.recompile()
     with _quiet_exporter():
         exported = trace(module, args, kwargs).program
-        has_rms_norm = any(
-            op_name(node) == "rms_norm"
-            for child in exported.graph_module.modules()
-            if isinstance(child, GraphModule)
-            for node in child.graph.nodes
-        )
-        opset = _RMS_OPSET if has_rms_norm else _OPSET
         try:
             program = torch.onnx.export(
-                exported, opset_version=opset, output_names=_output_names(exported), verbose=False
+                exported, opset_version=_OPSET, output_names=_output_names(exported), verbose=False
             )
         except torch.onnx.OnnxExporterError as error:
             cause: BaseException = error
@@ -121,7 +114,23 @@ def _convert(module: GraphModule, args: Any, kwargs: Any) -> tuple[Any, int]:
             raise IncompleteError(f"torch cannot convert the model: {summary(cause)}") from error
     assert program is not None
     program.rename_axes(_axis_names(program.model.graph.inputs))
-    return program, opset
+    _admit_rms_norms(program.model)
+    return program, program.model.opset_imports[""]
+
+
+def _admit_rms_norms(model: Any) -> None:
+    """Raise the opset only now. Converting straight to it, torch also makes RotaryEmbedding nodes
+    that fail in ONNX Runtime on any batch larger than 1.
+    """
+    from onnxscript.version_converter import convert_version
+
+    nodes = [n for n in model.graph.all_nodes() if n.domain == onnx_lowering.PENDING_DOMAIN]
+    if nodes:
+        convert_version(model, _RMS_OPSET)
+        for node in nodes:
+            node.domain, node.version = "", _RMS_OPSET
+        model.opset_imports.pop(onnx_lowering.PENDING_DOMAIN, None)
+        model.ir_version = max(model.ir_version, _RMS_IR_VERSION)
 
 
 def _output_names(program: ExportedProgram) -> list[str]:

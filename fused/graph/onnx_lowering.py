@@ -17,6 +17,9 @@ from fused.ops.registry import OPS
 
 Lowering = dict[str, Callable[..., Any]]
 
+# Holds a standard op that is newer than the opset that torch converts to.
+PENDING_DOMAIN = "fused.pending"
+
 
 def _gelu(x: Tensor, bias: Tensor | None = None, approximate: str = "none") -> Tensor:
     return F.gelu(x if bias is None else x + bias, approximate=approximate)
@@ -36,8 +39,14 @@ def _layer_norm(
 def _rms_norm(
     x: Tensor, sizes: Sequence[int], weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
-    scale = _scale(x, sizes, weight)
-    return F.rms_norm(x, list(scale.shape), scale, _rms_eps(x, eps))
+    return torch.onnx.ops.symbolic(
+        f"{PENDING_DOMAIN}::RMSNormalization",
+        [x, _scale(x, sizes, weight)],
+        {"axis": -len(sizes), "epsilon": _rms_eps(x, eps)},
+        dtype=x.dtype,
+        shape=x.shape,
+        version=1,
+    )
 
 
 def _scale(x: Tensor, sizes: Sequence[int], weight: Tensor | None) -> Tensor:
@@ -175,4 +184,6 @@ def lower(module: GraphModule, ort_ops: bool) -> None:
             namespace, _, name = (name_of(node) or "").partition(".")
             if namespace == "fused":
                 node.target = lowerings.get(name) or OPS[name].reference
+            elif node.target is torch.ops.aten.rms_norm.default:  # One that has no kernel.
+                node.target = _rms_norm
         child.recompile()

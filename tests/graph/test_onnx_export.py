@@ -81,3 +81,17 @@ def test_a_failed_check_keeps_the_old_file(tmp_path):
     with pytest.raises(IncompleteError, match=r"differs from eager.*eval\(\)"):
         fused.export_onnx(nn.Dropout(), randn((16, 16)), path)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+def test_a_decoder_exported_at_batch_one_serves_other_batches(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "vocab_size": 50, "num_hidden_layers": 1}
+    config = transformers.LlamaConfig(
+        **sizes, num_attention_heads=2, num_key_value_heads=1, use_cache=False
+    )
+    model, path = transformers.LlamaModel(config).eval(), tmp_path / "llama.onnx"
+    ids = torch.arange(30).view(3, 10)
+    args = ids[:1, :5], torch.ones_like(ids[:1, :5])
+    result = fused.export_onnx(model, args, path, ort_ops=True)
+    assert (result.opset, result.nodes["RMSNormalization"]) == (23, 1)
+    assert_runs_like(lambda *args: model(*args)[0], path, ids, torch.ones_like(ids))
