@@ -5,6 +5,7 @@ Each baseline is the same work without the passes, so the difference is what the
 
 import copy
 import importlib.util
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -77,7 +78,8 @@ def _prepare(
         captured = subject.capture()
 
         def fresh() -> GraphModule:  # The passes work in place.
-            return GraphModule(captured, copy.deepcopy(captured.graph))
+            with warnings.catch_warnings(action="ignore", category=FutureWarning):  # torch's own.
+                return GraphModule(captured, copy.deepcopy(captured.graph))
 
     def rewritten() -> GraphModule:
         module = fresh()
