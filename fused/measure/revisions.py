@@ -19,6 +19,7 @@ from fused.measure.sweeps import Entry, Progress, Sweeper, failed_row
 from fused.measure.workers import Suite, Worker
 from fused.perf.comparison import DEFAULT_MIN_EFFECT, Comparison, Kind, Row, Side
 from fused.perf.machine import Machine, describe_machine
+from fused.perf.statistics_sequential import Rule
 
 _HEADLINE_PACKAGES = ("torch", "numpy")
 
@@ -34,12 +35,14 @@ def compare(
     budget: float | None = None,
     threads: int = 1,
     progress: Progress | None = None,
+    pairs_for_change: int = 0,
 ) -> Comparison:
     """Run today's benchmarks against two revisions in turns; `head=None` is the working tree.
 
     `project` is an asv.conf.json or a folder to look from. `bench` holds regular expressions and
     `cases` exact names. `budget` is in seconds, and does not count building. A revision that does
-    not build or import gives failed rows, and only wrong use raises.
+    not build or import gives failed rows, and only wrong use raises. A case that has changed goes
+    on to `pairs_for_change` process pairs, if the budget allows, for a narrower interval.
     """
     check_settings(min_effect=min_effect, budget=budget, threads=threads)
     report = progress or (lambda what, fraction: None)
@@ -54,7 +57,8 @@ def compare(
         suites, rows = ({}, rows) if rows else _discover(workers, report)
         if not rows:
             rows, entries = _plan(suites, revisions, selection, notes)
-            rows += Sweeper(workers, entries, allowance, min_effect, report).run()
+            rule = Rule(len(entries), min_effect, pairs_for_change=pairs_for_change)
+            rows += Sweeper(workers, entries, allowance, rule, report).run()
     sides = [
         Side(revision.label, revision.commit, workers[key].loaded if key in workers else {})
         for key, revision in revisions.items()

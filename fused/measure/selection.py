@@ -8,6 +8,10 @@ from fused.errors import UsageError
 from fused.measure.workers import Case
 
 
+class NoMatchError(UsageError):
+    """The suite has none of the cases that were asked for."""
+
+
 class Selection:
     """Cases that match any pattern or have any of the exact names. With neither, all of them."""
 
@@ -31,12 +35,12 @@ class Selection:
     def asks_for_control(self, case: Case) -> bool:
         return case.name in (self.names or ()) or any("control" in text for text in self.patterns)
 
-    def no_match(self, available: Iterable[str]) -> UsageError:
+    def no_match(self, available: Iterable[str]) -> NoMatchError:
         wanted = [*self.patterns, *(self.names or ())]
         words = {word for name in available for word in re.findall(r"\w+", name)}
         close = [word for text in wanted for word in difflib.get_close_matches(text, words, 2)]
         fix = f"did you mean {' or '.join(close)}?" if close else "--list shows the names"
-        return UsageError(f"no case matches {', '.join(map(repr, wanted))}; {fix}")
+        return NoMatchError(f"no case matches {', '.join(map(repr, wanted))}; {fix}")
 
 
 def _compile(pattern: str) -> re.Pattern[str]:

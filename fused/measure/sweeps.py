@@ -36,13 +36,13 @@ class Sweeper:
         workers: Mapping[str, Worker],
         entries: Sequence[Entry],
         budget: Budget,
-        min_effect: float,
+        rule: Rule,
         progress: Progress,
     ) -> None:
         self.workers, self.budget, self.progress = workers, budget, progress
         self.entries = {entry.case.name: entry for entry in entries}
         self.trials = [Trial(_no_evidence(entry.case)) for entry in entries]
-        self.rule = Rule(len(entries), min_effect)
+        self.rule = rule
         self._random = random.Random()
 
     def run(self) -> list[Row]:

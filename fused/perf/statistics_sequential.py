@@ -27,6 +27,8 @@ class Rule:
     cases: int = 1
     min_effect: float = DEFAULT_MIN_EFFECT
     confidence: float = DEFAULT_CONFIDENCE
+    # Pairs to take of a case that has changed. A verdict may need fewer than a narrow interval.
+    pairs_for_change: int = 0
 
     @property
     def own_alpha(self) -> float:
@@ -59,7 +61,12 @@ def is_settled(evidence: Evidence, rule: Rule) -> bool:
     """Ask after each pair. Once it is true, take `assess` as final."""
     if evidence.pairs not in LOOKS:
         return False
-    return evidence.pairs == LOOKS[-1] or assess(evidence, rule).verdict is not Verdict.INCONCLUSIVE
+    if evidence.pairs == LOOKS[-1]:
+        return True
+    row = assess(evidence, rule)
+    if row.verdict in (Verdict.SLOWER, Verdict.FASTER) and not row.exact:
+        return evidence.pairs >= rule.pairs_for_change
+    return row.verdict is not Verdict.INCONCLUSIVE
 
 
 def assess(evidence: Evidence, rule: Rule) -> Row:

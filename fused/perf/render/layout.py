@@ -80,7 +80,7 @@ def lay_out(comparison: Comparison) -> Layout:
 def _add_changes(layout: Layout, comparison: Comparison) -> None:
     layout.heading.insert(0, f"{_describe(comparison.base)} → {_describe(comparison.head)}")
     rows = sorted(comparison.rows, key=_importance)
-    counts = Counter(_word(row) for row in rows)
+    counts = Counter(verdict_word(row) for row in rows)
     layout.summary = ", ".join(f"{n} {word}" for word, n in counts.items()) or "no cases"
     headers = ["case", _short(comparison.base.label), _short(comparison.head.label), "change"]
     for routine in (False, True):
@@ -93,7 +93,7 @@ def _add_changes(layout: Layout, comparison: Comparison) -> None:
                 _value(row.base, row.unit),
                 _value(row.head, row.unit),
                 _change(row),
-                Cell(_word(row), layout.mark(row.note), _TONES.get(row.verdict, "")),
+                Cell(verdict_word(row), layout.mark(row.note), _TONES.get(row.verdict, "")),
             ]
             for row in chosen
         ]
@@ -190,7 +190,7 @@ def _importance(row: Row) -> tuple[int, float]:
     return list(Verdict).index(row.verdict), -size
 
 
-def _word(row: Row) -> str:
+def verdict_word(row: Row) -> str:
     return str(row.verdict if row.unit == "seconds" else _NOT_A_TIME.get(row.verdict, row.verdict))
 
 
