@@ -22,7 +22,7 @@ lab: .venv/has-lab
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
-EXTRAS_dev := [dev,onnx,models]
+EXTRAS_dev := [dev,onnx,models,cluster]
 EXTRAS_lab := [lab]
 
 .venv/has-%: pyproject.toml constraints.txt | $(BIN)/pip

@@ -5,7 +5,6 @@ packages are, and as the install command inside each environment.
 """
 
 import os
-import re
 import sys
 import sysconfig
 from pathlib import Path
@@ -27,14 +26,12 @@ def _register_machine() -> None:
     """Answer asv's first-run questions with facts that a new host name or kernel leaves alone."""
     from asv.machine import MachineCollection
 
-    from fused.perf.machine import describe_machine
+    from fused.measure.history.series import describe_hardware
 
     if Path(MachineCollection.get_machine_file_path()).exists():
         return
-    machine = describe_machine()
-    name = re.sub(r"[^a-z0-9]+", "-", f"{machine.cpu} {machine.cores}c".lower()).strip("-")
-    facts = {"os": machine.os, "arch": machine.arch, "cpu": machine.cpu, "ram": ""}
-    MachineCollection.save(name, {"machine": name, "num_cpu": str(machine.cores), **facts})
+    hardware = describe_hardware()
+    MachineCollection.save(hardware["machine"], hardware)
 
 
 def link(checkout: str) -> None:

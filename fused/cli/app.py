@@ -8,9 +8,12 @@ import typer
 
 import fused
 from fused.cli.bench import bench
+from fused.cli.bisect import bisect
 from fused.cli.compare import compare
 from fused.cli.explain import explain
 from fused.cli.export import export
+from fused.cli.history import history
+from fused.cli.nightly import nightly
 from fused.cli.report import report
 from fused.errors import ExitStatus, FusedError
 
@@ -37,6 +40,9 @@ def _root(
 
 app.command()(bench)
 app.command()(compare)
+app.command()(history)
+app.command()(bisect)
+app.command()(nightly)
 app.command()(explain)
 app.command()(export)
 app.command()(report)

@@ -1,0 +1,83 @@
+"""`fused history`."""
+
+from typing import Annotated
+
+import typer
+
+from fused.cli.options import (
+    BenchOption,
+    ConfigOption,
+    ThreadsOption,
+    exit_on_signals,
+    progress_bar,
+)
+from fused.cli.series_options import (
+    MachineOption,
+    ProcessesOption,
+    ResultsOption,
+    SchedulerOption,
+    TimeOption,
+    TotalBudgetOption,
+    log_record,
+)
+from fused.errors import ExitStatus, IncompleteError
+
+
+def history(
+    commits: Annotated[
+        str,
+        typer.Argument(
+            metavar="RANGE", help="OLD..NEW, COMMIT^! for one commit, or a branch for all of it."
+        ),
+    ],
+    bench: BenchOption = None,
+    steps: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Only N commits, spread over the range.")
+    ] = None,
+    retry: Annotated[bool, typer.Option("--retry", help="Run again what failed before.")] = False,
+    budget: TotalBudgetOption = None,
+    threads: ThreadsOption = 1,
+    processes: ProcessesOption = 3,
+    time: TimeOption = 0.1,
+    config: ConfigOption = None,
+    results: ResultsOption = None,
+    machine: MachineOption = None,
+    scheduler: SchedulerOption = None,
+) -> None:
+    """Measure the commits of an asv project that its results folder lacks.
+
+    It goes from coarse to fine, so it can be stopped at any time. Run it again to resume.
+
+    Example: fused history v1.0..main --steps 30
+
+    Exit status: 0 fine, 2 wrong use or set-up, 3 something failed or was left for want of time.
+    """
+    from fused.measure.history.commits import coarse_to_fine, commits_in
+    from fused.measure.history.lab import Deadline, Settings, open_lab
+    from fused.measure.history.recording import Recorder
+    from fused.measure.history.store import Store
+    from fused.measure.project import Project
+    from fused.perf.git import resolve_commit
+    from fused.perf.render.escape import plain
+
+    exit_on_signals()
+    deadline, project = Deadline(budget), Project.load(config)
+    store = Store.of(project, results)
+    chosen = coarse_to_fine(commits_in(project.repo, commits))[:steps]
+    if not chosen:
+        raise IncompleteError(f"{plain(commits)} holds no commit; the older end comes first")
+    # Today's benchmarks are likeliest to load on the newest commits.
+    newest, *others = (commit.hash for commit in chosen)
+    candidates = [newest, resolve_commit(project.repo, "HEAD"), *others]
+    settings = Settings(threads, processes, time, machine)
+    with open_lab(project, settings, scheduler) as lab, progress_bar() as progress:
+        progress("finding the benchmarks", None)
+        recorder = Recorder(lab, store, candidates, bench or ())
+        tally = recorder.record(
+            chosen, deadline, retry=retry, progress=progress, on_stored=log_record
+        )
+    for part, why in recorder.catalogue.broken.items():
+        print(plain(f"{part} does not load, so it was left out: {why.splitlines()[0]}"))
+    machines = ", ".join(dict.fromkeys(series.machine for series in recorder.series))
+    print(plain(f"{tally} in {store.folder} ({machines})"))
+    raise typer.Exit(ExitStatus.INCOMPLETE if recorder.catalogue.broken else tally.exit_status)

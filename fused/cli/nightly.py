@@ -1,0 +1,117 @@
+"""`fused nightly`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fused.cli.options import (
+    BenchOption,
+    ConfigOption,
+    MinEffectOption,
+    ThreadsOption,
+    exit_on_signals,
+    progress_bar,
+)
+from fused.cli.series_options import (
+    MachineOption,
+    ProcessesOption,
+    ResultsOption,
+    SchedulerOption,
+    TimeOption,
+    TotalBudgetOption,
+    log_comparison,
+    log_record,
+)
+from fused.errors import UsageError
+
+if TYPE_CHECKING:
+    from fused.measure.project import Project
+
+# Kept back from the budget for writing the report.
+_REPORT_SHARE, _REPORT_SECONDS = 0.1, 60
+
+
+def nightly(
+    revision: Annotated[
+        str, typer.Argument(metavar="[BRANCH]", help="The branch or commit to follow.")
+    ] = "HEAD",
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="DIR", help="The folder for the report.")
+    ] = Path("fused-nightly"),
+    bench: BenchOption = None,
+    since: Annotated[
+        str | None,
+        typer.Option(
+            metavar="COMMIT", help="The baseline.", show_default="where the last run ended"
+        ),
+    ] = None,
+    min_effect: MinEffectOption = 0.02,
+    budget: TotalBudgetOption = 7200,
+    threads: ThreadsOption = 1,
+    processes: ProcessesOption = 3,
+    time: TimeOption = 0.1,
+    config: ConfigOption = None,
+    results: ResultsOption = None,
+    machine: MachineOption = None,
+    scheduler: SchedulerOption = None,
+    accept: Annotated[
+        str | None,
+        typer.Option(metavar="COMMIT", help="Measure nothing: accept this commit's regression."),
+    ] = None,
+    reason: Annotated[str, typer.Option(metavar="TEXT", help="Why it is accepted.")] = "",
+) -> None:
+    """Measure new commits, confirm and bisect what got worse, and write a report.
+
+    A regression raises one alert, and is then listed as known until it is fixed or accepted.
+
+    Example: fused nightly main --budget 1h -o report
+
+    Exit status: 0 nothing new, 1 a new regression, 2 wrong use or set-up, 3 incomplete.
+    """
+    from fused.measure.bisection.referee import Referee
+    from fused.measure.history.lab import Deadline, Settings, open_lab
+    from fused.measure.history.store import Store
+    from fused.measure.project import Project
+
+    exit_on_signals()
+    deadline = Deadline(budget and budget - min(_REPORT_SHARE * budget, _REPORT_SECONDS))
+    project = Project.load(config)
+    if accept is not None or reason:
+        _accept(project, accept, reason)
+        return
+
+    from fused.measure.nightly.night import Night, Nightly
+    from fused.measure.nightly.publishing import publish
+    from fused.measure.nightly.report import check_output, to_text
+
+    store = Store.of(project, results)
+    if output.resolve().is_relative_to(store.folder.resolve()):
+        raise UsageError(
+            f"asv would read the report as results; choose a folder outside {store.folder}"
+        )
+    check_output(output)
+
+    def write(night: Night) -> None:
+        publish(night, output, store.folder, project.repo, min_effect)
+
+    settings = Settings(threads, processes, time, machine)
+    with open_lab(project, settings, scheduler) as lab, progress_bar() as progress:
+        referee = Referee(lab, min_effect, deadline, progress, log_comparison)
+        night = Nightly(project, store, referee, revision).run(
+            write, bench=bench or (), since=since, on_stored=log_record
+        )
+    typer.echo(f"{to_text(night)}Open {(output / 'index.html').resolve().as_uri()}")
+    raise typer.Exit(night.exit_status)
+
+
+def _accept(project: "Project", revision: str | None, reason: str) -> None:
+    from fused.measure.history.commits import read_commit
+    from fused.measure.nightly.accepted import accept, accepted_path
+    from fused.perf.render.escape import plain
+
+    if revision is None:
+        raise UsageError("--reason goes with --accept COMMIT")
+    commit, path = read_commit(project.repo, revision), accepted_path(project)
+    accept(path, commit.hash, reason)
+    typer.echo(plain(f"Accepted {commit}") + f"\nCommit {path} so that the nightly run sees it.")

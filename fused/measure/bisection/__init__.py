@@ -1,0 +1,1 @@
+"""Finding the commits behind a change, by paired comparisons."""

@@ -1,0 +1,73 @@
+"""A whole bisection, from two names to a verdict."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from fused.errors import ExitStatus, UsageError
+from fused.measure.bisection.culprit import Culprit, having
+from fused.measure.bisection.referee import Referee
+from fused.measure.bisection.search import Search
+from fused.measure.history.commits import merge_base, require_whole_history
+from fused.perf.comparison import Comparison, Verdict
+from fused.perf.git import resolve_commit
+
+
+@dataclass(frozen=True)
+class Bisection:
+    ends: Comparison
+    culprits: tuple[Culprit, ...]  # of what got worse, oldest first
+    notes: tuple[str, ...]
+    comparisons: int
+    seconds: float
+
+    @property
+    def exit_status(self) -> ExitStatus:
+        if self.culprits:
+            return ExitStatus.REGRESSION
+        is_clear = not self.ends.having(Verdict.SLOWER, Verdict.INCONCLUSIVE)
+        return self.ends.exit_status if is_clear else ExitStatus.INCOMPLETE
+
+    @property
+    def summary(self) -> str:
+        ends = f"{self.ends.base.label} and {self.ends.head.label}"
+        if self.culprits:
+            return f"{len(self.culprits)} culprit{'s' * (len(self.culprits) > 1)} between {ends}"
+        if self.ends.having(Verdict.SLOWER):
+            return f"No culprit: the difference between {ends} did not repeat"
+        if self.ends.exit_status is not ExitStatus.OK:
+            return f"No verdict: {ends} could not be compared on every case"
+        if self.ends.having(Verdict.INCONCLUSIVE):
+            return f"No verdict on some cases between {ends}; raise --min-effect or --budget"
+        return f"No culprit: nothing got worse between {ends}"
+
+
+def resolve_ends(repo: Path, good: str, bad: str) -> tuple[str, str, list[str]]:
+    """Two commits, the first an ancestor of the second, and a note if that took a change."""
+    old, new = resolve_commit(repo, good), resolve_commit(repo, bad)
+    fork = merge_base(repo, old, new)
+    if old == new:
+        raise UsageError(f"{good} and {bad} are the same commit; give an older and a newer one")
+    if fork == new:
+        raise UsageError(f"{bad} is older than {good}; the older, good commit comes first")
+    if fork is None:
+        require_whole_history(repo, "bisection")
+        raise UsageError(f"{good} and {bad} share no history; `fused compare` can compare them")
+    note = f"{good} is not an ancestor of {bad}, so the search began where they part: {fork[:8]}."
+    return fork, new, [note] * (fork != old)
+
+
+def bisect(
+    repo: Path, good: str, bad: str, referee: Referee, bench: Sequence[str] = ()
+) -> Bisection:
+    old, new, notes = resolve_ends(repo, good, bad)
+    ends = referee.survey(old, new, None, bench)
+    # With something to follow, time is better spent on that than on the doubtful cases.
+    if not ends.having(Verdict.SLOWER):
+        ends = referee.clarify(ends)
+    found = Search(repo, referee).explain(having(ends, Verdict.SLOWER))
+    culprits = sorted((each for each in found if each.is_worse), key=lambda each: each.bad.time)
+    if referee.ran_out:
+        notes.append("The time ran out before the search was complete; raise --budget.")
+    seconds = round(referee.deadline.spent, 1)
+    return Bisection(ends, tuple(culprits), tuple(notes), referee.comparisons, seconds)

@@ -1,0 +1,118 @@
+"""Orders paired comparisons from a lab, within a deadline, and keeps a log of them."""
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
+
+from fused.measure.bisection.culprit import is_measured
+from fused.measure.history.lab import Deadline, Lab, OutOfTimeError, Pairing, silent
+from fused.measure.selection import NoMatchError
+from fused.measure.sweeps import Progress
+from fused.perf.comparison import Comparison, Kind, Side, Verdict
+
+# What `compare` allows itself, near enough. A second attempt gets several times as much.
+_LEAST_SECONDS, _SECONDS_PER_CASE, _SECOND_ATTEMPT = 30.0, 4.0, 4
+# With this many allowances to spare, `compare` may overrun one for the sake of a slow case.
+_PLENTY = 10
+# The rest of the time left is for building, and for the pair that is under way at the end.
+_USABLE = 0.8
+_PAIRS_TO_QUOTE = 9
+
+
+@dataclass
+class Referee:
+    lab: Lab
+    min_effect: float
+    deadline: Deadline
+    progress: Progress = silent
+    on_compared: Callable[[Comparison], object] = lambda comparison: None
+    comparisons: int = field(default=0, init=False)
+    ran_out: bool = field(default=False, init=False)
+
+    def survey(
+        self, base: str, head: str, cases: Collection[str] | None, bench: Sequence[str] = ()
+    ) -> Comparison:
+        """A first look at many cases, which leaves half the time for following it up."""
+        budget = self._budget(len(cases) if cases else None, 1, _USABLE / 2)
+        names = None if cases is None else tuple(cases)
+        return self._run(Pairing(base, head, names, self.min_effect, budget, tuple(bench)))
+
+    def compare(
+        self,
+        base: str,
+        head: str,
+        cases: Collection[str],
+        min_effect: float | None = None,
+        *,
+        longer: bool = False,
+    ) -> Comparison:
+        effort, share = (_SECOND_ATTEMPT, _USABLE / 2) if longer else (1, _USABLE)
+        budget = self._budget(len(cases), effort, share)
+        return self._run(Pairing(base, head, tuple(cases), min_effect or self.min_effect, budget))
+
+    def settle(self, base: str, head: str, cases: Collection[str]) -> Comparison:
+        """Compare, and measure for longer those cases that may have changed but stay unclear."""
+        return self.clarify(self.compare(base, head, cases))
+
+    def quantify(self, base: str, head: str, cases: Collection[str]) -> Comparison:
+        """As `settle`, with intervals narrow enough to quote."""
+        budget = self._budget(len(cases), 1, _USABLE)
+        pairing = Pairing(base, head, tuple(cases), self.min_effect, budget, (), _PAIRS_TO_QUOTE)
+        return self.clarify(self._run(pairing))
+
+    def clarify(self, first: Comparison) -> Comparison:
+        unclear = [
+            row.name
+            for row in first.having(Verdict.INCONCLUSIVE)
+            if row.ratio is None or abs(row.ratio.estimate - 1) > self.min_effect / 2
+        ]
+        if not unclear:
+            return first
+        try:
+            second = self.compare(*commits_of(first), unclear, longer=True)
+        except OutOfTimeError:
+            return first
+        better = {row.name: row for row in second.rows if is_measured(row)}
+        return replace(first, rows=tuple(better.get(row.name, row) for row in first.rows))
+
+    def _budget(self, cases: int | None, effort: int, share: float) -> float | None:
+        """None leaves it to `compare`."""
+        available = self.deadline.left * share
+        if cases is None:
+            return None if math.isinf(available) else available
+        usual = max(_LEAST_SECONDS, _SECONDS_PER_CASE * cases)
+        if effort == 1 and available > _PLENTY * usual:
+            return None
+        return min(usual * effort, available)
+
+    def _run(self, pairing: Pairing) -> Comparison:
+        def report(what: str, fraction: float | None) -> None:
+            self.progress(f"{pairing.base[:8]}..{pairing.head[:8]}: {what}", fraction)
+
+        try:
+            self.deadline.check()
+            if pairing.budget is not None and pairing.budget <= 0:
+                raise OutOfTimeError
+            comparison = self.lab.compare(pairing, self.deadline, report)
+            # Neither a broken commit nor an unclear case, but one that never had its turn.
+            starved = [row for row in comparison.rows if "--budget" in row.note]
+            if len(starved) == len(comparison.rows) and not any(map(is_measured, starved)):
+                raise OutOfTimeError
+        except OutOfTimeError:
+            self.ran_out = True
+            raise
+        except NoMatchError:
+            if pairing.cases is None:
+                raise
+            sides = (Side(commit[:8], commit) for commit in (pairing.base, pairing.head))
+            comparison = Comparison(Kind.REVISIONS, next(sides), next(sides), ())
+        self.comparisons += 1
+        self.on_compared(comparison)
+        return comparison
+
+
+def commits_of(comparison: Comparison) -> tuple[str, str]:
+    base, head = comparison.base.commit, comparison.head.commit
+    assert base is not None
+    assert head is not None
+    return base, head

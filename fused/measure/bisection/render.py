@@ -1,0 +1,116 @@
+"""Culprits in words, and a bisection for the terminal, Markdown and JSON."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from fused.measure.bisection.culprit import Culprit
+from fused.measure.bisection.outcome import Bisection
+from fused.perf.comparison import Comparison, Row
+from fused.perf.render.escape import escape_markdown, plain
+from fused.perf.render.layout import verdict_word
+from fused.perf.render.units import format_change, format_value
+
+_FORMAT, _VERSION = "fused-bisection", 1
+_SHOWN_CASES = 10
+
+
+def describe_effect(row: Row) -> str:
+    """`+5.1% [+4.2%, +6.0%], 100 µs → 105 µs`."""
+    values = " → ".join(
+        format_value(side.value if side else None, row.unit) for side in (row.base, row.head)
+    )
+    if row.ratio is None:
+        return values + " (exact)" * row.exact
+    low, high = row.ratio.low, row.ratio.high
+    bounds = f" [{format_change(low)}, {format_change(high)}]" if low and high else ""
+    return f"{format_change(row.ratio.estimate)}{' (exact)' if row.exact else bounds}, {values}"
+
+
+def describe_comparison(comparison: Comparison) -> str:
+    """One line for a log."""
+    rows = comparison.rows
+    if len(rows) == 1:
+        outcome = f"{verdict_word(rows[0])}: {rows[0].note or describe_effect(rows[0])}"
+    else:
+        counts = Counter(map(verdict_word, rows)).items()
+        outcome = ", ".join(f"{count} {verdict}" for verdict, count in counts) or "no such case"
+    return plain(f"{comparison.base.label}..{comparison.head.label} {outcome}")
+
+
+def effects(comparison: Comparison) -> list[str]:
+    """A line for each case, the largest changes first."""
+    rows = sorted(comparison.rows, key=_size, reverse=True)
+    lines = [f"{row.name}: {describe_effect(row)}" for row in rows[:_SHOWN_CASES]]
+    more = len(rows) - _SHOWN_CASES
+    return lines + [f"and {more} more"] * (more > 0)
+
+
+def text_item(title: str, details: Sequence[str]) -> list[str]:
+    return [plain(title), *(f"  {plain(line)}" for line in details)]
+
+
+def markdown_item(title: str, details: Sequence[str]) -> list[str]:
+    return [
+        f"- **{escape_markdown(title).strip()}**",
+        *(f"  - {escape_markdown(d)}" for d in details),
+    ]
+
+
+def culprit_data(culprit: Culprit) -> dict[str, Any]:
+    """`commit` and `subject` are null for a range, and `unsplit` then says why it is one."""
+    is_named = culprit.unsplit is None
+    return {
+        "commit": culprit.bad.hash if is_named else None,
+        "subject": culprit.bad.subject if is_named else None,
+        "good": culprit.good.hash,
+        "bad": culprit.bad.hash,
+        "commits": culprit.commits,
+        "unsplit": culprit.unsplit,
+        "merge": culprit.merge and culprit.merge.hash,
+        "comparison": json.loads(culprit.comparison.to_json()),
+    }
+
+
+def to_text(bisection: Bisection) -> str:
+    lines = [*map(plain, bisection.notes), plain(_headline(bisection))]
+    for culprit in bisection.culprits:
+        lines += text_item(culprit.title, effects(culprit.comparison))
+    return "\n".join(lines) + "\n"
+
+
+def to_markdown(bisection: Bisection) -> str:
+    items = [
+        line
+        for culprit in bisection.culprits
+        for line in markdown_item(culprit.title, effects(culprit.comparison))
+    ]
+    blocks = [f"### {escape_markdown(_headline(bisection))}", "\n".join(items)]
+    blocks += [*map(escape_markdown, bisection.notes), bisection.ends.to_markdown()]
+    return "\n\n".join(filter(None, blocks))
+
+
+def to_json(bisection: Bisection) -> str:
+    data = {
+        "format": _FORMAT,
+        "version": _VERSION,
+        "exit_status": bisection.exit_status,
+        "summary": bisection.summary,
+        "culprits": [culprit_data(culprit) for culprit in bisection.culprits],
+        "notes": bisection.notes,
+        "comparisons": bisection.comparisons,
+        "seconds": bisection.seconds,
+        "ends": json.loads(bisection.ends.to_json()),
+    }
+    return json.dumps(data, indent=1) + "\n"
+
+
+def _headline(bisection: Bisection) -> str:
+    count = bisection.comparisons
+    effort = f"{count} paired run{'s' * (count != 1)}, {bisection.seconds:.0f} s"
+    return f"{bisection.summary} ({effort})"
+
+
+def _size(row: Row) -> float:
+    return max(row.ratio.estimate, 1 / row.ratio.estimate) if row.ratio else float("inf")

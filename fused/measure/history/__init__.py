@@ -1,0 +1,1 @@
+"""Measuring many commits into an asv results folder, here or on a cluster."""

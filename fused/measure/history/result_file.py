@@ -1,0 +1,145 @@
+"""One commit's file in asv's format 2, as cells that can be merged one case at a time."""
+
+import itertools
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from fused.measure.history.records import Outcome, Record, Slot, Status
+
+ASV_FORMAT = 2
+# Of the "fused" entry, which holds what asv has no column for. asv ignores it.
+_OWN_FORMAT = 1
+_STATISTICS = ("ci_99_a", "ci_99_b", "q_25", "q_75", "number", "repeat")
+_PER_CASE = ("result", *(f"stats_{name}" for name in _STATISTICS), "samples")
+_COLUMNS = ("result", "params", "version", "started_at", "duration", *_PER_CASE[1:], "profile")
+_KEPT_SAMPLES = 48
+
+Cell = dict[str, Any]
+
+
+@dataclass
+class _Benchmark:
+    shared: dict[str, Any]  # the columns that hold one value for all its cases
+    cells: dict[tuple[str, ...], Cell] = field(default_factory=dict)
+
+    @staticmethod
+    def parse(row: dict[str, Any]) -> "_Benchmark":
+        grid = itertools.product(*(row.get("params") or ()))
+        cells = {
+            params: {column: row[column][i] for column in _PER_CASE if row.get(column)}
+            for i, params in enumerate(grid)
+        }
+        return _Benchmark({k: v for k, v in row.items() if k not in _PER_CASE}, cells)
+
+    def row(self) -> list[Any]:
+        axes = [list(dict.fromkeys(values)) for values in zip(*self.cells, strict=True)]
+        cells = [self.cells.get(key, {"result": math.nan}) for key in itertools.product(*axes)]
+        columns = self.shared | {"params": axes}
+        for column in _PER_CASE:
+            values = [cell.get(column) for cell in cells]
+            columns[column] = values if any(value is not None for value in values) else None
+        row = [columns.get(column) for column in _COLUMNS]
+        while row[-1] is None:
+            row.pop()
+        return row
+
+
+class ResultFile:
+    """A document that is not in the format raises LookupError, TypeError or AttributeError."""
+
+    def __init__(self, document: dict[str, Any]) -> None:
+        self.commit: str = document["commit_hash"]
+        self._document = document
+        self._own = {"version": _OWN_FORMAT, "notes": {}} | document.get("fused", {})
+        self._benchmarks = {
+            name: _Benchmark.parse(dict(zip(document["result_columns"], row, strict=False)))
+            for name, row in document["results"].items()
+        }
+
+    @property
+    def is_from_the_future(self) -> bool:
+        return bool(self._own["version"] != _OWN_FORMAT)
+
+    @staticmethod
+    def empty(record: Record, time: int, hardware: dict[str, str]) -> "ResultFile":
+        series = record.series
+        return ResultFile(
+            {
+                "version": ASV_FORMAT,
+                "commit_hash": record.commit,
+                "env_name": series.environment,
+                "date": time * 1000,
+                "params": {**hardware, "python": series.python, **series.requirements},
+                "python": series.python,
+                "requirements": dict(series.requirements),
+                "env_vars": series.variables,
+                "durations": {},
+                "results": {},
+            }
+        )
+
+    def status(self, slot: Slot) -> Status | None:
+        """None if today's version of the case has not been run."""
+        benchmark = self._benchmarks.get(slot.case.benchmark)
+        if benchmark is None or benchmark.shared.get("version") not in (None, slot.version):
+            return None
+        if slot.params not in benchmark.cells:
+            return None
+        value = benchmark.cells[slot.params].get("result")
+        if value is None:
+            return "failed"
+        if isinstance(value, float) and math.isnan(value):
+            # asv writes NaN for a case that was left out, too.
+            return "skipped" if slot.case.name in self._own["notes"] else None
+        return "ok"
+
+    def note(self, slot: Slot) -> str:
+        return str(self._own["notes"].get(slot.case.name, ""))
+
+    def add(self, record: Record) -> bool:
+        """Whether anything was new. A stored value is never replaced by a rerun or a failure."""
+        fresh = [outcome for outcome in record.outcomes if self.status(outcome.slot) != "ok"]
+        for outcome in fresh:
+            slot = outcome.slot
+            benchmark = self._benchmarks.get(slot.case.benchmark)
+            if benchmark is None or benchmark.shared.get("version") not in (None, slot.version):
+                benchmark = self._benchmarks[slot.case.benchmark] = _Benchmark({})
+            benchmark.shared |= {
+                "version": slot.version,
+                "started_at": int(record.started_at * 1e3),
+            }
+            # A parameter has been added or dropped, so the old cells fit no grid.
+            if benchmark.cells and len(next(iter(benchmark.cells))) != len(slot.params):
+                benchmark.cells.clear()
+            benchmark.cells[slot.params] = _cell(outcome)
+            self._own["notes"].pop(slot.case.name, None)
+            if outcome.status != "ok":
+                self._own["notes"][slot.case.name] = outcome.note
+        if fresh:
+            self._own["seconds"] = round(record.seconds, 2)
+            # Not in "params", where each new version would start a new curve in asv's pages.
+            self._document["requirements"] = self._document["requirements"] | record.versions
+        return bool(fresh)
+
+    def to_document(self) -> dict[str, Any]:
+        results = {name: benchmark.row() for name, benchmark in self._benchmarks.items()}
+        return self._document | {"result_columns": _COLUMNS, "results": results, "fused": self._own}
+
+
+def _cell(outcome: Outcome) -> Cell:
+    from asv_runner.statistics import compute_stats
+
+    if outcome.status != "ok":
+        return {"result": None if outcome.status == "failed" else math.nan}
+    samples = outcome.samples
+    if len(set(samples)) == 1:
+        return {"result": samples[0]}
+    value, statistics = compute_stats(samples, None)
+    kept = samples[:: math.ceil(len(samples) / _KEPT_SAMPLES)]
+    cell = {f"stats_{name}": _rounded(statistics[name]) for name in _STATISTICS}
+    return cell | {"result": value, "samples": [_rounded(sample) for sample in kept]}
+
+
+def _rounded(value: float | None) -> float | None:
+    return float(f"{value:.6g}") if isinstance(value, float) else value

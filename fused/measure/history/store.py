@@ -1,0 +1,130 @@
+"""An asv results folder that survives kills, a full disk and a second writer."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from fused.errors import UsageError
+from fused.files import write_text
+from fused.measure.history.records import Record
+from fused.measure.history.result_file import ASV_FORMAT, ResultFile
+from fused.measure.history.series import Series
+from fused.measure.project import Project
+
+_MACHINE_FORMAT = 1
+_LONGEST_ENVIRONMENT = 127  # asv hashes a longer name
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        if folder.exists() and not folder.is_dir():
+            raise UsageError(f"{folder} is a file; results need a folder")
+        self.folder = folder
+
+    @staticmethod
+    def of(project: Project, folder: Path | None = None) -> "Store":
+        return Store(folder or project.folder / project.config.results_dir)
+
+    @property
+    def private(self) -> Path:
+        """For files that are not results. None ends in .json, or asv would warn about it."""
+        return self.folder / ".fused"
+
+    def lock(self, name: str) -> FileLock:
+        """The system releases it when its holder dies."""
+        ignore = self.private / ".gitignore"
+        self.private.mkdir(parents=True, exist_ok=True)
+        if not ignore.exists():
+            write_text(ignore, "*.lock\n*.partial\n")
+        return FileLock(self.private / f"{name}.lock")
+
+    def read(self, series: Series, commit: str) -> ResultFile | None:
+        return self._find(series, commit)[1]
+
+    def describe_benchmarks(self, benchmarks: Mapping[str, Any], complete: bool) -> None:
+        """Write benchmarks.json. Unless the list is `complete`, entries that it lacks stay."""
+        path = self.folder / "benchmarks.json"
+        with self._writing():
+            old = _load(path, ASV_FORMAT) or {}
+            new = ({} if complete else old) | dict(benchmarks) | {"version": ASV_FORMAT}
+            text = json.dumps(new, indent=4, sort_keys=True) + "\n"
+            if json.loads(text) != old:
+                write_text(path, text)
+            # Every writer holds the lock, so these were left by one that was killed.
+            for leftover in [
+                *self.folder.glob(".*.partial"),
+                *self.folder.glob("[!.]*/.*.partial"),
+            ]:
+                leftover.unlink()
+
+    def add(self, record: Record, commit_time: int) -> None:
+        with self._writing():
+            hardware = self._register(record.series)
+            path, stored = self._find(record.series, record.commit)
+            if stored is None and path.exists():
+                path.replace(path.with_name(f".{path.name}.damaged"))
+            stored = stored or ResultFile.empty(record, commit_time, hardware)
+            if stored.add(record):
+                write_text(path, json.dumps(stored.to_document(), separators=(",", ":")) + "\n")
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            with self.lock("results"):
+                yield
+        except OSError as error:
+            raise OSError(
+                f"cannot write to {self.folder}: {error.strerror or error}. What it holds is "
+                "whole; put that right and run the same command to resume"
+            ) from None
+
+    def _register(self, series: Series) -> dict[str, str]:
+        """The facts on file win, since asv starts a new curve when any of them changes."""
+        path = self.folder / series.machine / "machine.json"
+        known = _load(path, _MACHINE_FORMAT)
+        if known is None:
+            known = series.hardware | {"version": _MACHINE_FORMAT}
+            write_text(path, json.dumps(known, indent=4, sort_keys=True) + "\n")
+        return {key: value for key, value in known.items() if key != "version"}
+
+    def _find(self, series: Series, commit: str) -> tuple[Path, ResultFile | None]:
+        environment = series.environment
+        if len(environment) > _LONGEST_ENVIRONMENT:
+            environment = f"env-{hashlib.md5(environment.encode()).hexdigest()}"
+        # Among very many commits, two will share the eight characters that asv names files by.
+        for prefix in (commit[:8], commit):
+            path = self.folder / series.machine / f"{prefix}-{environment}.json"
+            stored = _load_results(path)
+            if stored is None or stored.commit == commit:
+                break
+        return path, stored
+
+
+def _load_results(path: Path) -> ResultFile | None:
+    document = _load(path, ASV_FORMAT)
+    try:
+        stored = ResultFile(document) if document else None
+    except (LookupError, TypeError, AttributeError):
+        return None
+    if stored and stored.is_from_the_future:
+        raise UsageError(f"{path} was written by a newer fused-bench; upgrade this one")
+    return stored
+
+
+def _load(path: Path, version: int) -> dict[str, Any] | None:
+    """None if it is missing or damaged. Another version of the format is never overwritten."""
+    try:
+        document = json.loads(path.read_bytes())
+    except (FileNotFoundError, ValueError, RecursionError):
+        return None
+    if not isinstance(document, dict) or not isinstance(found := document.get("version"), int):
+        return None
+    if found != version:
+        fix = "run `asv update`" if found < version else "upgrade fused-bench"
+        raise UsageError(f"{path} has format version {found}, not {version}; {fix}")
+    return document

@@ -1,0 +1,1 @@
+"""The nightly run: measure, confirm, bisect, and alert once."""

@@ -1,0 +1,193 @@
+"""The paired runs of one night. Each finding goes into the ledger as soon as it is made."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+
+from fused.measure.bisection.culprit import (
+    Culprit,
+    Unsplit,
+    having,
+    is_measured,
+    only,
+    without_samples,
+)
+from fused.measure.bisection.referee import Referee, commits_of
+from fused.measure.bisection.search import Search
+from fused.measure.nightly.ledger import Ledger, Regression
+from fused.measure.nightly.suspects import Suspect
+from fused.measure.nightly.timeline import Timeline, overlap
+from fused.perf.comparison import Comparison, Verdict
+
+
+class Inquiry:
+    """Any step may raise `OutOfTimeError`. What it did not finish is taken up the next night."""
+
+    def __init__(
+        self,
+        timeline: Timeline,
+        ledger: Ledger,
+        save: Callable[[], object],
+        referee: Referee,
+        head: int,
+        cases: Collection[str],
+        suspects: Sequence[Suspect],
+    ) -> None:
+        """`head` is the newest position that works, and `cases` are those that work there."""
+        self._timeline, self._ledger, self._save, self._referee = timeline, ledger, save, referee
+        self._head, self._cases, self._suspects = head, list(cases), suspects
+        self.surveys: list[Comparison] = []
+        self.improvements: list[Culprit] = []
+        self.dismissed: list[Comparison] = []
+        hints: dict[str, set[str]] = defaultdict(set)
+        for suspect in suspects:
+            for case in suspect.cases:
+                hints[case] |= {self._hash(suspect.span[0] - 1), self._hash(suspect.span[-1])}
+        self._search = Search(timeline.repo, referee, hints)
+
+    def resume(self) -> None:
+        """Searches that ran out of time. They were reported then, so they raise no second alert."""
+        for old in self._open():
+            if old.culprit.unsplit is Unsplit.OUT_OF_TIME:
+                self._referee.deadline.check()
+                found = self._search.explain(old.culprit.comparison)
+                self._ledger.swap(old)
+                self._enter(found, alerted=old.alerted)
+
+    def compare_with(self, baseline: int) -> None:
+        """Every case, since a history shows neither a small step nor one in its last points."""
+        if baseline < self._head:
+            self._survey(baseline, self._cases)
+        self._ledger.checked = self._hash(self._head)
+        self._save()
+
+    def confirm_suspects(self) -> None:
+        for suspect in self._suspects:
+            cases = [case for case in suspect.cases if self._is_fresh(case, suspect)]
+            if not cases:
+                continue
+            good, bad = self._hash(suspect.span[0] - 1), self._hash(suspect.span[-1])
+            paired = self._referee.settle(good, bad, cases)
+            if (cleared := having(paired, Verdict.UNCHANGED, Verdict.FASTER)).rows:
+                self.dismissed.append(cleared)
+            self._ledger.examined |= dict.fromkeys(cases, bad)
+            self._enter(self._search.explain(having(paired, Verdict.SLOWER)))
+
+    def check_drift(self, baseline: int) -> None:
+        """Against each case's anchor, which stays put until a change in that case is reported."""
+        groups = defaultdict(list)
+        for case in self._cases:
+            groups[self._anchor(case)].append(case)
+        due = {anchor: cases for anchor, cases in groups.items() if anchor < self._head}
+        if self.surveys:
+            due.pop(baseline, None)
+        # With nothing else to do, a commit against itself still shows that measuring works.
+        for anchor, cases in (due if due or self.surveys else {self._head: self._cases}).items():
+            self._survey(anchor, cases)
+
+    def look_for_fixes(self, skip: Callable[[Culprit], object], existing: Collection[str]) -> None:
+        """A case is fixed once it is no worse than it was before the culprit, or is gone."""
+        head = self._hash(self._head)
+        for old in self._open():
+            span = self._timeline.span(old.culprit)
+            if old.checked == head or span[-1] > self._head or skip(old.culprit):
+                continue
+            cured = {case for case in old.remaining if case not in existing}
+            if cases := [case for case in old.remaining if case in self._cases]:
+                now = self._referee.settle(self._hash(span[0] - 1), head, cases)
+                well = [row.name for row in now.having(Verdict.UNCHANGED, Verdict.FASTER)]
+                if well and _set_up(now) != _set_up(old.culprit.comparison):
+                    # A machine that never had the regression cannot say that it has gone.
+                    then = self._referee.settle(*commits_of(old.culprit.comparison), well)
+                    well = [row.name for row in then.having(Verdict.SLOWER)]
+                cured.update(well)
+            remaining = tuple(case for case in old.remaining if case not in cured)
+            self._ledger.swap(old, replace(old, remaining=remaining, checked=head))
+            self._save()
+
+    def _survey(self, base: int, cases: Sequence[str]) -> None:
+        survey = self._referee.survey(self._hash(base), self._hash(self._head), cases)
+        self.surveys.append(survey)
+        self._enter(self._search.explain(having(survey, Verdict.SLOWER)))
+        unclear = having(survey, Verdict.INCONCLUSIVE)
+        second = self._referee.clarify(unclear)
+        rows = {row.name: row for row in (*survey.rows, *second.rows)}
+        survey = self.surveys[-1] = replace(survey, rows=tuple(rows.values()))
+        self._enter(self._search.explain(having(second, Verdict.SLOWER)))
+        # A speed-up is followed too, since it can hide a slowdown.
+        self._enter(self._search.explain(having(survey, Verdict.FASTER)))
+        # An anchor that cannot run a case is of no use to it.
+        usable = {
+            r.name for r in survey.rows if is_measured(r) or r.verdict is Verdict.INCONCLUSIVE
+        }
+        stuck = [case for case in cases if case not in usable and self._anchor(case) == base]
+        self._move_anchors(stuck, self._head)
+        self._save()
+
+    def _enter(self, culprits: Sequence[Culprit], alerted: bool = False) -> None:
+        for culprit in culprits:
+            culprit = replace(culprit, comparison=without_samples(culprit.comparison))
+            if not (span := self._timeline.span(culprit)):
+                continue
+            if culprit.is_worse:
+                self._enter_regression(culprit, alerted)
+            elif culprit.unsplit is not Unsplit.OUT_OF_TIME:
+                self.improvements.append(culprit)
+            self._move_anchors(culprit.cases, span[-1])
+        self._save()
+
+    def _enter_regression(self, culprit: Culprit, alerted: bool) -> None:
+        """It may have been found before: on another case, as part of a range, or before a kill."""
+        span, cases = self._timeline.span(culprit), set(culprit.cases)
+        same = None
+        for old in self._ledger.regressions:
+            if (old.culprit.good, old.culprit.bad) == (culprit.good, culprit.bad):
+                same = old
+            elif old.culprit.unsplit and overlap(self._timeline.span(old.culprit), span):
+                cases -= set(old.culprit.cases)
+            elif culprit.unsplit and overlap(self._timeline.span(old.culprit), span):
+                cases -= set(old.remaining)
+        cases -= set(same.culprit.cases if same else ())
+        if not cases:
+            return
+        added = only(culprit.comparison, cases)
+        entry = same or Regression(
+            replace(culprit, comparison=only(added, ())), (), self._hash(self._head), alerted
+        )
+        merged = replace(entry.culprit.comparison, rows=entry.culprit.comparison.rows + added.rows)
+        remaining = (*entry.remaining, *(row.name for row in added.rows))
+        culprit = replace(entry.culprit, comparison=merged)
+        self._ledger.swap(same, replace(entry, culprit=culprit, remaining=remaining))
+
+    def _is_fresh(self, case: str, suspect: Suspect) -> bool:
+        examined = self._timeline.place(self._ledger.examined.get(case, self._ledger.origin)) or 0
+        return (
+            suspect.is_open
+            and case in self._cases
+            and suspect.span[-1] > examined
+            and not any(
+                case in old.culprit.cases
+                and overlap(self._timeline.span(old.culprit), suspect.span)
+                for old in self._ledger.regressions
+            )
+        )
+
+    def _open(self) -> list[Regression]:
+        regressions = self._ledger.regressions
+        return [old for old in regressions if old.remaining and self._timeline.span(old.culprit)]
+
+    def _anchor(self, case: str) -> int:
+        position = self._timeline.place(self._ledger.anchors.get(case, self._ledger.origin))
+        return self._head if position is None else position
+
+    def _move_anchors(self, cases: Collection[str], position: int) -> None:
+        for case in cases:
+            self._ledger.anchors[case] = self._hash(max(self._anchor(case), position))
+
+    def _hash(self, position: int) -> str:
+        return self._timeline.commits[position].hash
+
+
+def _set_up(comparison: Comparison) -> object:
+    machine = comparison.machine
+    return machine and (machine.cpu, machine.cores, machine.threads)

@@ -1,0 +1,248 @@
+"""One night, from the new commits to what there is to say about them."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+
+from filelock import Timeout
+
+from fused.errors import ExitStatus, IncompleteError, UsageError
+from fused.measure.bisection.culprit import Culprit, is_measured, only
+from fused.measure.bisection.referee import Referee
+from fused.measure.history.commits import Commit, coarse_to_fine, require_whole_history
+from fused.measure.history.lab import OutOfTimeError
+from fused.measure.history.recording import Recorder
+from fused.measure.history.records import Record
+from fused.measure.history.store import Store
+from fused.measure.nightly.accepted import accepted_path, read_accepted, reason_for
+from fused.measure.nightly.inquiry import Inquiry
+from fused.measure.nightly.ledger import Ledger
+from fused.measure.nightly.suspects import find_suspects
+from fused.measure.nightly.timeline import Timeline
+from fused.measure.project import Project
+from fused.perf.comparison import Comparison, Verdict
+from fused.perf.git import resolve_commit
+from fused.perf.loading import load_quietly
+
+# The history gets this much of the time. Verdicts come from the paired runs, which get the rest.
+_HISTORY_SHARE = 0.4
+# A first run takes its baseline from results this many commits old, at most, if there are any.
+_FIRST_LOOKBACK = 100
+
+
+@dataclass(frozen=True)
+class Breakage:
+    commit: Commit
+    failures: dict[str, str]  # case -> why
+    summary: str
+
+
+@dataclass
+class Night:
+    project: str
+    tip: Commit
+    date: str
+    baseline: Commit | None = None
+    new: list[Culprit] = field(default_factory=list)
+    known: list[Culprit] = field(default_factory=list)
+    fixed: list[Culprit] = field(default_factory=list)
+    accepted: list[tuple[Culprit, str]] = field(default_factory=list)
+    improvements: list[Culprit] = field(default_factory=list)
+    dismissed: list[Comparison] = field(default_factory=list)  # steps that did not bear pairing
+    surveys: list[Comparison] = field(default_factory=list)
+    broken: list[Breakage] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)  # each makes the night incomplete
+    notes: list[str] = field(default_factory=list)
+    measured: int = 0  # commits
+    comparisons: int = 0
+    seconds: float = 0
+
+    @property
+    def exit_status(self) -> ExitStatus:
+        if self.new:
+            return ExitStatus.REGRESSION
+        return ExitStatus.INCOMPLETE if self.problems else ExitStatus.OK
+
+
+class Nightly:
+    def __init__(self, project: Project, store: Store, referee: Referee, revision: str) -> None:
+        require_whole_history(project.repo, "a nightly run")
+        self._project, self._store, self._referee = project, store, referee
+        self._timeline = Timeline(project.repo, resolve_commit(project.repo, revision))
+        self._accepted = read_accepted(accepted_path(project))
+        self._ledger_path = store.private / "nightly.state"
+        self._ledger: Ledger | None = None
+
+    def run(
+        self,
+        publish: Callable[[Night], object],
+        *,
+        bench: Sequence[str] = (),
+        since: str | None = None,
+        on_stored: Callable[[Commit, Record], object] = lambda commit, record: None,
+    ) -> Night:
+        """A regression counts as reported only once `publish` has returned."""
+        start = None if since is None else self._place_since(since)
+        date = datetime.now(UTC).isoformat(timespec="seconds")
+        night = Night(self._project.config.project, self._timeline.commits[-1], date)
+        with self._alone():
+            self._ledger = Ledger.load(self._ledger_path)
+            try:
+                self._work(night, bench, start, on_stored)
+            except IncompleteError as error:
+                night.problems.append(f"The run stopped early: {error}")
+            night.comparisons = self._referee.comparisons
+            night.seconds = round(self._referee.deadline.spent, 1)
+            if self._ledger:
+                _sort_regressions(night, self._ledger, self._timeline, self._accepted)
+            publish(night)
+            if ledger := self._ledger:
+                ledger.regressions = tuple(replace(r, alerted=True) for r in ledger.regressions)
+                self._save()
+        return night
+
+    def _work(
+        self,
+        night: Night,
+        bench: Sequence[str],
+        start: int | None,
+        on_stored: Callable[[Commit, Record], object],
+    ) -> None:
+        commits, referee = self._timeline.commits, self._referee
+        # Doubling the distance gets past a long run of broken commits.
+        candidates = [commits[max(-back, -len(commits))].hash for back in (1, 2, 4, 16, 64)]
+        recorder = Recorder(referee.lab, self._store, candidates, bench)
+        if start is None:
+            start = self._last_checked(recorder)
+        is_first = start is None
+        start = len(commits) - 1 if start is None else start
+        self._record(night, recorder, commits[start:], on_stored)
+        standings = {i: recorder.standing(commits[i]) for i in range(start, len(commits))}
+        night.broken = [
+            Breakage(commits[i], standing.failures, str(standing))
+            for i, standing in standings.items()
+            if standing.failures and (i > start or commits[i] == night.tip)
+        ]
+        if night.broken and night.broken[-1].commit == night.tip:
+            night.problems.append(
+                f"The newest commit, {night.tip.label}: {night.broken[-1].summary}"
+            )
+        night.problems += [
+            f"{part} does not load: {why.splitlines()[0]}"
+            for part, why in recorder.catalogue.broken.items()
+        ]
+        working = [i for i, standing in standings.items() if standing.working]
+        if not working:
+            night.problems.append("Nothing was measured.")
+            return
+        ledger = self._ledger = self._ledger or Ledger(commits[start].hash, commits[start].hash)
+        ledger.checked = commits[start].hash
+        if self._timeline.place(ledger.origin) is None:
+            ledger.origin = ledger.checked
+        self._save()
+        if is_first:
+            night.notes.append(f"The next run will compare new commits with {night.tip.label}.")
+            return
+        baseline = working[0] if standings[start].is_broken else start
+        night.baseline = commits[baseline]
+        self._inquire(night, recorder, baseline, working[-1], standings[working[-1]].working)
+
+    def _record(
+        self,
+        night: Night,
+        recorder: Recorder,
+        commits: Sequence[Commit],
+        on_stored: Callable[[Commit, Record], object],
+    ) -> None:
+        deadline, progress = self._referee.deadline, self._referee.progress
+        share = deadline.share(_HISTORY_SHARE)
+        tip, *others = coarse_to_fine(commits)
+        # A failure of the tip may have been the machine's, so it gets another try each night.
+        first = recorder.record([tip], deadline, retry=True, progress=progress, on_stored=on_stored)
+        rest = recorder.record(others, share, progress=progress, on_stored=on_stored)
+        night.measured = len(first.measured) + len(rest.measured)
+        if first.left:
+            raise OutOfTimeError
+        if rest.left:
+            night.notes.append(
+                f"There was no time to add {len(rest.left)} of the commits to the history; the "
+                f"paired runs cover them, and `fused history {commits[0].label}..{tip.label}` "
+                "fills the gaps."
+            )
+
+    def _inquire(
+        self, night: Night, recorder: Recorder, baseline: int, head: int, cases: Sequence[str]
+    ) -> None:
+        assert self._ledger is not None
+        referee, timeline = self._referee, self._timeline
+        table = load_quietly(self._store.folder, self._project.repo)
+        table = table[table["machine"].isin([series.machine for series in recorder.series])]
+        suspects = find_suspects(table, timeline, referee.min_effect)
+        inquiry = Inquiry(timeline, self._ledger, self._save, referee, head, cases, suspects)
+        night.surveys, night.dismissed = inquiry.surveys, inquiry.dismissed
+        night.improvements = inquiry.improvements
+        inquiry.compare_with(baseline)
+        inquiry.resume()
+        inquiry.confirm_suspects()
+        inquiry.check_drift(baseline)
+        existing = {slot.case.name for slot in recorder.catalogue.slots}
+        if recorder.catalogue.broken:  # Its cases are not gone for good.
+            existing.update(case for old in self._ledger.regressions for case in old.remaining)
+        inquiry.look_for_fixes(lambda culprit: reason_for(culprit, self._accepted), existing)
+
+        rows = [row for survey in inquiry.surveys for row in survey.rows]
+        unclear = [row for row in rows if row.verdict is Verdict.INCONCLUSIVE]
+        if referee.ran_out or not all(map(is_measured, unclear)):
+            raise OutOfTimeError
+        if not any(map(is_measured, rows)):
+            night.problems.append("No case could be compared with an earlier commit.")
+        if count := len({row.name for row in unclear}):
+            night.notes.append(f"Inconclusive in the paired runs: {count} of {len(cases)} cases.")
+
+    def _last_checked(self, recorder: Recorder) -> int | None:
+        """Without a ledger, results from `fused history` or asv make a baseline."""
+        if self._ledger and (place := self._timeline.place(self._ledger.checked)) is not None:
+            return place
+        commits = self._timeline.commits
+        recent = max(len(commits) - 1 - _FIRST_LOOKBACK, 0)
+        order = [*range(recent, len(commits) - 1), *reversed(range(recent))]
+        return next((i for i in order if recorder.standing(commits[i]).working), None)
+
+    def _place_since(self, since: str) -> int:
+        commit = resolve_commit(self._project.repo, since)
+        if commit not in self._timeline.positions:
+            tip = self._timeline.commits[-1].label
+            raise UsageError(f"--since takes a commit from `git log --first-parent {tip}`")
+        return self._timeline.positions[commit]
+
+    def _save(self) -> None:
+        if self._ledger:
+            self._ledger.save(self._ledger_path)
+
+    @contextmanager
+    def _alone(self) -> Iterator[None]:
+        try:
+            held = self._store.lock("nightly").acquire(timeout=0)
+        except Timeout:
+            raise IncompleteError(
+                f"another nightly run is using {self._store.folder}; wait for it to finish"
+            ) from None
+        with held:
+            yield
+
+
+def _sort_regressions(
+    night: Night, ledger: Ledger, timeline: Timeline, accepted: Mapping[str, str]
+) -> None:
+    present = [each for each in ledger.regressions if timeline.span(each.culprit)]
+    for regression in sorted(present, key=lambda each: timeline.span(each.culprit).stop):
+        culprit = regression.culprit
+        if regression.is_fixed:
+            if regression.checked == ledger.checked:
+                night.fixed.append(culprit)
+        elif reason := reason_for(culprit, accepted):
+            night.accepted.append((culprit, reason))
+        else:
+            still = replace(culprit, comparison=only(culprit.comparison, regression.remaining))
+            (night.known if regression.alerted else night.new).append(still)

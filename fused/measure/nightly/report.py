@@ -1,0 +1,169 @@
+"""A night for the terminal, as a page, as Markdown and as JSON."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+
+import jinja2
+from markupsafe import Markup
+
+from fused.errors import UsageError
+from fused.files import write_text
+from fused.measure.bisection.culprit import Culprit
+from fused.measure.bisection.render import culprit_data, effects, markdown_item, text_item
+from fused.measure.nightly.night import Night
+from fused.perf.comparison import Comparison
+from fused.perf.render.escape import escape_markdown, plain, plain_lines
+from fused.perf.wording import count
+
+_FORMAT, _VERSION = "fused-nightly", 1
+_FILES = ("index.html", "summary.md", "nightly.json")
+HISTORY_FOLDER = "history"
+
+
+@dataclass(frozen=True)
+class Item:
+    title: str
+    details: list[str]
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    tone: str
+    items: list[Item]
+    help: str = ""
+
+
+def headline(night: Night) -> str:
+    if night.new:
+        return f"{count(len(night.new), 'new regression')}, confirmed"
+    if night.problems:
+        return "Incomplete"
+    if night.baseline is None:
+        return "No baseline yet"
+    return "No new regression" + f"; {len(night.known)} known" * bool(night.known)
+
+
+def scope(night: Night) -> str:
+    since = night.baseline and night.baseline != night.tip and f"{night.baseline.label}.."
+    return (
+        f"{night.project} {since or ''}{night.tip.label}, {night.date[:10]}: "
+        f"{count(night.measured, 'commit')} measured, {count(night.comparisons, 'paired run')}, "
+        f"{night.seconds:.0f} s"
+    )
+
+
+def sections(night: Night) -> list[Section]:
+    accept = 'To live with one: fused nightly --accept COMMIT --reason "why"'
+    accepted = [Item(culprit.title, [reason]) for culprit, reason in night.accepted]
+    dismissed = [Item(f"{c.base.label}..{c.head.label}", effects(c)) for c in night.dismissed]
+    broken = [Item(str(each.commit), [each.summary]) for each in night.broken]
+    every = [
+        Section("New regressions", "worse", _items(night.new), accept),
+        Section("Known regressions", "known", _items(night.known), "" if night.new else accept),
+        Section("Fixed", "better", _items(night.fixed)),
+        Section("Improvements", "better", _items(night.improvements)),
+        Section("Commits that failed", "known", broken),
+        Section("Accepted", "", accepted),
+        Section("Steps in the history that a paired run did not confirm", "", dismissed),
+    ]
+    return [section for section in every if section.items]
+
+
+def to_text(night: Night) -> str:
+    lines = [plain(scope(night))]
+    # The verdict comes last, where a terminal or a CI log leaves it in view.
+    for section in reversed(sections(night)):
+        lines += ["", f"{section.title}:"]
+        lines += [f"  {line}" for i in section.items for line in text_item(i.title, i.details)]
+    lines += ["", *map(plain, night.notes), *map(plain_lines, night.problems), headline(night)]
+    return "\n".join(lines) + "\n"
+
+
+def to_markdown(night: Night) -> str:
+    blocks = [f"<!-- {_FORMAT} -->\n## {headline(night)}", escape_markdown(scope(night))]
+    blocks += [
+        f"**{escape_markdown(problem.splitlines()[0]).strip()}**" for problem in night.problems
+    ]
+    for section in sections(night):
+        items = [line for i in section.items for line in markdown_item(i.title, i.details)]
+        blocks += [f"### {section.title}", "\n".join(items), escape_markdown(section.help)]
+    blocks += map(escape_markdown, night.notes)
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def to_page(night: Night, has_history: bool) -> str:
+    template = (files(__package__) / "page.html").read_text(encoding="utf-8")
+    style = (files("fused.perf.report") / "assets/page.css").read_text(encoding="utf-8")
+    page = jinja2.Template(template, autoescape=True, undefined=jinja2.StrictUndefined)
+    html = page.render(
+        style=Markup(style),
+        format=_FORMAT,
+        night=night,
+        headline=headline(night),
+        scope=scope(night),
+        sections=sections(night),
+        surveys=[Markup(survey.to_html()) for survey in night.surveys],
+        history=f"{HISTORY_FOLDER}/index.html" * has_history,
+    )
+    return plain_lines(html)
+
+
+def to_json(night: Night) -> str:
+    def comparisons(each: Iterable[Comparison]) -> list[object]:
+        return [json.loads(comparison.to_json()) for comparison in each]
+
+    data = {
+        "format": _FORMAT,
+        "version": _VERSION,
+        "exit_status": night.exit_status,
+        "summary": headline(night),
+        "project": night.project,
+        "date": night.date,
+        "commit": night.tip.hash,
+        "baseline": night.baseline and night.baseline.hash,
+        "measured": night.measured,
+        "comparisons": night.comparisons,
+        "seconds": night.seconds,
+        "problems": night.problems,
+        "notes": night.notes,
+        "new": [*map(culprit_data, night.new)],
+        "known": [*map(culprit_data, night.known)],
+        "fixed": [*map(culprit_data, night.fixed)],
+        "accepted": [culprit_data(each) | {"reason": why} for each, why in night.accepted],
+        "improvements": [*map(culprit_data, night.improvements)],
+        "broken": [
+            {"commit": each.commit.hash, "subject": each.commit.subject, "failures": each.failures}
+            for each in night.broken
+        ],
+        "dismissed": comparisons(night.dismissed),
+        "surveys": comparisons(night.surveys),
+    }
+    return json.dumps(data, indent=1) + "\n"
+
+
+def check_output(folder: Path) -> None:
+    """Refuse to replace files that an earlier night did not write, such as a site's own index."""
+    if folder.exists() and not folder.is_dir():
+        raise UsageError(f"{folder} is a file; give a folder for the report")
+    for path in (folder / name for name in _FILES):
+        if path.is_dir() or (path.exists() and _FORMAT.encode() not in _start_of(path)):
+            raise UsageError(f"{path} is not from a nightly run; choose another folder with -o")
+
+
+def write_night(night: Night, folder: Path, has_history: bool) -> None:
+    texts = (to_page(night, has_history), to_markdown(night), to_json(night))
+    for name, text in zip(_FILES, texts, strict=True):
+        write_text(folder / name, text)
+
+
+def _items(culprits: Iterable[Culprit]) -> list[Item]:
+    return [Item(culprit.title, effects(culprit.comparison)) for culprit in culprits]
+
+
+def _start_of(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(300)

@@ -1,0 +1,130 @@
+import errno
+import json
+import math
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from asv.results import Results
+
+from fused.errors import UsageError
+from fused.measure.history.commits import coarse_to_fine, commits_in
+from fused.measure.history.lab import Deadline
+from fused.measure.history.recording import Recorder
+from fused.measure.history.records import Catalogue
+from fused.measure.history.series import local_series
+from fused.measure.history.store import Store
+from tests.measure.history.simulation import SimulatedLab, documents, record, series, slot
+
+COMMIT = "a" * 40
+SAMPLES = (1.0, 2.0, 3.0)
+
+
+@pytest.fixture
+def store(tmp_path):
+    return Store(tmp_path / "results")
+
+
+def test_cases_merge_into_a_grid_that_asv_reads(store):
+    a, b, c = slot("t", "a", "fused"), slot("t", "b", "control"), slot("t", "b", "fused")
+    store.add(record(COMMIT, [(a, SAMPLES), (b, "failed")]), 0)
+    assert [store.read(series(), COMMIT).status(each) for each in (a, b, c)] == [
+        "ok",
+        "failed",
+        None,
+    ]
+    store.add(record(COMMIT, [(a, (9.0,)), (c, "skipped")]), 0)
+    assert store.read(series(), COMMIT).status(c) == "skipped"
+    [path] = store.folder.glob("box/a*")
+    stock, params = Results.load(str(path), "box"), [["'a'", "'b'"], ["'fused'", "'control'"]]
+    assert stock.get_result_value("t", params) == pytest.approx(
+        [2, math.nan, math.nan, None], nan_ok=True
+    )
+    assert stock.get_result_samples("t", params)[0] == list(SAMPLES)
+
+
+def test_an_edited_benchmark_counts_as_not_measured(store):
+    store.add(record(COMMIT, [(slot("t"), SAMPLES)]), 0)
+    assert store.read(series(), COMMIT).status(slot("t", version="2")) is None
+
+
+def test_unlike_machines_and_like_hashes_stay_apart(store):
+    for commit, machine in ((COMMIT, "box"), (COMMIT, "arm"), ("a" * 39 + "b", "box")):
+        store.add(record(commit, [(slot("t"), SAMPLES)], machine), 0)
+    assert len(documents(store.folder)) == 3
+
+
+def test_the_series_follows_the_hardware_and_the_threads_not_the_host(world, monkeypatch):
+    before = local_series(world.project, 1)
+    monkeypatch.setattr(socket, "gethostname", lambda: "runner-7")
+    monkeypatch.setattr("platform.node", lambda: "runner-7")
+    monkeypatch.setattr("platform.release", lambda: "99.0")
+    assert local_series(world.project, 1) == before
+    assert local_series(world.project, 2).environment != before.environment
+    monkeypatch.setattr("platform.machine", lambda: "riscv64")
+    assert local_series(world.project, 1).machine != before.machine
+    with pytest.raises(UsageError, match="--machine"):
+        local_series(world.project, 1, "../elsewhere")
+
+
+def test_writers_at_once_lose_nothing(store):
+    slots = [slot(f"t{i}") for i in range(16)]
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda each: store.add(record(COMMIT, [(each, SAMPLES)]), 0), slots))
+    assert len(documents(store.folder)[0]["results"]) == 16
+
+
+def test_a_full_disk_leaves_earlier_results_whole(store, monkeypatch):
+    store.add(record(COMMIT, [(slot("t"), SAMPLES)]), 0)
+    before = {path: path.read_bytes() for path in store.folder.glob("box/*")}
+
+    def fill(path, text, **options):
+        path.write_bytes(text[:20].encode())
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_text", fill)
+    with pytest.raises(OSError, match=r"No space left.*resume"):
+        store.add(record(COMMIT, [(slot("u"), SAMPLES)]), 0)
+    assert {path: path.read_bytes() for path in store.folder.glob("box/*")} == before
+
+
+def test_a_damaged_file_is_set_aside_and_a_newer_one_is_refused(store):
+    store.add(record(COMMIT, [(slot("t"), SAMPLES)]), 0)
+    [path] = store.folder.glob("box/a*")
+    path.write_text("<<<<<<< HEAD")
+    store.add(record(COMMIT, [(slot("t"), SAMPLES)]), 0)
+    assert [kept.read_text() for kept in store.folder.glob("box/.*")] == ["<<<<<<< HEAD"]
+    path.write_text(json.dumps({"version": 3}))
+    with pytest.raises(UsageError, match="upgrade"):
+        store.add(record(COMMIT, [(slot("t"), SAMPLES)]), 0)
+
+
+@pytest.mark.parametrize("count", [0, 1, 2, 3, 40, 65])
+def test_any_start_of_the_order_covers_the_range(count):
+    order = coarse_to_fine(range(count))
+    assert sorted(order) == list(range(count))
+    for done in range(2, count):
+        seen = sorted(order[:done])
+        assert max(map(int.__sub__, seen[1:], seen)) <= 2 * math.ceil(count / (done - 1))
+
+
+def test_a_pattern_brings_controls_and_versions_along():
+    slots = [slot("t", case, impl) for case in "ab" for impl in ("fused", "control")]
+    catalogue = Catalogue((*slots, slot("env.track_version_torch")), {})
+    names = [each.case.name for each in catalogue.select(["a, fused"])]
+    assert names == ["t(a, fused)", "t(a, control)", "env.track_version_torch"]
+
+
+def test_a_run_resumes_and_retries_only_when_asked(world, store):
+    broken = world.grow(9, {4: {"broken": True}})[4]
+    lab, commits = SimulatedLab(world), commits_in(world.project.repo, world.head)
+    recorder = Recorder(lab, store, [broken, world.head])
+    short = recorder.record(commits, Deadline(35, lambda: lab.now))
+    assert (len(short.measured), len(short.left), short.exit_status) == (3, 7, 3)
+    rest = recorder.record(commits, Deadline(None))
+    assert ([each.hash for each in rest.failed], rest.exit_status) == ([broken], 3)
+    assert recorder.record(commits, Deadline(None)).exit_status == 0
+    assert lab.measured == [commit.hash for commit in commits]
+    recorder.record(commits, Deadline(None), retry=True)
+    assert lab.measured[10:] == [broken]
