@@ -1,0 +1,63 @@
+"""Run as `python -m tools.drills`."""
+
+import random
+import tempfile
+from contextlib import nullcontext
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fused.perf.machine import describe_machine
+from tools.calibration.__main__ import _busy_neighbour as busy_neighbour
+from tools.drills import losses, verdicts
+from tools.drills.overhead import overhead
+from tools.drills.scratch import Scratch
+
+
+class Drill(StrEnum):
+    NIGHTLY = "nightly"
+    BISECT = "bisect"
+    KILLS = "kills"
+    OVERHEAD = "overhead"
+    CLUSTER = "cluster"
+
+
+def main(
+    drill: Drill,
+    trials: Annotated[
+        int | None, typer.Option(min=1, help="Bisections (10), or kills (20).")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(help="Decides where the faults go.")] = None,
+    neighbour: Annotated[bool, typer.Option(help="Saturate memory beside the timings.")] = True,
+    keep: Annotated[bool, typer.Option("--keep", help="Leave the scratch folder.")] = False,
+) -> None:
+    """Exit 1 if the drill fails.
+
+    Example: python -m tools.drills bisect --trials 3
+    """
+    surroundings = busy_neighbour if neighbour else nullcontext
+    chance = random.Random(seed)
+    print(describe_machine())
+    with tempfile.TemporaryDirectory(prefix="fused-drill-") as temporary:
+        folder = Path(tempfile.mkdtemp(prefix="fused-drill-") if keep else temporary)
+        match drill:
+            case Drill.NIGHTLY:
+                with surroundings():
+                    passed = verdicts.nightly(Scratch(folder), chance)
+            case Drill.BISECT:
+                with surroundings():
+                    passed = verdicts.bisect(Scratch(folder), chance, trials or 10)
+            case Drill.KILLS:
+                passed = losses.kills(Scratch(folder), chance, trials or 20)
+            case Drill.OVERHEAD:
+                passed = overhead(folder)
+            case Drill.CLUSTER:
+                passed = losses.cluster(Scratch(folder))
+    print(("passed" if passed else "FAILED") + f"; see {folder}" * keep)
+    raise typer.Exit(not passed)
+
+
+if __name__ == "__main__":
+    typer.run(main)
