@@ -11,7 +11,7 @@ from threadpoolctl import threadpool_limits
 
 _MEMORY_BYTES = 256 * 2**20  # beyond any cache that a few cores can fill
 _CACHE_BYTES = 256 * 2**10  # fits a core's second-level cache
-_MATRIX = 1024
+_MATRIX = 512
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ def measure_ceilings(threads: int = 1) -> Ceilings:
     with threadpool_limits(threads):
         flops = 2 * _MATRIX**3 / _fastest(lambda: matrix @ matrix)
     # Cores do not share the cache that is measured, so theirs add up.
-    in_cache = threads * _bandwidth(_CACHE_BYTES, 1, repeats=500)
+    in_cache = threads * _bandwidth(_CACHE_BYTES, 1, repeats=200)
     return Ceilings(_bandwidth(_MEMORY_BYTES // threads, threads, repeats=1), flops, in_cache)
 
 
@@ -44,8 +44,9 @@ def _bandwidth(size: int, threads: int, repeats: int) -> float:
 
 
 def _fastest(work: Callable[[], object]) -> float:
-    times = []
-    for _ in range(6):
+    """Many short tries, so that on a busy machine one of them goes undisturbed."""
+    times: list[float] = []
+    while len(times) < 5 or sum(times) < 0.3:
         start = time.perf_counter()
         work()
         times.append(time.perf_counter() - start)

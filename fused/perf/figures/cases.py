@@ -5,7 +5,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from fused.perf.figures import theme
-from fused.perf.figures.selection import Source, snapshot, where, without_shared_start
+from fused.perf.figures.selection import Source, snapshot, where
 from fused.perf.render.escape import escape_plotly
 from fused.perf.render.units import format_value
 from fused.perf.table import clean_samples
@@ -30,14 +30,17 @@ def memory(
     if rows.empty:
         return theme.empty_figure("Memory", "No benchmark here records bytes.")
     figure, groups = _rows_figure("Peak memory", rows, 20)
-    sizes = []
+    shown = pd.concat([group for *_, group in groups])
+    totals = shown["peak_"] + shown.reindex(columns=["held_bytes"])["held_bytes"].fillna(0)
+    # Implementations are drawn against each other, since the cases' sizes lie far apart.
+    is_relative = len(groups) > 1
+    if is_relative:
+        totals = (totals / totals.groupby(shown["row_"]).transform("max")).fillna(0)
     for impl, colour, group in groups:
         counts = group.reindex(columns=["peak_", "held_bytes", "allocations"])
-        totals = counts["peak_"] + counts["held_bytes"].fillna(0)
-        sizes += totals.tolist()
         labels = [_memory_label(*each) for each in counts.to_numpy()]
         figure.add_bar(
-            x=totals,
+            x=totals[group.index],
             y=group["row_"],
             orientation="h",
             name=escape_plotly(impl),
@@ -50,11 +53,15 @@ def memory(
             hovertext=[theme.hover(*each) for each in zip(group["name"], labels, strict=True)],
             hoverinfo="text",
         )
-    positive = [size for size in sizes if size > 0] or [1]
-    low, high = min(positive) / 4, max(positive)
-    # The far end leaves room for the longest bar's label.
-    span = [np.log10(low), np.log10(high) + 0.3 * np.log10(high / low)]
-    axis = theme.log_axis([low, 2 * high], "bytes") | {"range": span, "title": "logarithmic scale"}
+    top = totals.max() or 1
+    axis: dict[str, object]
+    if is_relative:
+        axis = {"tickvals": [0, 0.25, 0.5, 0.75, 1], "tickformat": ".0%"}
+        axis["title"] = "of the case's largest"
+    else:
+        ticks = np.arange(9) * max(2 ** np.floor(np.log2(abs(top) / 3)), 1)
+        axis = {"tickvals": ticks, "ticktext": [theme.tick_text(tick, "bytes") for tick in ticks]}
+    axis["range"] = [0, 1.4 * top]  # with room for the longest bar's label
     figure.update_layout(xaxis=axis, bargap=0.25)
     return figure
 
@@ -105,6 +112,8 @@ def distributions(
     reference = f"{groups[0][0]}'s" if len(groups) > 1 else "the case's"
     title = f"as a multiple of {reference} median" if is_relative else None
     figure.update_layout(xaxis=axis | {"title": title}, boxmode="group", boxgap=0.2)
+    between = np.arange(len(typical)) + 0.5
+    figure.update_yaxes(minor={"tickvals": between, "showgrid": True, "gridcolor": theme.GRID})
     return figure
 
 
@@ -116,7 +125,7 @@ def _rows_figure(
     cases = rows["benchmark" if is_race else "name"].astype(str)
     names = list(cases.unique())
     rows = rows.assign(row_=cases.map({name: i for i, name in enumerate(names)}))
-    rows = rows[rows["row_"] < _MAX_ROWS]
+    rows = rows[rows["row_"] < _MAX_ROWS].reset_index(drop=True)
     impls = rows["impl"].astype(str) if is_race else pd.Series("", rows.index)
     groups = [
         (str(impl), theme.PALETTE[i % len(theme.PALETTE)], group)
@@ -127,7 +136,7 @@ def _rows_figure(
     height = theme.rows_height(len(names), pitch * len(groups) + 4)
     figure = theme.new_figure(title, where(rows) + more, height)
     figure.update_layout(
-        yaxis=theme.rows_axis(without_shared_start(names)), showlegend=len(groups) > 1
+        yaxis=theme.rows_axis(names), showlegend=len(groups) > 1
     )
     return figure, groups
 

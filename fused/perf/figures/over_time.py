@@ -9,13 +9,13 @@ import plotly.graph_objects as go
 
 from fused.perf.changes import Change
 from fused.perf.figures import theme
-from fused.perf.figures.selection import matching, without_shared_start
+from fused.perf.figures.selection import matching
 from fused.perf.findings import Analysis, analyse
 from fused.perf.histories import Commit, History
 from fused.perf.readers.run import Role
 from fused.perf.render.escape import escape_plotly
-from fused.perf.render.units import format_change, format_value, scale_for
-from fused.perf.wording import describe_change, kind_of, size_of
+from fused.perf.render.units import format_change, format_speedup, format_value, scale_for
+from fused.perf.wording import describe_change, kind_of, short_names, size_of
 
 _HEATMAP_COMMITS = 600
 
@@ -114,8 +114,8 @@ def heatmap(
         f"{shown[0].machine} · {len(shown)} of {len(cases)} cases · each against its own median",
         theme.rows_height(len(shown), 17),
     )
-    labels = without_shared_start([each.name for each in shown])
-    size = f"{math.expm1(reach):.0%}"
+    labels = short_names([each.name for each in shown])
+    size = format_speedup(math.exp(reach))
     figure.add_heatmap(
         z=badness.astype(np.float32),
         zmin=-reach,
@@ -200,7 +200,7 @@ def _add_changes(
         if not own:
             continue
         figure.add_scatter(
-            x=np.searchsorted(shown.orders, [change.order for change in own]),
+            x=np.searchsorted(shown.orders, [change.order for change in own]) - 0.5,
             y=[change.after / divisor for change in own],
             mode="markers+text",
             name=kind.replace("elsewhere", "not the commit"),
@@ -211,7 +211,7 @@ def _add_changes(
                 "line": {"color": "white", "width": 1.5},
             },
             text=[escape_plotly(size_of(change)) for change in own],
-            textposition="top left",
+            textposition=["top left" if c.after > c.before else "bottom left" for c in own],
             textfont={"color": colour, "weight": 700, "size": 13, "shadow": "auto"},
             cliponaxis=False,
             hovertext=[
@@ -228,12 +228,13 @@ def _about(commit: Commit) -> tuple[str, str | None]:
 
 def _commit_axis(commits: list[Commit]) -> dict[str, object]:
     """Commits are evenly spaced: dates bunch up, tie, and run backwards after a rebase."""
-    ticks = np.unique(np.linspace(0, len(commits) - 1, 7).round().astype(int)).tolist()
+    ticks = list(range(len(commits) - 1, -1, -math.ceil(len(commits) / 6)))[::-1]
     labels = [(theme.shorten(commits[i].label, 18), commits[i].date or "") for i in ticks]
     return {
         "tickvals": ticks,
         "ticktext": [f"{escape_plotly(label)}<br>{date[:10]}" for label, date in labels],
         "showgrid": False,
         "showline": True,
+        "tickangle": 0,
         "ticks": "outside",
     }

@@ -53,14 +53,3 @@ def where(rows: pd.DataFrame) -> str:
     last = rows.iloc[-1]
     commit = last["revision"] if rows["commit"].nunique() == 1 else ""
     return " · ".join(filter(None, (last["machine"], last["environment"], commit)))
-
-
-def without_shared_start(names: list[str]) -> list[str]:
-    """Drops the modules that every name begins with, which leaves room for what differs."""
-    if len(names) < 2:
-        return names
-    first, last = min(names).partition("(")[0], max(names)
-    ends = [
-        i + 1 for i, char in enumerate(first) if char in "./:" and last[: i + 1] == first[: i + 1]
-    ]
-    return [name[max(ends, default=0) :] for name in names]

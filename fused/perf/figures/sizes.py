@@ -10,12 +10,13 @@ import plotly.graph_objects as go
 
 from fused.errors import UsageError
 from fused.perf.figures import theme
-from fused.perf.figures.selection import Source, snapshot, where, without_shared_start
+from fused.perf.figures.selection import Source, snapshot, where
 from fused.perf.render.escape import escape_plotly
 from fused.perf.render.units import format_value
+from fused.perf.wording import short_names
 
 _SIZE_NAMES = ("elements", "size", "n", "arg1")
-_MAX_PANELS, _MAX_LINES = 8, len(theme.PALETTE)
+_MAX_PANELS, _MAX_LINES, _COLOURS = 8, 16, len(theme.PALETTE)
 # The rivals in `fused bench crossover`.
 _SERIAL, _PARALLEL = "one worker", "parallel"
 
@@ -56,7 +57,7 @@ def scaling(
     columns = min(len(shown), 2)
     lines = math.ceil(len(shown) / columns)
     figure = theme.new_figure(f"Scaling with {x}", where(rows) + more, 170 + 290 * lines)
-    titles = without_shared_start([panel["panel_"].iloc[0] for panel in shown])
+    titles = short_names([panel["panel_"].iloc[0] for panel in shown])
     figure.set_subplots(lines, columns, vertical_spacing=0.26 / lines, horizontal_spacing=0.09)
     styles: dict[str, int] = {}
     for i, (panel, title) in enumerate(zip(shown, titles, strict=True)):
@@ -72,7 +73,8 @@ def scaling(
             text += f"<br>parallel wins from about {_count(float(f'{size:.1g}'))}"
         corner = {"xref": "x domain", "yref": "y domain", "x": 0.01, "y": 1, "align": "left"}
         figure.add_annotation(text=text, showarrow=False, bgcolor="white", **corner, **cell)
-    figure.update_layout(showlegend=len(styles) > 1, margin_t=112)
+    beside = {"orientation": "v", "x": 1.01, "xanchor": "left", "y": 1, "yanchor": "top"}
+    figure.update_layout(showlegend=len(styles) > 1, legend=beside if len(styles) > 4 else None)
     return figure
 
 
@@ -115,20 +117,25 @@ def _add_lines(
         ", ".join(str(row[p]) if p == "impl" else f"{p}={row[p]}" for p in varying)
         for row in panel.to_dict("records")
     ]
-    for label, points in list(panel.groupby(np.array(labels), sort=False))[:_MAX_LINES]:
+    lines = list(panel.groupby(np.array(labels), sort=False))
+    if len(lines) > _MAX_LINES:
+        corner = {"xref": "x domain", "yref": "y domain", "x": 1, "y": 0, "showarrow": False}
+        figure.add_annotation(text=f"{_MAX_LINES} of {len(lines)} lines", **corner, **cell)
+    for label, points in lines[:_MAX_LINES]:
         is_new = str(label) not in styles
         style = styles.setdefault(str(label), len(styles))
         points = points.sort_values("size_")
+        # The first line has large markers, so that it shows where another lies on it.
         figure.add_scatter(
             x=points["size_"],
             y=points["value"],
             mode="lines+markers",
             name=escape_plotly(str(label)),
             legendgroup=str(style),
-            showlegend=is_new and style < 2 * _MAX_LINES,
-            line={"color": theme.PALETTE[style % _MAX_LINES], "width": 1.8}
-            | {"dash": "solid" if style < _MAX_LINES else "dash"},
-            marker={"symbol": theme.SYMBOLS[style % _MAX_LINES], "size": 6},
+            showlegend=is_new,
+            line={"color": theme.PALETTE[style % _COLOURS], "width": 1.8}
+            | {"dash": ("solid", "dash", "dot")[style // _COLOURS % 3]},
+            marker={"symbol": theme.SYMBOLS[style % _COLOURS], "size": 6 if style else 11},
             hovertext=[
                 theme.hover(format_value(row["value"], row["unit"]), row["name"], f"{x} {row[x]}")
                 for row in points.to_dict("records")

@@ -8,16 +8,17 @@ import plotly.graph_objects as go
 
 from fused.perf.render.escape import escape_plotly
 from fused.perf.render.units import format_value
+from fused.perf.wording import short_names
 
 # Okabe and Ito's palette, which stays distinct under every common colour blindness.
 BETTER, WORSE, NEUTRAL, INK = "#0072b2", "#d55e00", "#8a939e", "#1f2933"
 PALETTE = [BETTER, "#e69f00", "#009e73", "#cc79a7", "#56b4e9", WORSE, INK]
 SYMBOLS = ["circle", "square", "diamond", "triangle-up", "x", "triangle-down", "star"]
 DIVERGING = [[0, BETTER], [0.45, "#eef2f6"], [0.55, "#f6f1ec"], [1, WORSE]]
-MUTED, _GRID = "#5f6b7a", "#e8ebef"
+MUTED, GRID = "#5f6b7a", "#e8ebef"
 
 _AXIS = {
-    "gridcolor": _GRID,
+    "gridcolor": GRID,
     "linecolor": "#c5ccd4",
     "zeroline": False,
     "ticklabelstandoff": 4,
@@ -31,8 +32,8 @@ TEMPLATE = {
             "size": 12,
             "color": INK,
         },
-        "title": {"x": 0, "xref": "container", "y": 1, "yanchor": "top", "font": {"size": 16}}
-        | {"pad": {"l": 12, "t": 22}, "subtitle": {"font": {"size": 12, "color": MUTED}}},
+        "title": {"x": 0, "xref": "container", "y": 1, "yanchor": "top", "font": {"size": 16, "weight": 600}}
+        | {"pad": {"l": 12, "t": 22}, "subtitle": {"font": {"size": 12, "color": MUTED, "weight": 400}}},
         "paper_bgcolor": "white",
         "plot_bgcolor": "white",
         "colorway": PALETTE,
@@ -74,7 +75,7 @@ def rows_axis(labels: list[str]) -> dict[str, Any]:
     """A vertical axis with a label for each row, from the top. Traces give the row's number."""
     return {
         "tickvals": list(range(len(labels))),
-        "ticktext": [escape_plotly(shorten(label)) + "  " for label in labels],
+        "ticktext": [escape_plotly(shorten(label)) + "  " for label in short_names(labels)],
         "range": [len(labels) - 0.4, -0.6],
         "showgrid": False,
     }

@@ -102,7 +102,7 @@ function drawChart(holder, history, control) {
       hoverinfo: "text",
     },
     changes.length && {
-      x: changes.map((change) => change.at),
+      x: changes.map((change) => change.at - 0.5),
       y: changes.map((change) => change.after),
       mode: "markers+text",
       marker: {
@@ -113,7 +113,7 @@ function drawChart(holder, history, control) {
         line: { color: colour("card"), width: 1.5 },
       },
       text: changes.map((change) => asLabel(change.size)),
-      textposition: "top left",
+      textposition: changes.map((change) => (change.size.startsWith("-") ? "bottom left" : "top left")),
       textfont: { color: changes.map(colourOf), weight: 700, size: 13, shadow: `0 0 3px ${colour("card")}, 0 0 3px ${colour("card")}` },
       hovertext: changes.map((change) => hover(...change.lines, ...aboutCommit(commits[change.at]))),
       hoverinfo: "text",
@@ -122,7 +122,8 @@ function drawChart(holder, history, control) {
     },
   ];
   const count = Math.max(2, Math.floor(holder.clientWidth / 150));
-  const ticks = [...new Set(Array.from({ length: count }, (_, i) => Math.round((i * (commits.length - 1)) / (count - 1))))];
+  const stride = Math.ceil(commits.length / count);
+  const ticks = commits.map((_, i) => i).filter((i) => (commits.length - 1 - i) % stride === 0);
   const isWide = finite[0] > 0 && finite.at(-1) > 20 * finite[0];
   const layout = {
     template: data.template,
