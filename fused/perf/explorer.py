@@ -1,7 +1,6 @@
 """The selectors behind `explore`. This is the only module that needs ipywidgets."""
 
 import ipywidgets as widgets
-import numpy as np
 from IPython.display import display
 
 from fused.perf import wording
@@ -66,7 +65,8 @@ class Explorer:
     def _fill_commits(self) -> None:
         """The newest first, starting on the latest step."""
         shown: History | None = self.benchmark.value
-        steps = [step.index for step in shown.steps] if shown else []
+        changes = self._analysis.changes_of(shown) if shown else []
+        steps = [int(shown.orders.searchsorted(change.order)) for change in changes if shown]
         options = []
         for i, order in enumerate(shown.orders.tolist() if shown else []):
             commit = self._analysis.commits[order]
@@ -91,8 +91,8 @@ class Explorer:
         with self._chart:
             display(history(self._analysis, shown.name, machine=shown.machine, commit=label))
         text = f"At {label}: {format_value(shown.values[at], shown.unit)}"
-        if at and np.isfinite(shown.values[at - 1 : at + 1]).all():
-            previous, value = shown.values[at - 1 : at + 1].tolist()
-            change = wording.difference(previous, value, shown.unit)
-            text += f", {change} on the commit before"
+        for change in self._analysis.changes_of(shown):
+            if change.order == shown.orders[at]:
+                about = [*wording.describe_change(change), wording.state_of(change, self._analysis)]
+                text += f". A step: {'; '.join(filter(None, about))}"
         self.caption.value = escape_html(text)

@@ -3,6 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -90,6 +91,18 @@ class Analysis:
             for finding in self.findings
             if finding.worse and finding.state is State.OPEN and finding.cause is Cause.COMMIT
         ]
+
+    def changes_of(self, history: History) -> list[Change]:
+        """Oldest first."""
+        return self._changes.get((history.name, history.machine, history.unit), [])
+
+    @cached_property
+    def _changes(self) -> dict[tuple[str, str, str], list[Change]]:
+        changes = [change for finding in self.findings for change in finding.changes]
+        by_history = defaultdict(list)
+        for change in sorted(changes, key=lambda change: change.order):
+            by_history[change.name, change.machine, change.unit].append(change)
+        return dict(by_history)
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each change, in the order of the findings."""

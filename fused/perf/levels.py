@@ -54,18 +54,23 @@ def fit_levels(y: Floats) -> Fit:
     width = _band_width(y)
     spacing = width / _BINS_PER_WIDTH
     bins = np.rint((y - y.min()) / spacing).astype(np.int64)
-    candidates = np.unique(bins)
+    candidates = _candidates(bins)
     offsets = np.clip(bins - candidates[:, None], -_REACH, _REACH) + _REACH
 
     guess = np.log((1 - _OUTLIER_SHARE) * _STUDENT + _OUTLIERS)
-    totals = _running_totals(guess[offsets])
+    totals = _running_totals(guess.take(offsets))
     cuts, chosen = best_partition(totals, _FIRST_PENALTY)
-    outliers = _OUTLIERS[offsets]
+    outliers = _OUTLIERS.take(offsets)
     learned_from = None
-    for _ in range(_PASSES):
-        if (cuts, chosen) == learned_from:
+    for done in range(_PASSES):
+        if (found := (cuts, candidates[chosen].tolist())) == learned_from:
             break
-        learned_from = cuts, chosen
+        learned_from = found
+        if done:
+            # From here on the levels only settle, so those far from any in use can go.
+            near = np.abs(candidates[:, None] - found[1]).min(axis=1) <= 2 * _BINS_PER_WIDTH
+            candidates, offsets, outliers = candidates[near], offsets[near], outliers[near]
+            chosen = candidates.searchsorted(found[1]).tolist()
         lengths = np.diff(cuts)
         # A run too short to be a level is noise about its neighbour's.
         level_of = np.repeat(np.where(lengths < MIN_RUN, np.roll(chosen, 1), chosen), lengths)
@@ -73,7 +78,7 @@ def fit_levels(y: Floats) -> Fit:
         counts = np.bincount(residuals, minlength=len(_KERNEL)).astype(np.float32)
         smoothed = np.convolve(counts, _KERNEL[_KERNEL > 0], "same")
         # Leave each point out of its own density, or it would vouch for wherever it now lies.
-        others = smoothed[offsets] - _KERNEL.take(offsets - (residuals - _REACH), mode="clip")
+        others = smoothed.take(offsets) - _KERNEL.take(offsets - (residuals - _REACH), mode="clip")
         density = np.maximum(others, 0) * np.float32((1 - _OUTLIER_SHARE) / n) + outliers
         totals = _running_totals(np.log(density))
         cuts, chosen = best_partition(totals, _PENALTY)
@@ -89,23 +94,37 @@ def best_partition(totals: NDArray[np.float32], penalty: float) -> tuple[list[in
     Exact. Each round allows one more cut and is a few whole-array operations, which in numpy is
     much cheaper than Viterbi's loop over the points.
     """
+    by_time = np.ascontiguousarray(totals.T)
+    n = len(by_time)
+    scores, spare = np.full((2, 2 * n, len(totals)), -np.inf, np.float32)
     best = totals.max(axis=0)
-    scores = np.empty_like(totals)
     while True:
         opening = best - np.float32(penalty)
         opening[0] = 0
-        np.subtract(opening, totals, out=scores)
-        np.fmax.accumulate(scores, axis=1, out=scores)
-        scores += totals
-        previous, best = best, scores.max(axis=0)
+        np.subtract(opening[:, None], by_time, out=scores[n:])
+        # A running maximum by doubling, which vectorises where `maximum.accumulate` does not.
+        for power in range((n - 1).bit_length()):
+            np.maximum(scores[n:], scores[n - 2**power : -(2**power)], out=spare[n:])
+            scores, spare = spare, scores
+        scores[n:] += by_time
+        previous, best = best, np.ascontiguousarray(scores[n:].T).max(axis=0)
         if (best - previous).max() < 0.01:
             break
-    cuts, chosen = [totals.shape[1] - 1], []
+    cuts, chosen = [n - 1], []
     while (end := cuts[-1]) > 0:
-        level = int(scores[:, end].argmax())
+        level = int(scores[n + end].argmax())
         chosen.append(level)
         cuts.append(int((opening[:end] - totals[level, :end]).argmax()))
     return cuts[::-1], chosen[::-1]
+
+
+def _candidates(bins: NDArray[np.int64]) -> NDArray[np.int64]:
+    """The levels worth trying, whose number sets the cost: every other bin, where points gather."""
+    levels = np.unique(bins & ~1)
+    ordered = np.sort(bins)
+    reach = 3 * _BINS_PER_WIDTH
+    support = ordered.searchsorted(levels + reach) - ordered.searchsorted(levels - reach)
+    return levels[support >= min(2, support.max())]
 
 
 def _running_totals(log_density: NDArray[np.float32]) -> NDArray[np.float32]:

@@ -139,7 +139,11 @@ def _cuts_in_block(y: Floats, offset: int) -> list[_Cut]:
     fit = fit_levels(y)
     edges, scores = _prune(y, fit)
     # Flat levels climb a slope as a staircase, so take the slope out and look again.
-    if scores and (slope := _shared_slope(y, edges)):
+    # Before pruning too: against a slope, a true step can look too small to keep.
+    if len(fit.cuts) > 2 and (_is_sloping(y, edges) or (edges != fit.cuts and _is_sloping(y, fit.cuts))):
+        # Few pairs this far apart straddle a step, so their median is the slope alone.
+        lag = len(y) // 8 + 1
+        slope = _median(y[lag:] - y[:-lag]) / lag
         y = y - slope * np.arange(len(y))
         fit = fit_levels(y)
         edges, scores = _prune(y, fit)
@@ -152,7 +156,7 @@ def _cuts_in_block(y: Floats, offset: int) -> list[_Cut]:
 
 def _prune(y: Floats, fit: Fit) -> tuple[list[int], list[float]]:
     """Drop the weakest cut until all that are left stand up. Gives the edges and cuts' scores."""
-    noise = float(np.median(np.abs(np.diff(y))))
+    noise = _median(np.abs(np.diff(y)))
     edges = list(fit.cuts)
     scores = [_score(y, fit, noise, *edges[i : i + 3]) for i in range(len(edges) - 2)]
     while scores and min(scores) < _needed(scores):
@@ -169,16 +173,24 @@ def _needed(scores: list[float]) -> float:
     return 1 + _CROWDING * max(0, middling - 2)
 
 
-def _shared_slope(y: Floats, edges: list[int]) -> float:
-    """The slope within runs, or 0 unless it stands clear of the noise."""
-    runs = np.split(y, edges[1:-1])
-    residuals = np.concatenate([run - np.median(run) for run in runs])
-    limit = 4 * np.median(np.abs(residuals))
+def _is_sloping(y: Floats, edges: list[int]) -> bool:
+    """Whether the runs share a slope that stands clear of the noise."""
+    runs = [y[start:end] for start, end in pairwise(edges)]
+    residuals = np.concatenate([run - _median(run) for run in runs])
+    limit = 4 * _median(np.abs(residuals))
     residuals = residuals.clip(-limit, limit)
     places = np.concatenate([np.arange(len(run)) - (len(run) - 1) / 2 for run in runs])
+    if not places.any():
+        return False
     slope = float(places @ residuals / (places @ places))
     error = np.std(residuals - slope * places) / (places @ places) ** 0.5
-    return slope if abs(slope) > _SLOPE_Z * error else 0.0
+    return bool(abs(slope) > _SLOPE_Z * error)
+
+
+def _median(values: Floats) -> float:
+    """numpy's spends most of its time, on arrays this short, before it starts."""
+    ordered = np.sort(values)
+    return float(ordered[len(ordered) // 2] + ordered[(len(ordered) - 1) // 2]) / 2
 
 
 def _two_levels(fit: Fit, start: int, cut: int, end: int) -> tuple[int, int, float]:

@@ -135,9 +135,7 @@ def _rows_figure(
     names = names[:_MAX_ROWS]
     height = theme.rows_height(len(names), pitch * len(groups) + 4)
     figure = theme.new_figure(title, where(rows) + more, height)
-    figure.update_layout(
-        yaxis=theme.rows_axis(names), showlegend=len(groups) > 1
-    )
+    figure.update_layout(yaxis=theme.rows_axis(names), showlegend=len(groups) > 1)
     return figure, groups
 
 

@@ -15,7 +15,7 @@ from fused.perf.histories import Commit, History
 from fused.perf.readers.run import Role
 from fused.perf.render.escape import escape_plotly
 from fused.perf.render.units import format_change, format_speedup, format_value, scale_for
-from fused.perf.wording import describe_change, kind_of, short_names, size_of
+from fused.perf.wording import count, describe_change, kind_of, short_names, size_of, split_name
 
 _HEATMAP_COMMITS = 600
 
@@ -40,9 +40,9 @@ def history(
     commits = [analysis.commits[order] for order in shown.orders.tolist()]
     finite = shown.values[np.isfinite(shown.values)]
     divisor, symbol = scale_for(float(np.median(finite)) if len(finite) else 0, shown.unit)
-    figure = theme.new_figure(
-        theme.shorten(shown.name, 90), f"{shown.machine} · {len(commits):,} commits"
-    )
+    modules, title = split_name(shown.name)
+    about = (modules.rstrip(".:"), shown.machine, count(len(commits), "commit"))
+    figure = theme.new_figure(theme.shorten(title, 80), " · ".join(filter(None, about)))
     for control in analysis.histories:
         if (control.name, control.machine) == (shown.control, shown.machine):
             values = pd.Series(control.values, control.orders).reindex(shown.orders).to_numpy()
@@ -56,13 +56,7 @@ def history(
         line={"color": theme.INK, "width": 1.5},
         hoverinfo="skip",
     )
-    changes = [
-        change
-        for finding in analysis.findings
-        for change in finding.changes
-        if (change.name, change.machine, change.unit) == (shown.name, shown.machine, shown.unit)
-    ]
-    _add_changes(figure, changes, shown, analysis, divisor)
+    _add_changes(figure, analysis.changes_of(shown), shown, analysis, divisor)
     if len(failed := np.flatnonzero(shown.failed)):
         figure.add_scatter(
             x=failed,

@@ -32,8 +32,17 @@ TEMPLATE = {
             "size": 12,
             "color": INK,
         },
-        "title": {"x": 0, "xref": "container", "y": 1, "yanchor": "top", "font": {"size": 16, "weight": 600}}
-        | {"pad": {"l": 12, "t": 22}, "subtitle": {"font": {"size": 12, "color": MUTED, "weight": 400}}},
+        "title": {
+            "x": 0,
+            "xref": "container",
+            "y": 1,
+            "yanchor": "top",
+            "font": {"size": 16, "weight": 600},
+        }
+        | {
+            "pad": {"l": 12, "t": 22},
+            "subtitle": {"font": {"size": 12, "color": MUTED, "weight": 400}},
+        },
         "paper_bgcolor": "white",
         "plot_bgcolor": "white",
         "colorway": PALETTE,

@@ -131,7 +131,8 @@ def build_report(
     recent = {}
     for machine, rows in table.groupby(pd.Series(lanes_of(table), table.index), observed=True):
         labels = rows.sort_values("order")["revision"].unique()
-        if 2 <= len(labels) < 2 * MIN_RUN:
+        # Without dates, nothing says that after.json is later than before.json.
+        if 2 <= len(labels) < 2 * MIN_RUN and rows["date"].notna().all():
             comparison = compare(rows, labels[-2], labels[-1], min_effect=min_effect)
             if any(row.base and row.head for row in comparison.rows):
                 recent[str(machine)] = comparison

@@ -4,7 +4,6 @@ import base64
 import hashlib
 import json
 import re
-from collections import defaultdict
 from functools import cache
 from importlib.resources import files
 from typing import Any
@@ -17,7 +16,7 @@ from plotly.offline import get_plotlyjs
 
 import fused
 from fused.perf import wording
-from fused.perf.changes import Cause, Change, State
+from fused.perf.changes import Cause, State
 from fused.perf.figures import theme
 from fused.perf.findings import Analysis, Finding
 from fused.perf.histories import History
@@ -92,14 +91,10 @@ def _confirmation(finding: Finding, analysis: Analysis) -> str:
 
 def _data(analysis: Analysis) -> dict[str, Any]:
     """What the page's script draws from. All wording and formatting is done here."""
-    changes = defaultdict(list)
-    for finding in analysis.findings:
-        for change in finding.changes:
-            changes[change.name, change.machine, change.unit].append(change)
     # Most histories of a machine share their commits, so each list is stored once.
     axes: dict[bytes, int] = {}
     histories = [
-        _history(each, changes[each.name, each.machine, each.unit], analysis)
+        _history(each, analysis)
         | {"axis": axes.setdefault(each.orders.astype(np.int32).tobytes(), len(axes))}
         for each in analysis.histories
     ]
@@ -114,7 +109,8 @@ def _data(analysis: Analysis) -> dict[str, Any]:
     }
 
 
-def _history(history: History, changes: list[Change], analysis: Analysis) -> dict[str, Any]:
+def _history(history: History, analysis: Analysis) -> dict[str, Any]:
+    changes = analysis.changes_of(history)
     finite = history.values[np.isfinite(history.values)]
     divisor, symbol = scale_for(float(np.median(finite)) if len(finite) else 0, history.unit)
     with np.errstate(over="ignore"):
@@ -150,6 +146,6 @@ def _history(history: History, changes: list[Change], analysis: Analysis) -> dic
                 "lines": [plain(line) for line in wording.describe_change(change)],
                 "status": wording.state_of(change, analysis),
             }
-            for change in sorted(changes, key=lambda change: change.order)
+            for change in changes
         ],
     }

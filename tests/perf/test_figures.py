@@ -1,0 +1,120 @@
+from dataclasses import replace
+
+import pytest
+
+from fused.errors import UsageError
+from fused.perf import analyse, explore, figures, load
+from fused.perf.comparison import Comparison, Kind, Memory, Side
+from fused.perf.comparison_rows import paired_row
+from tests.perf.results import asv_file, asv_history, noisy, write
+
+MARKUP = "<b>x</b> %{y} $a$"
+
+
+def race(name="sum"):
+    rows = []
+    for size in (10, 100, 1000, 10_000):
+        times = {"one worker": size * 1e-6, "fused": size * 5e-7, "parallel": 1.5e-4 + size * 5e-7}
+        row = paired_row(
+            f"{name} {size}",
+            {impl: [[time * jitter] for jitter in (0.99, 1, 1.01)] for impl, time in times.items()},
+            base="one worker",
+            head="fused",
+            memory={"one worker": Memory(4096, 4), "fused": Memory(1024, 1)},
+            params={"workload": name, "elements": str(size)},
+        )
+        rows.append(replace(row, bytes_moved=4 * size, flops=2 * size))
+    return Comparison(Kind.IMPLEMENTATIONS, Side("one worker"), Side("fused"), tuple(rows))
+
+
+def traces(figure):
+    return {trace.name: trace for trace in figure.data}
+
+
+@pytest.fixture
+def analysis(tmp_path):
+    series = {"time_flat": noisy(), f"time_{MARKUP}": noisy(steps=[(20, 1.5)], level=2e-3)}
+    asv_history(tmp_path, series)
+    return analyse(
+        load(asv_history(tmp_path, {"time_flat": noisy()}, lambda n: {"machine": "arm"}))
+    )
+
+
+def test_speedups():
+    drawn = traces(race().plot())
+    assert drawn["over one worker"].x == pytest.approx([2] * 4)
+    assert drawn["over the fastest peer"].x[-1] == pytest.approx(1.03)
+
+
+def test_scaling_marks_the_crossover():
+    figure = figures.scaling(race())
+    assert list(traces(figure)["one worker"].y) == pytest.approx([1e-5, 1e-4, 1e-3, 1e-2])
+    assert 200 < figure.layout.shapes[0].x0 < 500  # the lines cross at 300
+
+
+def test_memory_and_samples():
+    fused = traces(figures.memory(race()))["fused"]
+    assert (fused.x[0], fused.text[0]) == (0.25, "1.00 KiB in 1 allocation")
+    assert list(
+        traces(figures.distributions(race(), "sum 10 [fused]"))["fused"].x
+    ) == pytest.approx([4.95e-6, 5e-6, 5.05e-6])
+
+
+def test_roofline():
+    drawn = traces(figures.roofline(race(), ceilings=figures.Ceilings(10e9, 50e9)))
+    assert (drawn["fused"].x[0], drawn["fused"].y[0]) == pytest.approx((0.5, 0.004))
+    roof = drawn["memory, 10.0 GB/s"]
+    assert (roof.x[1], roof.y[1]) == pytest.approx((5, 50))
+
+
+def test_roofline_says_when_its_roofs_are_another_machines():
+    assert "roofs are those of this" in figures.roofline(race()).layout.title.subtitle.text
+
+
+def test_history_opens_on_the_regression_in_real_units(analysis):
+    figure = figures.history(analysis)
+    assert figure.layout.yaxis.ticksuffix == " ms"
+    assert traces(figure)["level"].y == pytest.approx([2, 2, 3, 3], rel=0.01)
+    assert "a014a014 · 2023-12-04" in traces(figure)["worse"].hovertext[0]
+    with pytest.raises(UsageError, match="time_flat"):
+        figures.history(analysis, "time_flta")
+
+
+def test_heatmap_is_warm_where_it_is_worse(analysis):
+    first_row = figures.heatmap(analysis).data[0].z[0]
+    assert first_row[0] < 0 < first_row[-1]
+
+
+def test_names_stay_text_in_every_label(analysis):
+    drawn = [figures.history(analysis), figures.heatmap(analysis)]
+    drawn += [draw(race(MARKUP)) for draw in (figures.speedups, figures.scaling, figures.memory)]
+    drawn += [figures.roofline(race(MARKUP), ceilings=figures.Ceilings(1e9, 1e9))]
+    for text in (str(figure.to_plotly_json()) for figure in drawn):
+        assert "&lt;b&gt;x" in text
+        assert not any(part in text for part in MARKUP.split())
+    assert "<b>x" not in analysis._repr_html_()
+
+
+@pytest.mark.parametrize("results", [{}, {"time_a": [None]}, {"time_a": [[0]]}])
+@pytest.mark.parametrize("draw", ["heatmap", "scaling", "memory", "distributions", "roofline"])
+def test_a_figure_says_why_it_is_empty(tmp_path, draw, results):
+    figure = getattr(figures, draw)(load(write(tmp_path / "a.json", asv_file(results))))
+    assert not figure.data
+    assert figure.layout.title.subtitle.text.startswith("No")
+
+
+def test_selectors_refill_one_another(analysis, monkeypatch):
+    drawn = []
+    monkeypatch.setattr("fused.perf.explorer.display", drawn.append)
+    view = explore(analysis)
+    machine, search, benchmark, commit = (
+        each for row in view.children[:3] for each in row.children
+    )
+    assert (len(benchmark.options), commit.value) == (2, 20)
+    assert "A step: +50" in view.children[-1].value
+    commit.value = 5
+    assert drawn[-1].layout.shapes[0].x0 == 5
+    machine.value = "arm"
+    assert drawn[-1].layout.title.text == "time_flat"
+    search.value = "absent"
+    assert view.children[-1].value == "No benchmark matches."

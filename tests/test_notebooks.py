@@ -1,0 +1,67 @@
+import ast
+from pathlib import Path
+
+import nbformat
+import pytest
+from IPython.core.inputtransformer2 import TransformerManager
+from nbclient import NotebookClient
+
+from tests.browser import offline_page
+from tests.perf.results import pytest_file, write
+
+FOLDER = Path(__file__).parent.parent / "notebooks"
+FIGURE = "application/vnd.plotly.v1+json"
+LOGIC = (ast.FunctionDef, ast.ClassDef, ast.For, ast.While, ast.Try)
+
+each_notebook = pytest.mark.parametrize(
+    "path", sorted(FOLDER.glob("*.ipynb")), ids=lambda p: p.stem
+)
+
+
+def code_cells(notebook):
+    return [cell for cell in notebook.cells if cell.cell_type == "code"]
+
+
+def execute(notebook):
+    """The outputs, those inside widgets included, where an error does not stop the run."""
+    NotebookClient(notebook, timeout=600, resources={"metadata": {"path": FOLDER}}).execute()
+    outputs = [output for cell in code_cells(notebook) for output in cell.outputs]
+    for saved in notebook.metadata.get("widgets", {}).values():
+        for widget in saved["state"].values():
+            outputs += widget["state"].get("outputs", [])
+    assert [each for each in outputs if each["output_type"] == "error"] == []
+    return outputs
+
+
+@each_notebook
+def test_is_stored_without_outputs_and_defines_no_logic(path):
+    notebook = nbformat.read(path, 4)
+    nbformat.validate(notebook)
+    assert "widgets" not in notebook.metadata
+    for cell in code_cells(notebook):
+        assert (cell.outputs, cell.execution_count) == ([], None)
+        tree = ast.parse(TransformerManager().transform_cell(cell.source))
+        assert not any(isinstance(node, LOGIC) for node in ast.walk(tree)), cell.source
+
+
+@each_notebook
+def test_runs_and_draws(path):
+    outputs = execute(nbformat.read(path, 4))
+    assert any(each.get("data", {}).get(FIGURE, {}).get("data") for each in outputs)
+
+
+def test_your_results_needs_only_its_path_changed_and_exports_for_offline_use(tmp_path):
+    nbconvert = pytest.importorskip("nbconvert")
+    notebook = nbformat.read(FOLDER / "03_your_results.ipynb", 4)
+    path, setup, *_ = code_cells(notebook)
+    path.source = f"RESULTS = {str(write(tmp_path / 'a.json', pytest_file({'a': 1.0})))!r}"
+    # A rerun keeps only its second output, which must still hold plotly's script.
+    rerun = f"{setup.source}\nfrom IPython.display import clear_output\nclear_output()\n"
+    setup.source = f"{rerun}{setup.source}"
+    notebook.cells.append(nbformat.v4.new_code_cell("figures.history(table)"))
+    execute(notebook)
+    html, _ = nbconvert.HTMLExporter().from_notebook_node(notebook)
+    (tmp_path / "export.html").write_text(html, encoding="utf-8")
+    with offline_page() as page:
+        page.goto((tmp_path / "export.html").as_uri())
+        assert page.wait_for_selector(".js-plotly-plot .point")
