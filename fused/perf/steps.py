@@ -140,7 +140,9 @@ def _cuts_in_block(y: Floats, offset: int) -> list[_Cut]:
     edges, scores = _prune(y, fit)
     # Flat levels climb a slope as a staircase, so take the slope out and look again.
     # Before pruning too: against a slope, a true step can look too small to keep.
-    if len(fit.cuts) > 2 and (_is_sloping(y, edges) or (edges != fit.cuts and _is_sloping(y, fit.cuts))):
+    if len(fit.cuts) > 2 and (
+        _is_sloping(y, edges) or (edges != fit.cuts and _is_sloping(y, fit.cuts))
+    ):
         # Few pairs this far apart straddle a step, so their median is the slope alone.
         lag = len(y) // 8 + 1
         slope = _median(y[lag:] - y[:-lag]) / lag
@@ -213,7 +215,8 @@ def _score(y: Floats, fit: Fit, noise: float, start: int, cut: int, end: int) ->
     residuals = near - np.where(is_after, fit.levels[new], fit.levels[old])
     typical = np.abs(residuals) < max(3 * fit.width, abs(rise) / 2)
     size = _size_unless_drift(near, is_after, typical)
-    if size is None:
+    # On a smooth curve, no single move comes near the distance between the levels.
+    if size is None or np.abs(np.diff(y[cut - MIN_RUN : cut + MIN_RUN])).max() < size / 3:
         return -1 - 1 / (1 + gain)
     if size < _SMALL_STEP and size <= _CLEAR_OF_NOISE * noise:
         return -3 + size

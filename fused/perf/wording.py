@@ -47,7 +47,7 @@ def levels_of(before: float, after: float, unit: str) -> str:
 
 def describe_change(change: Change) -> list[str]:
     lines = [
-        f"{size_of(change)} {direction_of(change)} ({interval_of(change)})",
+        f"{size_of(change)} ({interval_of(change)})",
         f"{levels_of(change.before, change.after, change.unit)}, {change.confidence} confidence",
     ]
     return [*lines, change.detail] if change.detail else lines

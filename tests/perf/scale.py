@@ -1,6 +1,6 @@
 """Times the loader and the step detector at the size of the largest real archives.
 
-Run it as `python -m tests.perf.scale`. It writes 280 MB to a temporary folder.
+Run it as `python -m tests.perf.scale`. It writes 300 MB to a temporary folder.
 """
 
 import json

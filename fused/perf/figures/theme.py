@@ -74,7 +74,7 @@ def hover(*lines: str | None) -> str:
     return "<br>".join([f"<b>{first}</b>", *rest])
 
 
-def shorten(text: str, width: int = 56) -> str:
+def shorten(text: str, width: int = 62) -> str:
     """Keeps the end, where benchmarks' names differ."""
     keep = width // 4
     return text if len(text) <= width else f"{text[:keep]}…{text[keep + 1 - width :]}"

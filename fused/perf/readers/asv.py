@@ -114,7 +114,7 @@ class AsvReader:
         self._by_index: dict[Path | None, _Suite] = {}
 
     def read(self, document: dict[str, Any], path: Path) -> Run:
-        if document.get("version", 1) not in (1, 2):
+        if document.get("version", 1) not in (1, 2, "1", "2"):
             raise UnreadableError(
                 f"asv format {document['version']!r} is newer than 1 and 2; upgrade fused-bench"
             )

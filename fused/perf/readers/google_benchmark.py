@@ -97,7 +97,7 @@ def _is_timed(entry: Entry) -> bool:
 
 
 def _seconds(entry: Entry, key: str = "real_time") -> float:
-    factor, unit = base_unit(entry.get("time_unit", "ns"))
+    factor, unit = base_unit(str(entry.get("time_unit", "ns")))
     if unit != "seconds":
         raise UnreadableError(f"{entry['name']} has the unknown time_unit {unit!r}")
     return math.nan if entry[key] is None else float(entry[key]) * factor

@@ -19,7 +19,7 @@ def read(document: dict[str, Any], catalogue: Catalogue) -> list[Run]:
         params = entry.get("parameters") or {}
         settings = tuple((key, setting(value)) for key, value in params.items())
         case = catalogue.number(Case(command, command, params=settings))
-        if any(code != 0 for code in entry.get("exit_codes") or ()):
+        if any(code not in (0, "0") for code in entry.get("exit_codes") or ()):
             run.add(case, None)  # The time that a command took to fail says nothing.
         elif entry.get("times"):
             usage = {key: entry[key] for key in ("user", "system") if entry.get(key) is not None}

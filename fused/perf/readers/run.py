@@ -110,6 +110,7 @@ class Run:
         self, case: int, samples: list[float], counters: Mapping[str, float] | None = None
     ) -> None:
         """A row whose value is the median of its samples, or a failure if there are none."""
+        samples = list(map(float, samples))
         ordered = sorted(filter(math.isfinite, samples))
         if not ordered:
             self.add(case, None)
@@ -147,10 +148,11 @@ def facts(source: Mapping[str, object]) -> dict[str, str]:
 
 
 def timestamp(value: object) -> float | None:
-    """Seconds since 1970, from an ISO date (UTC if it has no zone) or from milliseconds."""
+    """Seconds since 1970, from an ISO date (UTC if it has no zone) or from a number."""
     try:
         if isinstance(value, int | float):
-            seconds = value / 1000
+            # asv writes milliseconds. Scripts that imitate it often write seconds.
+            seconds = value if 1e9 < value < 1e10 else value / 1000
         else:
             moment = datetime.fromisoformat(str(value).replace("/", "-"))
             seconds = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()

@@ -130,6 +130,7 @@ function drawChart(holder, history, control) {
     paper_bgcolor: colour("card"),
     plot_bgcolor: colour("card"),
     font: { color: colour("ink") },
+    modebar: { bgcolor: colour("card"), color: colour("dot"), activecolor: colour("ink") },
     margin: { t: 36, b: 44 },
     legend: { x: 0, xanchor: "left" },
     xaxis: {
