@@ -171,3 +171,10 @@ def test_our_own_json(tmp_path, kind, expected):
         columns(table.query("status == 'ok'"), "name", "value", "commit", "peak_bytes") == expected
     )
     assert (table["status"] == "failed").sum() == 2
+
+
+def test_asv_files_of_bare_numbers_keep_each_value_with_its_name(tmp_path):
+    for number, results in enumerate([{"a": 1, "b": 2}, {"b": 3, "a": None}, {"a": 5, "b": 6}]):
+        write(tmp_path / f"{number}.json", {"commit_hash": str(number), "results": results})
+    expected = [["a", 1], ["b", 2], ["b", 3], ["a", None], ["a", 5], ["b", 6]]
+    assert columns(load(tmp_path), "name", "value") == expected

@@ -64,6 +64,7 @@ class _Suite:
         self.index = index
         self.catalogue = catalogue
         self.latest: dict[tuple[str, Any], _Grid] = {}
+        self.layouts: dict[tuple[tuple[str, ...], str], list[int]] = {}
         self._all: dict[tuple[str, Any, str], _Grid] = {}
 
     def grid(self, benchmark: str, version: Any, params: Any) -> _Grid:
@@ -120,6 +121,8 @@ class AsvReader:
             )
         run = _describe(document)
         suite = self._suite(path.parent)
+        if "result_columns" not in document and _add_bare_numbers(run, suite, document):
+            return run
         rows = _format_2(document) if "result_columns" in document else _format_1(document)
         started = None
         for benchmark, (values, params, version, q25, q75, samples, started) in rows:  # noqa: B007
@@ -193,6 +196,26 @@ def _format_2(document: dict[str, Any]) -> Any:
     padding = [None] * (len(stored) + 1)
     pick = itemgetter(*(stored.index(name) if name in stored else -1 for name in _COLUMNS))
     return ((name, pick((row or []) + padding)) for name, row in document["results"].items())
+
+
+def _add_bare_numbers(run: Run, suite: _Suite, document: dict[str, Any]) -> bool:
+    """The oldest files parse so fast that a loop over their rows would cost several times more."""
+    results, versions = document["results"], document.get("benchmark_version") or {}
+    if "started_at" in document or dict in set(map(type, results.values())):
+        return False
+    layout = tuple(results), repr(versions)
+    if layout not in suite.layouts:
+        grids = [
+            suite.latest.get((name, versions.get(name)))
+            or suite.grid(name, versions.get(name), None)
+            for name in results
+        ]
+        if any(grid.dependency or grid.params for grid in grids):
+            return False
+        suite.layouts[layout] = [grid.cases[0] for grid in grids]
+    run.cases, run.values = suite.layouts[layout], list(results.values())
+    run.q25 = run.q75 = run.samples = [None] * len(results)
+    return True
 
 
 def _format_1(document: dict[str, Any]) -> Any:
