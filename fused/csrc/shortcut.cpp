@@ -9,11 +9,13 @@
 #include <ATen/core/TensorBase.h>
 #include <ATen/record_function.h>
 #include <c10/core/CPUAllocator.h>
+#include <c10/core/DeviceGuard.h>
 #include <c10/core/GradMode.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 #include <sys/mman.h>
 
 #include <memory>
+#include <optional>
 #include <string_view>
 #include <unordered_map>
 #include <vector>
@@ -60,6 +62,16 @@ struct Output {
   c10::ScalarType dtype;
 };
 
+// A device that queues its work on streams. torch's generic interfaces reach it, so this file needs
+// no CUDA header.
+struct Accelerator {
+  using StreamGetter = int32_t (*)(int32_t device_index, void** stream);  // 0 on success
+  StreamGetter current_stream;
+  c10::Device device;
+  c10::Allocator* allocator;
+  DispatchKeySet keys;
+};
+
 struct Plan {
   const char* (*run)(const void*, const fused::Context*);
   std::vector<int64_t> args;
@@ -67,6 +79,7 @@ struct Plan {
   std::vector<Output> outputs;
   int64_t workspace;
   bool bypass_cache;
+  std::optional<Accelerator> accelerator;
 };
 
 struct StringHash : std::hash<std::string_view> {
@@ -98,7 +111,7 @@ struct Call {
   }
 
  private:
-  enum Tag { kNone, kTensor, kNumber, kLargeInteger, kString, kSequence };
+  enum Tag { kNone, kTensor, kNumber, kLargeInteger, kString, kSequence, kGpu };
 
   bool add(PyObject* value) {
     if (value == Py_None) {
@@ -138,7 +151,13 @@ struct Call {
     static const DispatchKeySet kPlain{DispatchKey::CPU, DispatchKey::ADInplaceOrView,
                                        DispatchKey::AutogradCPU, DispatchKey::AutocastCPU};
     const c10::TensorImpl* impl = tensor.unsafeGetTensorImpl();
-    if ((impl->key_set() | kPlain) != kPlain || !impl->has_storage()) return false;
+    if ((impl->key_set() | kPlain) != kPlain) {
+      const DispatchKeySet plain_gpu{DispatchKey::CUDA, DispatchKey::ADInplaceOrView,
+                                     DispatchKey::AutogradCUDA, DispatchKey::AutocastCUDA};
+      if ((impl->key_set() | plain_gpu) != plain_gpu) return false;
+      words.push_back(kGpu + 8 * impl->device().index());
+    }
+    if (!impl->has_storage()) return false;
     if (impl->autograd_meta()) {
       if (reinterpret_cast<const at::TensorBase&>(impl->_fw_grad(0, tensor)).defined())
         return false;
@@ -155,9 +174,10 @@ struct Call {
 
 // Whether a mode, a tracer, a functorch transform or autocast expects to see this call.
 bool is_intercepted(const Table& table) {
+  constexpr DispatchKeySet kAutocast{DispatchKey::AutocastCPU, DispatchKey::AutocastCUDA};
   const auto local = c10::impl::tls_local_dispatch_key_set();
   return (local.included_ | c10::default_included_set) != c10::default_included_set ||
-         (table.follows_autocast && !local.excluded_.has(DispatchKey::AutocastCPU)) ||
+         (table.follows_autocast && !local.excluded_.isSupersetOf(kAutocast)) ||
          at::impl::torch_function_mode_enabled();
 }
 
@@ -169,6 +189,16 @@ void prefer_huge_pages(void* data, size_t bytes) {
   const uintptr_t end = (uintptr_t(data) + bytes) & ~(kHugePage - 1);
   madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
 #endif
+}
+
+at::TensorBase allocate(const Output& output, const std::optional<Accelerator>& accelerator) {
+  if (accelerator) {
+    return at::detail::empty_strided_generic(output.sizes, output.strides, accelerator->allocator,
+                                             accelerator->keys, output.dtype);
+  }
+  at::TensorBase fresh = at::detail::empty_strided_cpu(output.sizes, output.strides, output.dtype);
+  prefer_huge_pages(fresh.mutable_data_ptr(), fresh.nbytes());
+  return fresh;
 }
 
 bool outputs_overlap(const Plan& plan, const Call& call) {
@@ -199,15 +229,15 @@ PyObject* wrap_outputs(const Plan& plan, const Call& call) {
 }
 
 PyObject* launch(const Plan& plan, Call& call) {
+  // Allocations and launches go to the current device, which need not be the tensors'.
+  c10::OptionalDeviceGuard guard;
+  if (plan.accelerator) guard.reset_device(plan.accelerator->device);
   at::TensorBase owned[kMaxArgsWords / 2];  // fresh outputs, and contiguous copies
   size_t owned_count = 0;
   if (call.tensors.size() == call.inputs) {
     for (const Output& output : plan.outputs) {
       if (!output.wanted) continue;
-      at::TensorBase& fresh = owned[owned_count++];
-      fresh = at::detail::empty_strided_cpu(output.sizes, output.strides, output.dtype);
-      prefer_huge_pages(fresh.mutable_data_ptr(), fresh.nbytes());
-      call.tensors.push_back(&fresh);
+      call.tensors.push_back(&(owned[owned_count++] = allocate(output, plan.accelerator)));
     }
   } else {
     if (outputs_overlap(plan, call)) Py_RETURN_NONE;
@@ -227,9 +257,17 @@ PyObject* launch(const Plan& plan, Call& call) {
     bytes += pointer.bytes;
   }
 
+  // An accelerator reuses freed memory only on the same stream, so nothing waits for the kernel.
+  const auto& accelerator = plan.accelerator;
   c10::DataPtr workspace;
-  if (plan.workspace) workspace = c10::GetCPUAllocator()->allocate(plan.workspace);
+  if (plan.workspace) {
+    c10::Allocator* allocator = accelerator ? accelerator->allocator : c10::GetCPUAllocator();
+    workspace = allocator->allocate(plan.workspace);
+  }
   fused::Context context = *settings;
+  if (accelerator && accelerator->current_stream(accelerator->device.index(), &context.stream)) {
+    Py_RETURN_NONE;
+  }
   context.threads = at::get_num_threads();
   context.bypass_cache = plan.bypass_cache;
   context.workspace = workspace.get();
@@ -283,6 +321,13 @@ std::shared_ptr<const Plan> read_plan(PyObject* words) {
   plan->workspace = next();
   plan->bypass_cache = next();
   plan->args = next_list();
+  if (const auto getter = reinterpret_cast<Accelerator::StreamGetter>(next())) {
+    const auto* sample = reinterpret_cast<const c10::TensorImpl*>(next());
+    const c10::Device device = sample->device();
+    const DispatchKeySet keys(c10::computeDispatchKey({}, c10::kStrided, device));
+    plan->accelerator = {getter, device, sample->storage().allocator(), keys};
+    if (!plan->accelerator->allocator) return nullptr;
+  }
   for (int64_t count = next(); count > 0; --count) {
     plan->pointers.push_back({size_t(next()), size_t(next()), next(), next() != 0, next() != 0});
   }

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 import torch
 
-from fused.ops.engine import cpu
+from fused.ops.engine import cpu, cuda
 from fused.ops.engine.build import Compiler, find_cxx
+from tests.cuda.host import backend as host
 from tests.ops.remote import RemoteBackend
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -58,4 +59,10 @@ def _sanitized():
     return Target("asan", lambda: RemoteBackend("asan", find_cxx(), flags), DTYPES[:2])
 
 
-TARGETS = [*_native(), *_emulated_neon(), _sanitized()]
+def _cuda():
+    yield Target("cuda-host", host.HostBackend, missing=host.MISSING)
+    no_gpu = "" if torch.cuda.is_available() else "needs a GPU"
+    yield Target("cuda-gpu", cuda.CudaBackend, device="cuda", missing=no_gpu)
+
+
+TARGETS = [*_native(), *_emulated_neon(), _sanitized(), *_cuda()]

@@ -6,12 +6,12 @@ from contextvars import ContextVar
 
 import torch
 
-from fused.ops.engine import cpu
+from fused.ops.engine import cpu, cuda
 from fused.ops.engine.backend import Backend
 from fused.ops.engine.errors import ArgumentError
 from fused.ops.engine.shortcut import Shortcut
 
-_FACTORIES: dict[str, Callable[[], Backend]] = {"cpu": cpu.CpuBackend}
+_FACTORIES: dict[str, Callable[[], Backend]] = {"cpu": cpu.CpuBackend, "cuda": cuda.CudaBackend}
 _backends: dict[str, Backend] = {}
 kernels_required: ContextVar[bool] = ContextVar("kernels_required", default=False)
 

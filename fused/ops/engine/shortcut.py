@@ -18,7 +18,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from fused.ops.engine import cpu
+from fused.ops.engine import cpu, cuda
 from fused.ops.engine.backend import Library
 from fused.ops.engine.build import SOURCES, build, find_cxx
 from fused.ops.engine.errors import KernelFallbackWarning, KernelUnavailableError
@@ -27,6 +27,8 @@ from fused.ops.engine.plan import Plan
 
 # c10::ScalarType, whose numbers are part of torch's file format.
 _SCALAR_TYPES = {torch.float16: 5, torch.float32: 6, torch.bfloat16: 15}
+# For each kind of device that queues its work: the address of its StreamGetter (see shortcut.cpp).
+STREAM_GETTERS: dict[str, Callable[[], int | None]] = {"cuda": functools.cache(cuda.stream_getter)}
 
 
 def _build() -> Path:
@@ -103,10 +105,16 @@ class Shortcut:
             self._remember(args, out, words)
 
 
+@functools.cache
+def _sample_on(device: torch.device) -> torch.Tensor:
+    """A tensor of no bytes, from which the shortcut learns the device and its allocator."""
+    return torch.empty(0, device=device)
+
+
 def describe(
     plan: Plan, library: Library, outputs: Sequence[Output | None], slots: Sequence[torch.Tensor]
 ) -> list[int] | None:
-    """A plan as read_plan in shortcut.cpp takes it, or None if it needs an unusual copy."""
+    """A plan as read_plan in shortcut.cpp takes it, or None if it cannot be replayed."""
 
     def counted(items: Sequence[int]) -> list[int]:
         return [len(items), *items]
@@ -116,6 +124,13 @@ def describe(
 
     address = ctypes.cast(library.run, ctypes.c_void_p).value or 0
     words = [address, library.workspace_bytes(plan), plan.bypass_cache, *counted(plan.words)]
+    device = slots[0].device
+    if device.type not in STREAM_GETTERS:
+        words.append(0)
+    elif getter := STREAM_GETTERS[device.type]():
+        words += [getter, _sample_on(device)._cdata]
+    else:
+        return None
     words.append(len(plan.pointers))
     for pointer in plan.pointers:
         operand = pointer.operand
