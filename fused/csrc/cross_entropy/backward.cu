@@ -7,7 +7,7 @@ namespace fused {
 // needs it adds them itself.
 constexpr int kMostWeightParts = 32;
 
-__global__ void __launch_bounds__(kMaxTeam) weigh_labels(Args args, float* parts) {
+__global__ void __launch_bounds__(kMaxTeam, 2) weigh_labels(Args args, float* parts) {
   double total = 0;
   const int64_t threads = int64_t(gridDim.x) * blockDim.x;
   for (int64_t row = blockIdx.x * blockDim.x + threadIdx.x; row < args.rows; row += threads) {
@@ -37,32 +37,30 @@ FUSED_INLINE void row_gradient(const Element* x, Element* grad_x, const Shares& 
   float total_share = 0;
   if (shares.has_dense_part()) {
     walk.each([&](T tile) {
-      const auto dense = shares.dense(tile);
-      tile.each([&](int i) { total_share += dense[i]; });
+      tile.each_pack([&](auto pack, int) {
+        const auto dense = shares.dense(pack);
+        pack.each([&](int i) { total_share += dense[i]; });
+      });
     });
     total_share = across_team(total_share, Plus{});
   }
   const float per_exponential = (total_share + shares.label_share) / normaliser.sum[0];
   held.each([&](T tile, const typename T::Values& logits) {
-    auto gradient =
-        T::map([&](int i) { return normaliser.exponential(logits[i]) * per_exponential; });
-    if (shares.has_dense_part()) {
-      const auto dense = shares.dense(tile);
-      gradient = T::map([&](int i) { return gradient[i] - dense[i]; });
-    }
-    const int64_t to_label = shares.label.index - tile.start;
-    if (to_label >= 0 && to_label < tile.room) {
-      repeat<T::kSize>([&](int i) {
-        const bool is_label = i / T::kLanes * tile.step + i % T::kLanes == int(to_label);
-        gradient[i] -= is_label ? shares.label_share : 0.f;
-      });
-    }
-    tile.store(grad_x, T::map([&](int i) { return gradient[i] * scale; }));
+    tile.each_pack([&](auto pack, int first) {
+      const auto dense = shares.has_dense_part() ? shares.dense(pack) : Floats<T::kLanes>{};
+      const uint64_t to_label = shares.label.index - pack.start;
+      const int label_lane = to_label < T::kLanes ? int(to_label) : -1;
+      auto gradient = [&](int i) {
+        const float share = dense[i] + (i == label_lane ? shares.label_share : 0.f);
+        return fmaf(normaliser.exponential(logits[first + i]), per_exponential, -share) * scale;
+      };
+      pack.store(grad_x, pack.map(gradient));
+    });
   });
 }
 
 template <class T>
-__global__ void __launch_bounds__(kMaxTeam)
+__global__ void __launch_bounds__(kMaxTeam, 2)
     cross_entropy_backward(Args args, RowGrid grid, float spread, Divisor divisor) {
   const float per_loss = 1.f / divisor.total();
   for_each_row<T>(grid, [&](int64_t row, Walk<T> walk) {

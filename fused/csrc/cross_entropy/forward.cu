@@ -12,8 +12,10 @@ FUSED_INLINE float row_loss(const Element* x, const Shares& shares, Walk<T> walk
   float loss = 0;
   if (shares.has_dense_part()) {
     held.each([&](T tile, const typename T::Values& logits) {
-      const auto dense = shares.dense(tile);
-      tile.each([&](int i) { loss += dense[i] * ((max - logits[i]) + log_sum); });
+      tile.each_pack([&](auto pack, int first) {
+        const auto dense = shares.dense(pack);
+        pack.each([&](int i) { loss += dense[i] * ((max - logits[first + i]) + log_sum); });
+      });
     });
     loss = across_team(loss, Plus{});
   }
@@ -23,7 +25,7 @@ FUSED_INLINE float row_loss(const Element* x, const Shares& shares, Walk<T> walk
 
 // For a sum or a mean it leaves each row's loss and weight as parts.
 template <class T>
-__global__ void __launch_bounds__(kMaxTeam)
+__global__ void __launch_bounds__(kMaxTeam, 2)
     cross_entropy_forward(Args args, RowGrid grid, float spread, float* parts) {
   for_each_row<T>(grid, [&](int64_t row, Walk<T> walk) {
     const Shares shares(args, row, spread);

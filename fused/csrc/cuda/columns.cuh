@@ -25,13 +25,14 @@ struct ColumnGrid {
 
   // Rows are split among blocks as well. A tall, narrow matrix would otherwise fill only a few
   // multiprocessors, and one thread's running sum would grow long enough to lose precision.
+  // Each thread keeps at least `fewest_rows`, to be worth its part of the sum.
   template <class T>
-  static ColumnGrid split(int64_t outer, int64_t length, int64_t inner, int fewest_tiles = 1) {
+  static ColumnGrid split(int64_t outer, int64_t length, int64_t inner, int fewest_rows = 4) {
     constexpr int64_t kBlocksToFill = 8 * kMultiprocessors, kMostTiles = 256;
     ColumnGrid grid = whole<T>(outer, length, inner);
     const int64_t tile_rows = kBlock / grid.across * T::kPacks;
     const int64_t to_fill = divide_up(length, tile_rows * divide_up(kBlocksToFill, grid.strips));
-    grid.split_length = tile_rows * at_least(fewest_tiles, at_most(kMostTiles, to_fill));
+    grid.split_length = tile_rows * at_least(divide_up(fewest_rows, T::kPacks), at_most(kMostTiles, to_fill));
     grid.splits = divide_up(length, grid.split_length);
     return grid;
   }
@@ -55,7 +56,7 @@ FUSED_INLINE void for_each_column(const ColumnGrid& grid, Body body) {
     const int64_t begin = split * grid.split_length, stop = begin + grid.split_length;
     const int64_t end = !exists ? 0 : stop < grid.length ? stop : grid.length;
     body(Column{outer, (column - outer * grid.packs) * T::kLanes, split, exists && !threadIdx.y},
-         Walk<T>{begin + threadIdx.y, end, int(blockDim.y)});
+         Walk<T>{begin + threadIdx.y, end, int(blockDim.y), int(blockDim.y) * T::kPacks});
   }
 }
 

@@ -88,6 +88,15 @@ struct alignas(sizeof(T) * lanes < kPackBytes ? sizeof(T) * lanes : kPackBytes) 
     });
     return pack;
   }
+
+  static FUSED_INLINE Pack filled(float value) {
+    uint32_t word = __float_as_uint(value);
+    // The compiler cannot see through a conversion, not even of zero.
+    if constexpr (sizeof(T) == 2) word = word ? narrow_halves<T>(value, value) : 0;
+    Pack pack;
+    repeat<kWords>([&](int i) { pack.words[i] = Word(word); });
+    return pack;
+  }
 };
 
 template <class T>

@@ -63,7 +63,7 @@ struct Partials {
  private:
   using T = Tile<lanes, 8>;
   // A second launch pays only when the parts are very many.
-  ColumnGrid first_round() const { return ColumnGrid::split<T>(outer, parts, inner, 8); }
+  ColumnGrid first_round() const { return ColumnGrid::split<T>(outer, parts, inner, 64); }
 };
 
 }  // namespace fused

@@ -8,6 +8,11 @@ namespace fused {
 
 constexpr int kMaxTeam = 512;
 
+// Threads that read adjacent packs, enough of them for a whole cache line. A tile's packs are then
+// a constant distance apart, so one address register serves them all.
+template <class T>
+constexpr int kAbreast = T::kLanes > 1 ? 8 : kWarp;
+
 struct RowGrid {
   int64_t rows, width;
   int64_t pieces, piece_width;
@@ -35,10 +40,10 @@ struct RowGrid {
   }
 
  private:
-  // One tile each, but enough of them side by side to use whole sectors of memory.
+  // For one tile each.
   template <class T>
   static int64_t threads_for(int64_t width) {
-    return at_least(at_most(4, divide_up(width, T::kLanes)), divide_up(width, T::kSize));
+    return at_most(divide_up(width, T::kLanes), round_up(divide_up(width, T::kSize), kAbreast<T>));
   }
   static int team_for(int64_t threads) {
     return int(threads <= kWarp ? power_of_two_from(threads) : round_up(threads, kWarp));
@@ -51,7 +56,9 @@ FUSED_INLINE bool leads_team() { return threadIdx.x == 0; }
 
 template <class T>
 FUSED_INLINE Walk<T> walk_along(int64_t begin, int64_t end) {
-  return {begin + threadIdx.x * T::kLanes, end, int(blockDim.x) * T::kLanes};
+  const unsigned beside = threadIdx.x % kAbreast<T>;
+  return {begin + ((threadIdx.x - beside) * T::kSize + beside * T::kLanes), end,
+          kAbreast<T> * T::kLanes, int(blockDim.x) * T::kSize};
 }
 
 // Calls body(row, walk) on this team's rows of a whole grid.

@@ -11,22 +11,23 @@ template <int lanes, int packs>
 struct Tile {
   static constexpr int kLanes = lanes, kPacks = packs, kSize = lanes * packs;
   using Values = Floats<kSize>;
+  using OnePack = Tile<lanes, 1>;
 
   int64_t start;
   int step;
-  int room;  // from start to the end, or to the end of the tile
+  int room;  // from start to the end, but no more than the tile spans; at least 1
 
-  FUSED_INLINE bool has(int pack) const { return pack * step < room; }
-  FUSED_INLINE int64_t position(int pack) const { return start + pack * step; }
+  FUSED_INLINE bool has(int pack) const { return pack == 0 || pack * step < room; }
 
   // What lies past the end, and all of a null tensor, reads as `fill`. Every load is issued before
   // any is used, so that their latencies overlap.
   template <class T>
   FUSED_INLINE Values load(const T* data, int64_t stride = 1, float fill = 0.f) const {
+    const auto filled = Pack<T, lanes>::filled(fill);
     Pack<T, lanes> raw[packs];
     repeat<packs>([&](int k) {
-      raw[k] = Pack<T, lanes>::of([&](int) { return fill; });
-      if (data && has(k)) raw[k] = Pack<T, lanes>::read(data + position(k) * stride);
+      raw[k] = filled;
+      if (data && has(k)) raw[k] = Pack<T, lanes>::read(data + start * stride + k * step * stride);
     });
     Values values;
     repeat<kSize>([&](int i) { values[i] = raw[i / lanes][i % lanes]; });
@@ -38,7 +39,7 @@ struct Tile {
   FUSED_INLINE void store(T* data, const Values& values, int64_t stride = 1) const {
     if (!data) return;
     repeat<packs>([&](int k) {
-      if (has(k)) pack_of<T>(values, k).write(data + position(k) * stride);
+      if (has(k)) pack_of<T>(values, k).write(data + start * stride + k * step * stride);
     });
   }
 
@@ -47,6 +48,15 @@ struct Tile {
   FUSED_INLINE void each(Body body) const {
     repeat<packs>([&](int k) {
       if (has(k)) repeat<lanes>([&](int lane) { body(k * lanes + lane); });
+    });
+  }
+
+  // Calls body(pack, i) for those packs, each as a tile of its own whose first value is number i.
+  // Operands that are in the cache are best read this way, which takes few registers.
+  template <class Body>
+  FUSED_INLINE void each_pack(Body body) const {
+    repeat<packs>([&](int k) {
+      if (has(k)) body(OnePack{start + k * step, step, 1}, k * lanes);
     });
   }
 
@@ -74,16 +84,17 @@ struct Tile {
 template <class T>
 struct Walk {
   int64_t first, end;
-  int step;
+  int step;   // between a tile's packs
+  int reach;  // between its tiles
 
-  FUSED_INLINE int reach() const { return step * T::kPacks; }
-  FUSED_INLINE bool is_one_tile() const { return end - first <= reach(); }
+  FUSED_INLINE bool is_one_tile() const { return end - first <= reach; }
 
   template <class Body>
   FUSED_INLINE void each(Body body) const {
 #pragma unroll 1
-    for (int64_t start = first; start < end; start += reach()) {
-      body(T{start, step, end - start < reach() ? int(end - start) : reach()});
+    for (int64_t start = first; start < end; start += reach) {
+      const int span = step * T::kPacks;
+      body(T{start, step, end - start < span ? int(end - start) : span});
     }
   }
 };

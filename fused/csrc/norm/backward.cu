@@ -35,10 +35,13 @@ __global__ void __launch_bounds__(kMaxTeam)
     // The parts of the gradient that the norm removes: its mean, and what lies along the row.
     Floats<2> totals = {};
     held.each([&](T tile, const Operands<T>& in) {
-      const auto weight = tile.load(args.weight, 1, 1.f);
-      tile.each([&](int i) {
-        totals[0] += in.grad[i] * weight[i];
-        totals[1] += in.grad[i] * weight[i] * moments.normalise(in.x[i]);
+      tile.each_pack([&](auto pack, int first) {
+        const auto weight = pack.load(args.weight, 1, 1.f);
+        pack.each([&](int i) {
+          const float grad = in.grad[first + i] * weight[i];
+          totals[0] += grad;
+          totals[1] += grad * moments.normalise(in.x[first + i]);
+        });
       });
     });
     totals = across_team(totals, Plus{});
@@ -47,26 +50,26 @@ __global__ void __launch_bounds__(kMaxTeam)
 
     // A thread with several tiles keeps its running sums in the workspace between rows.
     const bool kept = walk.is_one_tile();
-    const bool first = row == team_index(), last = row + team_count() >= args.rows;
+    const bool first_row = row == team_index(), last_row = row + team_count() >= args.rows;
     held.each([&](T tile, const Operands<T>& in) {
       auto add = [&](int sum, auto term) {
         if (sum >= sums) return;
         float* own = own_parts + sum * args.width;
-        if (!kept) running[sum] = tile.load(first ? nullptr : own);
+        if (!kept) running[sum] = tile.load(first_row ? nullptr : own);
         repeat<T::kSize>([&](int i) { running[sum][i] += term(i); });
-        if (!kept || last) tile.store(own, running[sum]);
+        if (!kept || last_row) tile.store(own, running[sum]);
       };
       add(kOfWeight, [&](int i) { return in.grad[i] * moments.normalise(in.x[i]); });
       add(kOfBias, [&](int i) { return in.grad[i]; });
-      const auto weight = tile.load(args.weight, 1, 1.f);
-      auto grad_x = T::map([&](int i) {
-        const float unit = moments.normalise(in.x[i]);
-        return (in.grad[i] * weight[i] - mean - unit * along) * moments.rstd();
+      auto grad_x = tile.load(shifted(args.grad_sum, row * args.grad_sum_stride));
+      tile.each_pack([&](auto pack, int first) {
+        const auto weight = pack.load(args.weight, 1, 1.f);
+        pack.each([&](int i) {
+          const float unit = moments.normalise(in.x[first + i]);
+          const float left = in.grad[first + i] * weight[i] - mean - unit * along;
+          grad_x[first + i] += left * moments.rstd();
+        });
       });
-      if (args.grad_sum) {
-        const auto grad_sum = tile.load(args.grad_sum + row * args.grad_sum_stride);
-        grad_x = T::map([&](int i) { return grad_x[i] + grad_sum[i]; });
-      }
       tile.store(shifted(args.grad_x, row * args.width), grad_x);
       if constexpr (most_sums > kOfInputBias) add(kOfInputBias, [&](int i) { return grad_x[i]; });
     });
