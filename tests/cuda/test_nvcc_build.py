@@ -1,0 +1,82 @@
+"""The real compiler builds every kernel, and what it reports of registers is acceptable."""
+
+import ctypes
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from fused.ops.engine.backend import Context, Library
+from fused.ops.engine.errors import KernelUnavailableError
+from fused.ops.engine.kernel import Kernel
+from fused.ops.engine.nvcc import Gpus, find_nvcc
+from tools.cuda_resources import all_kernels, compile_for, parse_report
+
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+ARCHITECTURES = ("sm_80", "sm_90", "newest")
+
+
+def _builds():
+    """Each source meets every architecture and every dtype, in three builds instead of nine."""
+    for turn, source in enumerate(all_kernels(torch.float32)):
+        for index, architecture in enumerate(ARCHITECTURES):
+            yield Kernel(source.family, source.direction, DTYPES[(turn + index) % 3]), architecture
+    for direction in ("forward", "backward"):
+        yield Kernel("norm", direction, torch.bfloat16, float32_parameters=True), "sm_90"
+
+
+BUILDS = list(_builds())
+
+
+@pytest.fixture(scope="module")
+def nvcc():
+    try:
+        return find_nvcc()
+    except KernelUnavailableError as error:
+        if os.environ.get("FUSED_REQUIRE_NVCC"):
+            raise
+        pytest.skip(f"the CUDA kernels were not compiled: {error}")
+
+
+@pytest.fixture(scope="module")
+def reports(nvcc, request):
+    """The selected builds, all started at once."""
+    numbers = {"sm_80": 80, "sm_90": 90, "newest": nvcc.architectures[-1]}
+    chosen = [item.callspec.params["build"] for item in request.session.items if _is_build(item)]
+    with ThreadPoolExecutor(os.cpu_count()) as compilers:
+        yield {b: compilers.submit(compile_for, nvcc, b[0], numbers[b[1]]) for b in chosen}
+
+
+def _is_build(item):
+    return getattr(item, "function", None) is test_cuda_kernels_compile_without_spills
+
+
+@pytest.mark.parametrize("build", BUILDS, ids=lambda build: f"{build[0]}, {build[1]}")
+def test_cuda_kernels_compile_without_spills(reports, build):
+    hot = [function for function in reports[build].result() if function.is_hot]
+    assert hot
+    assert [function for function in hot if function.local_bytes] == []
+    assert all(function.packed_loads for function in hot)
+
+
+def test_a_spill_in_nvccs_cuda_report_is_seen():
+    report = """ptxas info    : Compiling entry function '_ZN5fused4walkINS_4TileILi8ELi2EEEEEvv' for 'sm_90'
+ptxas info    : Function properties for _ZN5fused4walkINS_4TileILi8ELi2EEEEEvv
+    16 bytes stack frame, 20 bytes spill stores, 20 bytes spill loads
+ptxas info    : Used 64 registers, used 1 barriers, 16 bytes cumulative stack size, 128 bytes smem
+"""  # noqa: E501
+    (found,) = parse_report(report, ptx="")
+    assert (found.registers, found.shared_bytes, found.local_bytes) == (64, 128, 16)
+    assert found.is_hot
+    assert not found.packed_loads
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU the contract test runs them")
+def test_a_cuda_library_links_loads_and_reports_a_failed_launch(nvcc):
+    kernel = Kernel("softmax", "backward", torch.float32)
+    library = Library(nvcc.build(kernel, Gpus((90,), multiprocessors=132)))
+    sizes = {"outer": 2, "length": 8, "inner": 1}
+    args = (ctypes.c_int64 * len(kernel.fields))(*(sizes.get(name, 0) for name in kernel.fields))
+    complaint = library.run(args, ctypes.byref(Context())).decode()
+    assert "driver" in complaint or "device" in complaint
