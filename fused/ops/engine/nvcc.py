@@ -1,12 +1,12 @@
 """Finds NVIDIA's compiler, and says how to compile a kernel with it."""
 
-import importlib.util
 import os
 import re
 import shutil
 import subprocess
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 from fused.ops.engine.build import Compiler, build, find_cxx
@@ -72,13 +72,20 @@ def _host_compiler() -> str:
 
 def find_nvcc(major: int | None = None) -> Nvcc:
     """The first nvcc that is recent enough and, if `major` is given, of that CUDA release."""
+    if major is not None and major < OLDEST[0]:
+        raise KernelUnavailableError(
+            f"torch was built for CUDA {major}, which the kernels do not support; "
+            f"install a build of torch for CUDA {OLDEST[0]} or later"
+        )
     rejected = []
     for path in dict.fromkeys(_candidates()):
         nvcc = _describe(path)
         if nvcc and nvcc.version >= OLDEST and major in (None, nvcc.version[0]):
             return nvcc
         rejected.append(str(nvcc) if nvcc else f"{path}, which does not run")
-    release = f"{major}.x" if major and major > OLDEST[0] else "{}.{} or later".format(*OLDEST)
+    oldest = "{}.{}".format(*OLDEST)
+    releases = {None: f"{oldest} or later", OLDEST[0]: f"{oldest} or a later {major}.x"}
+    release = releases.get(major, f"{major}.x")
     reason = f" to match torch's CUDA {major}" if major else ""
     found = f"found only {' and '.join(rejected)}" if rejected else "none was found"
     raise KernelUnavailableError(
@@ -92,7 +99,8 @@ def _how_to_install(major: int | None) -> str:
     toolkit = "install that CUDA toolkit and set CUDA_HOME"
     if major is not None and major < 13:  # earlier wheels hold only ptxas
         return toolkit
-    return f"run `pip install 'cuda-toolkit[nvcc,cccl,crt,nvvm,cudart]=={major or 13}.*'`, or {toolkit}"
+    wheels = f"cuda-toolkit[nvcc,cccl,crt,nvvm,cudart]=={major or 13}.*"
+    return f"run `pip install '{wheels}'`, or {toolkit}"
 
 
 def _candidates() -> Iterator[Path]:
@@ -100,7 +108,7 @@ def _candidates() -> Iterator[Path]:
         yield Path(shutil.which(chosen) or chosen)
         return
     homes = [Path(home) for name in ("CUDA_HOME", "CUDA_PATH") if (home := os.environ.get(name))]
-    wheels = importlib.util.find_spec("nvidia")
+    wheels = find_spec("nvidia")
     for folder in (wheels and wheels.submodule_search_locations) or ():
         homes += sorted(Path(folder).glob("cu[0-9]*"), reverse=True)
     on_path = shutil.which("nvcc")

@@ -4,8 +4,10 @@ import ctypes
 import functools
 import hashlib
 import platform
+import re
 import subprocess
 import threading
+from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -90,6 +92,12 @@ def allow(buffers):
     device().device_set_buffers((ctypes.c_uint64 * len(words))(*words), ctypes.c_int64(len(buffers)))
 
 
+@functools.cache
+def _global_names():
+    text = "".join(path.read_text() for path in SOURCES.glob("*/*.cu*"))
+    return re.findall(r"__global__ void \w+\(.*?\)\s+(\w+)\(", text)
+
+
 class HostBackend(Backend):
     name = "cuda-host"
     STREAM = 0x5EED
@@ -97,7 +105,7 @@ class HostBackend(Backend):
     def __init__(self, sources=SOURCES):
         super().__init__()
         self._sources = sources
-        self.launches = []  # those of the latest call
+        self.launches = deque(maxlen=100)  # the latest
 
     def build(self, kernel):
         source = self._sources / kernel.source(".cu").relative_to(SOURCES)
@@ -105,6 +113,19 @@ class HostBackend(Backend):
         flags += ["-xnone", str(_device_path()), "-lm", "-lc", "-Wl,--no-undefined"]
         compiler = Compiler((*COMPILER.command, "-xc++"))
         return build(f"{kernel}, for {self.name}", source, compiler, flags, _headers_digest())
+
+    def functions(self, kernel):
+        """The address and the name of each __global__ function in the kernel's library."""
+        listing = subprocess.check_output(["nm", "-C", "--defined-only", self.build(kernel)])
+        symbols = re.findall(r"^(\w+) [tTW] (?:void )?(.*)$", listing.decode(), re.MULTILINE)
+        offsets = {name.replace("fused::", ""): int(offset, 16) for offset, name in symbols}
+        base = ctypes.cast(self.library(kernel).run, ctypes.c_void_p).value - offsets["fused_run"]
+        entry = re.compile(rf"(cub::device_wide_reduce|{'|'.join(_global_names())})(<[^(]*>)?\(")
+        return {
+            base + offset: match[0][:-1]
+            for name, offset in offsets.items()
+            if (match := entry.match(name)) and "lambda" not in name
+        }
 
     def context(self, device):
         return Context(stream=self.STREAM)
@@ -121,6 +142,7 @@ class HostBackend(Backend):
         with _in_use:
             allow([*buffers, (workspace.data_ptr(), workspace.nbytes, True)])
             complaint = library.run(plan.struct(tensors), ctypes.byref(context))
-            self.launches = take_launches()
-        assert all(launch.stream == self.STREAM for launch in self.launches)
+            launches = take_launches()
+        assert all(launch.stream == self.STREAM for launch in launches)
+        self.launches += launches
         return complaint.decode() if complaint else None
