@@ -7,19 +7,24 @@ from functools import cache
 import torch
 
 from .case import CONTROL, FUSED, UnavailableError
-from .catalogue import tracked
+from .catalogue import select, tracked
 from .check import checked_call
+from .gpu import GpuStopwatch, current_gpu
 from .memory import probe_memory
 from .process import CPU, settle_allocator
 
 _CASES = {case.name: case for case in tracked()}
+# Each op's forward and backward kernels, at a size where they outweigh their launches.
+_GPU_CASES = {case.name: case for case in select("sweep 8192x1024 float32 backward")}
 
 
 @cache
-def _ready(name: str, impl: str) -> Callable[[], object]:
+def _ready(name: str, impl: str, device: str = "cpu") -> Callable[[], object]:
     """Cached, because asv runs `setup` again before every timed call."""
     settle_allocator()
     try:
+        if device == "cuda":
+            return checked_call(_GPU_CASES[name], impl, current_gpu())
         return checked_call(_CASES[name], impl, CPU)
     except UnavailableError as reason:
         raise NotImplementedError(str(reason)) from None  # How asv spells a skip.
@@ -40,6 +45,48 @@ class Latency:
 
     def time_call(self, case: str, impl: str) -> None:
         self.call()
+
+
+class _OnGpu:
+    """Its clock advances only by what the stopwatch gives, which leaves out the cache flush.
+
+    The parameters are the same on every machine, and without a GPU each is a skip.
+    """
+
+    version = "1"
+    param_names = ("case", "impl", "device")
+    rounds = 2
+    number = 1
+    repeat = (10, 100, 0.2)
+    warmup_time = 0.0
+    setup_per_call = False
+    elapsed = 0.0
+
+    def timer(self) -> float:
+        return self.elapsed
+
+    def setup(self, case: str, impl: str, device: str) -> None:
+        self.call = _ready(case, impl, device)
+        self.stopwatch = _gpu_stopwatch()
+
+
+@cache
+def _gpu_stopwatch() -> GpuStopwatch:
+    return GpuStopwatch(current_gpu())
+
+
+class GpuKernels(_OnGpu):
+    params = (list(_GPU_CASES), [FUSED, CONTROL], ["cuda"])
+
+    def time_call(self, case: str, impl: str, device: str) -> None:
+        self.elapsed += self.stopwatch(self.call).kernels
+
+
+class GpuLaunch(_OnGpu):
+    params = (list(_GPU_CASES), [FUSED], ["cuda"])
+
+    def time_call(self, case: str, impl: str, device: str) -> None:
+        self.elapsed += self.stopwatch(self.call).launch
 
 
 class Memory:

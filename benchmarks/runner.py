@@ -13,6 +13,7 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -24,6 +25,7 @@ from fused.errors import FusedError, UsageError
 from .case import FLOOR, FUSED, Case, Contest, Implementation, UnavailableError, installed_ops
 from .catalogue import select
 from .check import PEER_TOLERANCE, WrongOutputError, checked
+from .gpu import GpuStopwatch, current_gpu, probe_gpu_memory
 from .memory import probe_memory
 from .process import CPU, measuring_with
 from .summary import noise_warning, summarise
@@ -35,6 +37,7 @@ _MIN_ROUNDS = 10
 # By default the cases share this much timing, each getting no less and no more than the bounds.
 _SHARED_SECONDS = 15.0
 _LEAST_SECONDS, _MOST_SECONDS = 0.15, 1.0
+_GPU_NOTE = "Times are the kernels' alone, from a cold L2 cache; 'launch' is the host's time."
 
 
 def bench(
@@ -43,6 +46,7 @@ def bench(
     peers: bool = False,
     threads: int = 1,
     seconds: float | None = None,
+    device: str = "cpu",
     progress: Callable[[str, float], None] | None = None,
 ) -> Comparison:
     """Run the cases that `pattern` selects, as `fused bench` does; by default the headline set.
@@ -50,6 +54,7 @@ def bench(
     `peers` adds torch.compile, ONNX Runtime and a plain copy. `seconds` is the least time spent
     timing each case. `progress` is called with each case's name and the fraction done.
     An interrupt ends the run, and returns what was measured.
+    With `device="cuda"` the times are the kernels' alone, and the launches' stand beside them.
 
     >>> fused.bench("bias_gelu 128x768 float32 forward", peers=True).to_frame()  # doctest: +SKIP
     """
@@ -62,7 +67,16 @@ def bench(
     if not 0 <= seconds < math.inf:
         raise UsageError(f"seconds must be finite and not negative, not {seconds}")
     with measuring_with(threads):
-        return run_cases(cases, CPU, peers=peers, seconds=seconds, progress=progress)
+        return run_cases(cases, _device(device), peers=peers, seconds=seconds, progress=progress)
+
+
+def _device(name: str) -> torch.device:
+    if name not in ("cpu", "cuda"):
+        raise UsageError(f"device must be 'cpu' or 'cuda', not {name!r}")
+    try:
+        return CPU if name == "cpu" else current_gpu()
+    except UnavailableError as reason:
+        raise UsageError(f"cannot measure on cuda: {reason}; see `fused doctor`") from None
 
 
 def run_cases(
@@ -74,7 +88,7 @@ def run_cases(
     progress: Callable[[str, float], None] | None = None,
 ) -> Comparison:
     from fused.perf.comparison import Comparison, Kind, Row, Side, Verdict
-    from fused.perf.machine import describe_machine
+    from fused.perf.machine import describe_gpus, describe_machine
 
     baselines = {case.baseline for case in cases}
     base = next(iter(baselines)) if len(baselines) == 1 else "baseline"
@@ -95,6 +109,7 @@ def run_cases(
     machine = describe_machine(
         isa=installed_ops().instruction_set(),
         threads=torch.get_num_threads(),
+        device=describe_gpus(torch.cuda.get_device_name(device)) if device != CPU else None,
         versions={"torch": str(torch.__version__)},
     )
     return Comparison(
@@ -103,7 +118,11 @@ def run_cases(
         Side(FUSED, commit),
         tuple(rows),
         machine,
-        notes=(*summarise(list(zip(cases, rows, strict=False))), *noise_warning(rows)),
+        notes=(
+            *summarise(list(zip(cases, rows, strict=False))),
+            *noise_warning(rows),
+            *([_GPU_NOTE] if device != CPU else []),
+        ),
         date=datetime.now(UTC).isoformat(timespec="seconds"),
     )
 
@@ -134,7 +153,8 @@ def _outcome(case: Case, device: torch.device, peers: bool, seconds: float) -> R
     from fused.perf.comparison import Row, Verdict
 
     try:
-        return _measure(case, case.prepare(case, device), peers, seconds)
+        measure = _measure if device == CPU else _measure_on_gpu
+        return measure(case, case.prepare(case, device), peers, seconds)
     except UnavailableError as reason:
         return Row(case.name, Verdict.SKIPPED, note=str(reason))
     except (WrongOutputError, FusedError) as error:
@@ -144,7 +164,7 @@ def _outcome(case: Case, device: torch.device, peers: bool, seconds: float) -> R
 
 
 def _measure(case: Case, contest: Contest, peers: bool, seconds: float) -> Row:
-    from fused.perf.comparison import Memory, Peer
+    from fused.perf.comparison import Memory
     from fused.perf.comparison_rows import paired_row
     from fused.perf.statistics import stretches
 
@@ -159,12 +179,50 @@ def _measure(case: Case, contest: Contest, peers: bool, seconds: float) -> Row:
         memory={name: Memory(use.peak_bytes, use.allocations) for name, use in memory.items()},
         floors=[FLOOR],
     )
+    return _completed(row, contest, absent)
+
+
+def _completed(row: Row, contest: Contest, absent: Mapping[str, str]) -> Row:
+    from fused.perf.comparison import Peer
+
     return replace(
         row,
         bytes_moved=contest.bytes_moved,
         flops=contest.flops,
         peers=(*row.peers, *(Peer(name, note=f"{name}: {why}") for name, why in absent.items())),
     )
+
+
+def _measure_on_gpu(case: Case, contest: Contest, peers: bool, seconds: float) -> Row:
+    """Launch times come as floors: no loop of calls can run faster than its launches."""
+    from fused.measure.timer import take_turns
+    from fused.perf.comparison import Memory
+    from fused.perf.comparison_rows import paired_row
+    from fused.perf.statistics import stretches
+
+    ready, absent = _admit(case, contest, peers)
+    stopwatch = GpuStopwatch(current_gpu())
+    launches: dict[str, list[float]] = {name: [] for name in ready}
+
+    def turn(name: str) -> float:
+        with ready[name].turn():
+            taken = stopwatch(ready[name].call)
+        launches[name].append(taken.launch)
+        return taken.kernels
+
+    turns = {name: partial(turn, name) for name in ready}
+    take_turns(turns, seconds=0, min_rounds=2)  # Warms up, and finds how long to hold the GPU.
+    rounds = take_turns(turns, seconds=seconds, min_rounds=_MIN_ROUNDS)
+    memory, floors = {}, [FLOOR]
+    for name in (case.baseline, FUSED):
+        with ready[name].turn():
+            use = probe_gpu_memory(ready[name].call)
+        memory[name] = Memory(use.peak_bytes, use.allocations)
+        floors.append(f"{name} launch")
+        rounds[floors[-1]] = launches[name][-len(rounds[name]) :]
+    times = {name: stretches(values) for name, values in rounds.items()}
+    row = paired_row(case.name, times, base=case.baseline, head=FUSED, memory=memory, floors=floors)
+    return _completed(row, contest, absent)
 
 
 def _admit(

@@ -10,6 +10,7 @@ import fused
 from fused.cli.bench import bench
 from fused.cli.bisect import bisect
 from fused.cli.compare import compare
+from fused.cli.doctor import doctor
 from fused.cli.explain import explain
 from fused.cli.export import export
 from fused.cli.history import history
@@ -46,6 +47,7 @@ app.command()(nightly)
 app.command()(explain)
 app.command()(export)
 app.command()(report)
+app.command()(doctor)
 
 
 def main() -> None:

@@ -17,6 +17,11 @@ class Format(StrEnum):
     JSON = "json"
 
 
+class Device(StrEnum):
+    CPU = "cpu"
+    CUDA = "cuda"
+
+
 def parse_effect(text: str) -> float:
     """`2%` and `0.02` are the same. A bare `2` is refused, since it could mean either."""
     text = str(text).strip()
@@ -46,6 +51,9 @@ FormatOption = Annotated[
     Format, typer.Option("--format", help="Markdown suits a pull request; JSON is versioned.")
 ]
 ThreadsOption = Annotated[int, typer.Option("--threads", min=1, help="Threads for each side.")]
+DeviceOption = Annotated[
+    Device, typer.Option("--device", help="cuda times kernels by events, and launches apart.")
+]
 BenchOption = Annotated[
     list[str] | None,
     typer.Option(

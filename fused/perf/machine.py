@@ -49,6 +49,20 @@ def describe_machine(
     )
 
 
+def describe_gpus(name: str | None = None) -> str | None:
+    """The NVIDIA GPUs' names, or the `name` of the one in use, and their driver."""
+    command = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    try:
+        listing = subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL, timeout=30)
+    except (OSError, subprocess.SubprocessError):
+        return name
+    found = re.findall(r"^(.+), ([\d.]+)$", listing, re.MULTILINE)
+    if not found:
+        return name
+    names = name or " and ".join(dict.fromkeys(gpu for gpu, _ in found))
+    return f"{names} (driver {found[0][1]})"
+
+
 def _cpu_name() -> str:
     try:
         if sys.platform == "darwin":
