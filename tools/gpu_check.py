@@ -95,7 +95,10 @@ def run_benchmarks(cases: list[Case], device: torch.device, deadline: float) -> 
         print(f"{fraction:4.0%} {name}", file=sys.stderr)
 
     with measuring_with(threads=1):
-        return run_cases(cases, device, peers=True, seconds=_SECONDS_A_CASE, progress=progress)
+        measured: Comparison = run_cases(
+            cases, device, peers=True, seconds=_SECONDS_A_CASE, progress=progress
+        )
+    return measured
 
 
 def check(out: Path, seconds: float) -> ExitStatus:

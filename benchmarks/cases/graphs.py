@@ -69,6 +69,8 @@ def _resnet50_step(replicas: int) -> _Subject:
 def _prepare(
     make: Callable[[int], _Subject], with_capture: bool, case: Case, device: torch.device
 ) -> Contest:
+    if device.type != "cpu":
+        raise UnavailableError("rewriting a graph gives the GPU nothing to do")
     rewrite = installed_passes().rewrite
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)

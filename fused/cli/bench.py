@@ -10,7 +10,15 @@ from typing import Annotated
 import typer
 
 import fused
-from fused.cli.options import Format, FormatOption, ThreadsOption, parse_duration, progress_bar
+from fused.cli.options import (
+    Device,
+    DeviceOption,
+    Format,
+    FormatOption,
+    ThreadsOption,
+    parse_duration,
+    progress_bar,
+)
 from fused.errors import UsageError
 from fused.files import write_text
 
@@ -32,6 +40,7 @@ def bench(
         bool, typer.Option("--peers", help="Also time torch.compile, ONNX Runtime and a copy.")
     ] = False,
     threads: ThreadsOption = 1,
+    device: DeviceOption = Device.CPU,
     seconds: Annotated[
         float | None,
         typer.Option(
@@ -65,7 +74,7 @@ def bench(
     with progress_bar() as report:
         report("loading torch", 0)
         comparison = fused.bench(
-            words, peers=peers, threads=threads, seconds=seconds, progress=report
+            words, peers=peers, threads=threads, seconds=seconds, device=device, progress=report
         )
     try:
         show(comparison, output_format)

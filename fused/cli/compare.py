@@ -11,6 +11,8 @@ from fused.cli.options import (
     BenchOption,
     BudgetOption,
     ConfigOption,
+    Device,
+    DeviceOption,
     Format,
     FormatOption,
     MinEffectOption,
@@ -33,6 +35,7 @@ def compare(
     min_effect: MinEffectOption = 0.02,
     budget: BudgetOption = None,
     threads: ThreadsOption = 1,
+    device: DeviceOption = Device.CPU,
     output_format: FormatOption = Format.TERMINAL,
     save: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also write the comparison here, as JSON.")
@@ -84,6 +87,7 @@ def compare(
                 min_effect=min_effect,
                 budget=budget,
                 threads=threads,
+                device=device,
                 progress=progress,
             )
     show(comparison, output_format)

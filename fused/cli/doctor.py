@@ -29,7 +29,9 @@ def doctor() -> None:
         lines = [
             wrapped
             for line in plain_lines(text).splitlines()
-            for wrapped in textwrap.wrap(line, width, break_long_words=False, break_on_hyphens=False)
+            for wrapped in textwrap.wrap(
+                line, width, break_long_words=False, break_on_hyphens=False
+            )
         ]
         label = f"{finding.state:<9}{finding.topic}".ljust(_LABEL_WIDTH)
         print(label + f"\n{' ' * _LABEL_WIDTH}".join(lines), flush=True)

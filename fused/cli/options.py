@@ -52,7 +52,7 @@ FormatOption = Annotated[
 ]
 ThreadsOption = Annotated[int, typer.Option("--threads", min=1, help="Threads for each side.")]
 DeviceOption = Annotated[
-    Device, typer.Option("--device", help="cuda times kernels by events, and launches apart.")
+    Device, typer.Option("--device", help="Measure on the CPU, or on the GPU.")
 ]
 BenchOption = Annotated[
     list[str] | None,

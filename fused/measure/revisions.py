@@ -14,11 +14,11 @@ from fused.measure.connection import WorkerError
 from fused.measure.environment import BuildError
 from fused.measure.project import Project, Revision
 from fused.measure.schedule import Budget
-from fused.measure.selection import Selection
+from fused.measure.selection import NoMatchError, Selection
 from fused.measure.sweeps import Entry, Progress, Sweeper, failed_row
-from fused.measure.workers import Suite, Worker
+from fused.measure.workers import Case, Suite, Worker
 from fused.perf.comparison import DEFAULT_MIN_EFFECT, Comparison, Kind, Row, Side
-from fused.perf.machine import Machine, describe_machine
+from fused.perf.machine import Machine, describe_gpus, describe_machine
 from fused.perf.statistics_sequential import Rule
 
 _HEADLINE_PACKAGES = ("torch", "numpy")
@@ -34,6 +34,7 @@ def compare(
     min_effect: float = DEFAULT_MIN_EFFECT,
     budget: float | None = None,
     threads: int = 1,
+    device: str = "cpu",
     progress: Progress | None = None,
     pairs_for_change: int = 0,
 ) -> Comparison:
@@ -43,8 +44,11 @@ def compare(
     `cases` exact names. `budget` is in seconds, and does not count building. A revision that does
     not build or import gives failed rows, and only wrong use raises. A case that has changed goes
     on to `pairs_for_change` process pairs, if the budget allows, for a narrower interval.
+    `device="cuda"` runs the cases whose parameter `device` is cuda, instead of the others.
     """
     check_settings(min_effect=min_effect, budget=budget, threads=threads)
+    if device not in ("cpu", "cuda"):
+        raise UsageError(f"device must be 'cpu' or 'cuda', not {device!r}")
     report = progress or (lambda what, fraction: None)
     project = project if isinstance(project, Project) else Project.load(project)
     project.check_suite()
@@ -56,19 +60,20 @@ def compare(
         allowance = Budget(budget)
         suites, rows = ({}, rows) if rows else _discover(workers, report)
         if not rows:
-            rows, entries = _plan(suites, revisions, selection, notes)
+            rows, entries = _plan(suites, revisions, selection, device, notes)
             rule = Rule(len(entries), min_effect, pairs_for_change=pairs_for_change)
             rows += Sweeper(workers, entries, allowance, rule, report).run()
     sides = [
         Side(revision.label, revision.commit, workers[key].loaded if key in workers else {})
         for key, revision in revisions.items()
     ]
+    machine = machine_of(list(workers.values()), threads)
     return Comparison(
         Kind.REVISIONS,
         sides[0],
         sides[1],
         tuple(rows),
-        machine_of(list(workers.values()), threads),
+        replace(machine, device=describe_gpus()) if device == "cuda" else machine,
         min_effect,
         notes=(*_notes(workers), *notes),
         date=datetime.now(UTC).isoformat(timespec="seconds"),
@@ -132,11 +137,13 @@ def _plan(
     suites: Mapping[str, Suite],
     revisions: Mapping[str, Revision],
     selection: Selection,
+    device: str,
     notes: list[str],
 ) -> tuple[list[Row], list[Entry]]:
     """The rows that are decided already, and the cases to run."""
     known = suites["head"].cases | suites["base"].cases
-    chosen = [case for case in known.values() if selection.matches(case.name)]
+    matching = [case for case in known.values() if selection.matches(case.name)]
+    chosen = _on_device(matching, selection, device, notes)
     cases = [case for case in chosen if not case.is_control or selection.asks_for_control(case)]
     if len(cases) < len(chosen):
         notes.append("Controls (impl='control') were left out; -b control runs them.")
@@ -159,6 +166,25 @@ def _plan(
             raise selection.no_match(known)
         raise IncompleteError("the suite has no benchmarks; their names start with time_ or track_")
     return rows, entries
+
+
+def _on_device(
+    cases: Sequence[Case], selection: Selection, device: str, notes: list[str]
+) -> list[Case]:
+    chosen = [
+        case
+        for case in cases
+        if case.device == device or (device == "cpu" and selection.asks_for_device(case))
+    ]
+    if cases and not chosen:
+        other = cases[0].device
+        raise NoMatchError(
+            f"none of the selected cases is for {device}; use --device {other}, "
+            "or give benchmarks a parameter `device` with the value 'cuda' to mark those for a GPU"
+        )
+    if device == "cpu" and len(chosen) < len(cases) and describe_gpus():
+        notes.append("Cases for the GPU were left out; --device cuda runs them.")
+    return chosen
 
 
 def _notes(workers: Mapping[str, Worker]) -> list[str]:

@@ -35,6 +35,9 @@ class Selection:
     def asks_for_control(self, case: Case) -> bool:
         return case.name in (self.names or ()) or any("control" in text for text in self.patterns)
 
+    def asks_for_device(self, case: Case) -> bool:
+        return case.name in (self.names or ()) or any(case.device in text for text in self.patterns)
+
     def no_match(self, available: Iterable[str]) -> NoMatchError:
         wanted = [*self.patterns, *(self.names or ())]
         words = {word for name in available for word in re.findall(r"\w+", name)}

@@ -48,6 +48,10 @@ class Case:
         """Whether it times code that no revision changes, to show the machine's own shifts."""
         return self.params.get("impl") == "control"
 
+    @property
+    def device(self) -> str:
+        return "cuda" if self.params.get("device", "").startswith("cuda") else "cpu"
+
 
 @dataclass
 class Suite:

@@ -7,7 +7,7 @@ namespace fused {
 // needs it adds them itself.
 constexpr int kMostWeightParts = 32;
 
-__global__ void __launch_bounds__(kMaxTeam, 2) weigh_labels(Args args, float* parts) {
+__global__ void __launch_bounds__(kMaxTeam) weigh_labels(Args args, float* parts) {
   double total = 0;
   const int64_t threads = int64_t(gridDim.x) * blockDim.x;
   for (int64_t row = blockIdx.x * blockDim.x + threadIdx.x; row < args.rows; row += threads) {
@@ -60,7 +60,7 @@ FUSED_INLINE void row_gradient(const Element* x, Element* grad_x, const Shares& 
 }
 
 template <class T>
-__global__ void __launch_bounds__(kMaxTeam, 2)
+__global__ void __launch_bounds__(kMaxTeam)
     cross_entropy_backward(Args args, RowGrid grid, float spread, Divisor divisor) {
   const float per_loss = 1.f / divisor.total();
   for_each_row<T>(grid, [&](int64_t row, Walk<T> walk) {

@@ -32,7 +32,8 @@ struct ColumnGrid {
     ColumnGrid grid = whole<T>(outer, length, inner);
     const int64_t tile_rows = kBlock / grid.across * T::kPacks;
     const int64_t to_fill = divide_up(length, tile_rows * divide_up(kBlocksToFill, grid.strips));
-    grid.split_length = tile_rows * at_least(divide_up(fewest_rows, T::kPacks), at_most(kMostTiles, to_fill));
+    grid.split_length =
+        tile_rows * at_least(divide_up(fewest_rows, T::kPacks), at_most(kMostTiles, to_fill));
     grid.splits = divide_up(length, grid.split_length);
     return grid;
   }

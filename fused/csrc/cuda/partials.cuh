@@ -56,7 +56,8 @@ struct Partials {
       source = fewer;
     }
     // The parts are in the cache and latency is the cost, so blocks are narrow and many.
-    const auto last = ColumnGrid::whole<T>(outer, first.splits > 1 ? first.splits : parts, inner, 8);
+    const auto last =
+        ColumnGrid::whole<T>(outer, first.splits > 1 ? first.splits : parts, inner, 8);
     return launch(kernel, last.geometry(), context, last, source, nullptr, sink);
   }
 

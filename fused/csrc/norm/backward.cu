@@ -105,10 +105,10 @@ template <class T>
 const char* run(const Args& args, const Context& context) {
   const RowGrid grid = RowGrid::whole<T>(args.rows, args.width);
   const int sums = sums_needed(args);
-  const char* error = launch(sums > 2 ? norm_backward<T, 3> : norm_backward<T, 2>,
-                             grid.geometry(sums ? summing_teams(grid) : args.rows), context, args,
-                             grid, float(1.0 / args.width), sums,
-                             static_cast<float*>(context.workspace));
+  const char* error =
+      launch(sums > 2 ? norm_backward<T, 3> : norm_backward<T, 2>,
+             grid.geometry(sums ? summing_teams(grid) : args.rows), context, args, grid,
+             float(1.0 / args.width), sums, static_cast<float*>(context.workspace));
   if (error || !sums) return error;
   return partials_of<T>(args).finish(
       context, StoreGradients{args.grad_weight, args.grad_bias, args.grad_input_bias, args.width});

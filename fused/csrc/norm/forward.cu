@@ -25,7 +25,8 @@ FUSED_INLINE Summed<T> read_sum(const Args& args, int64_t row, T tile) {
 }
 
 template <class T, bool adds>
-__global__ void __launch_bounds__(kMaxTeam, 2) norm_forward(Args args, RowGrid grid, float per_element) {
+__global__ void __launch_bounds__(kMaxTeam, 2)
+    norm_forward(Args args, RowGrid grid, float per_element) {
   for_each_row<T>(grid, [&](int64_t row, Walk<T> walk) {
     auto held = hold(walk, [&](T tile) { return read_sum<adds>(args, row, tile); });
     const Moments moments = moments_of(args, per_element, held);
@@ -33,7 +34,9 @@ __global__ void __launch_bounds__(kMaxTeam, 2) norm_forward(Args args, RowGrid g
       if (adds) tile.store(shifted(args.sum, row * args.width), sum.x);
       tile.each_pack([&](auto pack, int first) {
         const auto weight = pack.load(args.weight, 1, 1.f), bias = pack.load(args.bias);
-        auto y = [&](int i) { return fmaf(moments.normalise(sum.x[first + i]), weight[i], bias[i]); };
+        auto y = [&](int i) {
+          return fmaf(moments.normalise(sum.x[first + i]), weight[i], bias[i]);
+        };
         pack.store(args.out + row * args.width, pack.map(y));
       });
     });

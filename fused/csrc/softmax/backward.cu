@@ -14,9 +14,8 @@ struct Operands {
 template <int n, class T, class AddUp>
 FUSED_INLINE void softmax_gradient(Walk<T> walk, const Element* p, const Element* grad,
                                    Element* out, int64_t stride, AddUp add_up) {
-  auto held = hold(walk, [&](T tile) {
-    return Operands<T>{tile.load(p, stride), tile.load(grad, stride)};
-  });
+  auto held = hold(
+      walk, [&](T tile) { return Operands<T>{tile.load(p, stride), tile.load(grad, stride)}; });
   Floats<n> expected = {};
   held.each([&](T, const Operands<T>& in) {
     repeat<T::kSize>([&](int i) { expected[i % n] += in.p[i] * in.grad[i]; });

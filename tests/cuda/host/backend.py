@@ -89,7 +89,9 @@ def take_launches():
 def allow(buffers):
     """Lets kernels touch only these (address, bytes, writable)."""
     words = [int(word) for buffer in buffers for word in buffer]
-    device().device_set_buffers((ctypes.c_uint64 * len(words))(*words), ctypes.c_int64(len(buffers)))
+    device().device_set_buffers(
+        (ctypes.c_uint64 * len(words))(*words), ctypes.c_int64(len(buffers))
+    )
 
 
 @functools.cache

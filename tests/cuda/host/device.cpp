@@ -1,6 +1,6 @@
 // A GPU on the host. A block's threads are fibers, and each runs until it meets a barrier or a
-// shuffle. Blocks, warps and lanes run in an order that keeps changing, and a warp runs as far ahead
-// of the others as it can, so code that relies on any order gives itself away.
+// shuffle. Blocks, warps and lanes run in an order that keeps changing, and a warp runs as far
+// ahead of the others as it can, so code that relies on any order gives itself away.
 #undef _FORTIFY_SOURCE  // which forbids a longjmp to another stack
 
 #include "device.h"

@@ -68,10 +68,10 @@ DEVICE_EXPORT void device_set_buffers(const device::Buffer* buffers, int64_t cou
   device::buffers.assign(buffers, buffers + count);
 }
 
-#define ACCESS_HOOKS(size)                                                                       \
-  DEVICE_EXPORT void __tsan_read##size(void* at) { device::check(at, size, false); }             \
-  DEVICE_EXPORT void __tsan_write##size(void* at) { device::check(at, size, true); }             \
-  DEVICE_EXPORT void __tsan_unaligned_read##size(void* at) { device::check(at, size, false); }   \
+#define ACCESS_HOOKS(size)                                                                     \
+  DEVICE_EXPORT void __tsan_read##size(void* at) { device::check(at, size, false); }           \
+  DEVICE_EXPORT void __tsan_write##size(void* at) { device::check(at, size, true); }           \
+  DEVICE_EXPORT void __tsan_unaligned_read##size(void* at) { device::check(at, size, false); } \
   DEVICE_EXPORT void __tsan_unaligned_write##size(void* at) { device::check(at, size, true); }
 ACCESS_HOOKS(1)
 ACCESS_HOOKS(2)

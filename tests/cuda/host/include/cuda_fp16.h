@@ -15,4 +15,5 @@ struct __half2_raw {
 
 #define __ushort_as_half(bits) (bits)
 #define __half2float device::from_float16
-#define __floats2half2_rn(low, high) __half2_raw{device::to_float16(low), device::to_float16(high)}
+#define __floats2half2_rn(low, high) \
+  __half2_raw { device::to_float16(low), device::to_float16(high) }

@@ -58,7 +58,9 @@ struct Builtin {
   struct Axis {
     device::Builtin which;
     unsigned dim3::* axis;
-    __attribute__((always_inline)) operator unsigned() const { return device::builtin(which).*axis; }
+    __attribute__((always_inline)) operator unsigned() const {
+      return device::builtin(which).*axis;
+    }
   } x, y;
   constexpr Builtin(device::Builtin which) : x{which, &dim3::x}, y{which, &dim3::y} {}
 };
