@@ -122,12 +122,12 @@ def test_cuda_launches_use_the_tensors_device_and_its_current_stream(unchecked_h
 def test_the_shortcut_replays_cuda_launches_on_the_stream_of_the_moment(host, monkeypatch):
     if shortcut.extension() is None:
         pytest.skip("the shortcut cannot be built here")
-    streams = [11, 22, None]
+    now = SimpleNamespace(stream=0)
 
     @ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_int32, ctypes.POINTER(ctypes.c_void_p))
     def current_stream(device_index, stream):
-        stream[0] = streams.pop(0)
-        return stream[0] is None
+        stream[0] = now.stream
+        return not now.stream
 
     address = ctypes.cast(current_stream, ctypes.c_void_p).value
     monkeypatch.setitem(shortcut.STREAM_GETTERS, "cpu", lambda: address)
@@ -136,11 +136,13 @@ def test_the_shortcut_replays_cuda_launches_on_the_stream_of_the_moment(host, mo
     with using_backend(backend):
         ops.sum(torch.randn(2000, 8), 0)  # two launches, and a workspace between them
         for stream in (11, 22):
+            now.stream = stream
             host_backend.allow([(0, 2**63, True)])
             x = torch.randn(2000, 8)
             torch.testing.assert_close(ops.sum(x, 0), x.sum(0), atol=1e-4, rtol=0)
             assert [launch.stream for launch in host_backend.take_launches()] == [stream] * 2
         # If torch cannot name the stream, Python's launcher takes over.
+        now.stream = 0
         backend.launches.clear()
         ops.sum(x, 0)
         assert len(backend.launches) == 2

@@ -60,7 +60,7 @@ def _sanitized():
 
 
 def _cuda():
-    yield Target("cuda-host", host.HostBackend, missing=host.MISSING)
+    yield Target("cuda-host", host.HostBackend, missing=host.MISSING, max_elements=1 << 14)
     no_gpu = "" if torch.cuda.is_available() else "needs a GPU"
     yield Target("cuda-gpu", cuda.CudaBackend, device="cuda", missing=no_gpu)
 

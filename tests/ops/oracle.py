@@ -7,6 +7,8 @@ from fused.ops.engine.tracing import tensors_in
 # The one tolerance table: an error passes if it is at most twice eager's on the same input, or
 # this many units in the last place of the result's largest element.
 ULPS = {torch.float32: 4, torch.bfloat16: 1, torch.float16: 1}
+# In float64, 1 - tanh^2 cancels to zero where a kernel still gives the true, tiny gradient.
+_FLOAT64_NOISE = 1e-12
 
 
 def as_tuple(result):
@@ -56,6 +58,8 @@ def assert_matches(op, got, args, positions=(), grads=()):
         # Below 1e-10, float64's own formulas cancel (1 - tanh^2).
         last_place = info.eps * max(largest(truth), info.tiny, 1e-10)
         allowed = max(2 * largest(theirs.double() - truth), ULPS[ours.dtype] * last_place)
+        if largest(truth) == 0:
+            allowed = max(allowed, _FLOAT64_NOISE)
         if error > allowed:
             allowed += _sensitivity(op, args, positions, grads, index, truth, ours.dtype)
         assert error <= allowed, f"{what}: error {error:.3g} exceeds {allowed:.3g}"

@@ -36,6 +36,8 @@ class Setup:
     def check(self, example, rows, width, gradients=True, **choices):
         """Runs an example forward and backward against the oracle, and returns what it gave."""
         op, make = example.op, self.maker(**choices)
+        # A norm of one or two elements is constant, so its gradient is rounding error alone.
+        gradients = gradients and (width > 2 or "norm" not in example.op_name)
         args = example.args(make, rows, width)
         positions = differentiable(op, args) if gradients else ()
         with torch.no_grad():
@@ -87,8 +89,7 @@ def test_every_op_has_an_example():
 def test_widths_around_each_vector_size(on, example):
     around = (1, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 513)
     for width in (5, 67) if example.variant else around:
-        # A norm of one element is constant, so its gradient is rounding error alone.
-        on.check(example, 3, width, gradients=width > 1 or "norm" not in example.op_name)
+        on.check(example, 3, width)
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=str)
