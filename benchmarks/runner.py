@@ -28,7 +28,7 @@ from .check import PEER_TOLERANCE, WrongOutputError, checked
 from .gpu import GpuStopwatch, current_gpu, probe_gpu_memory
 from .memory import probe_memory
 from .process import CPU, measuring_with
-from .summary import noise_warning, summarise
+from .summary import noise_warning, recycling_note, summarise
 
 if TYPE_CHECKING:
     from fused.perf.comparison import Comparison, Row
@@ -93,7 +93,7 @@ def run_cases(
     baselines = {case.baseline for case in cases}
     base = next(iter(baselines)) if len(baselines) == 1 else "baseline"
     commit = _commit_under_test()
-    rows = []
+    rows, most_recycled = [], 0
     for done, case in enumerate(cases):
         try:
             if progress:
@@ -103,6 +103,7 @@ def run_cases(
             note = f"interrupted; {len(cases) - done} of {len(cases)} cases were not measured"
             rows.append(Row(case.name, Verdict.FAILED, note=note))
             break
+        most_recycled = max(most_recycled, installed_ops().recycled_bytes())
         if row.base and case.baseline != base:
             row = replace(row, note=f"the baseline is {case.baseline}")
         rows.append(replace(row, params=_parameters(case)))
@@ -121,6 +122,7 @@ def run_cases(
         notes=(
             *summarise(list(zip(cases, rows, strict=False))),
             *noise_warning(rows),
+            *recycling_note(most_recycled),
             *([_GPU_NOTE] if device != CPU else []),
         ),
         date=datetime.now(UTC).isoformat(timespec="seconds"),

@@ -38,6 +38,12 @@ def noise_warning(rows: Sequence[Row]) -> Iterator[str]:
         )
 
 
+def recycling_note(kept_bytes: int) -> Iterator[str]:
+    if kept_bytes:
+        mebibytes = kept_bytes / 2**20
+        yield f"Between calls, fused kept up to {mebibytes:.0f} MiB of freed outputs for reuse."
+
+
 def summarise(outcomes: Sequence[tuple[Case, Row]]) -> Iterator[str]:
     from fused.perf.render.units import format_speedup
 

@@ -12,7 +12,6 @@
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/GradMode.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
-#include <sys/mman.h>
 
 #include <memory>
 #include <optional>
@@ -21,6 +20,7 @@
 #include <vector>
 
 #include "abi.h"
+#include "recycling.h"
 
 // Declared here because torch's own headers for them take five times as long to compile as this
 // file. `attach` checks the layout, and a symbol that has changed fails the import.
@@ -42,7 +42,6 @@ using c10::DispatchKeySet;
 
 constexpr size_t kMaxPlans = 4096;  // for each op; the table is emptied when it is full
 constexpr size_t kMaxArgsWords = 40;
-constexpr size_t kHugePage = 2 << 20;
 constexpr int64_t kBytesWorthReleasingGil = 1 << 16;
 
 PyTypeObject *tensor_type, *parameter_type;
@@ -181,24 +180,14 @@ bool is_intercepted(const Table& table) {
          at::impl::torch_function_mode_enabled();
 }
 
-// Faulting in a fresh output 4 KiB at a time takes longer than any kernel does to fill it.
-void prefer_huge_pages(void* data, size_t bytes) {
-#ifdef MADV_HUGEPAGE
-  if (bytes < 2 * kHugePage) return;
-  const uintptr_t begin = (uintptr_t(data) + kHugePage - 1) & ~(kHugePage - 1);
-  const uintptr_t end = (uintptr_t(data) + bytes) & ~(kHugePage - 1);
-  madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
-#endif
-}
-
 at::TensorBase allocate(const Output& output, const std::optional<Accelerator>& accelerator) {
   if (accelerator) {
     return at::detail::empty_strided_generic(output.sizes, output.strides, accelerator->allocator,
                                              accelerator->keys, output.dtype);
   }
-  at::TensorBase fresh = at::detail::empty_strided_cpu(output.sizes, output.strides, output.dtype);
-  prefer_huge_pages(fresh.mutable_data_ptr(), fresh.nbytes());
-  return fresh;
+  return at::detail::empty_strided_generic(output.sizes, output.strides,
+                                           fused::recycling::allocator,
+                                           DispatchKeySet(DispatchKey::CPU), output.dtype);
 }
 
 bool outputs_overlap(const Plan& plan, const Call& call) {
@@ -234,7 +223,8 @@ PyObject* launch(const Plan& plan, Call& call) {
   if (plan.accelerator) guard.reset_device(plan.accelerator->device);
   at::TensorBase owned[kMaxArgsWords / 2];  // fresh outputs, and contiguous copies
   size_t owned_count = 0;
-  if (call.tensors.size() == call.inputs) {
+  const bool allocates = call.tensors.size() == call.inputs;
+  if (allocates) {
     for (const Output& output : plan.outputs) {
       if (!output.wanted) continue;
       call.tensors.push_back(&(owned[owned_count++] = allocate(output, plan.accelerator)));
@@ -269,7 +259,7 @@ PyObject* launch(const Plan& plan, Call& call) {
     Py_RETURN_NONE;
   }
   context.threads = at::get_num_threads();
-  context.bypass_cache = plan.bypass_cache;
+  context.bypass_cache = plan.bypass_cache && (!allocates || fused::recycling::was_recycled);
   context.workspace = workspace.get();
   PyThreadState* released = bytes >= kBytesWorthReleasingGil ? PyEval_SaveThread() : nullptr;
   const char* error = plan.run(args, &context);
@@ -382,8 +372,17 @@ PyObject* attach(PyObject*, PyObject* args) {
   return PyBool_FromLong(uintptr_t(unpacked.unsafeGetTensorImpl()) == impl);
 }
 
-PyMethodDef kMethods[] = {
-    {"table", new_table, METH_VARARGS, nullptr}, {"attach", attach, METH_VARARGS, nullptr}, {}};
+// recycle(the most bytes to keep): how many are kept.
+PyObject* recycle(PyObject*, PyObject* limit) {
+  const size_t bytes = PyLong_AsSize_t(limit);
+  return PyErr_Occurred() ? nullptr : PyLong_FromSize_t(fused::recycling::shelf.limit(bytes));
+}
+
+PyMethodDef kMethods[] = {{"recycle", recycle, METH_O, nullptr},
+
+                          {"table", new_table, METH_VARARGS, nullptr},
+                          {"attach", attach, METH_VARARGS, nullptr},
+                          {}};
 PyModuleDef kModule{PyModuleDef_HEAD_INIT, "shortcut", nullptr, -1, kMethods};
 
 }  // namespace

@@ -4,6 +4,7 @@ from fused.ops.cross_entropy import cross_entropy
 from fused.ops.elementwise import elementwise
 from fused.ops.engine.errors import ArgumentError, KernelFallbackWarning, KernelUnavailableError
 from fused.ops.engine.settings import instruction_set, parallel_threshold, require_kernels
+from fused.ops.engine.shortcut import limit_recycling, recycled_bytes
 from fused.ops.gelu import gelu
 from fused.ops.layer_norm import add_layer_norm, layer_norm
 from fused.ops.linear_add_layer_norm import linear_add_layer_norm
@@ -23,8 +24,10 @@ __all__ = [
     "gelu",
     "instruction_set",
     "layer_norm",
+    "limit_recycling",
     "linear_add_layer_norm",
     "parallel_threshold",
+    "recycled_bytes",
     "require_kernels",
     "rms_norm",
     "silu_mul",

@@ -96,8 +96,7 @@ def compute_into(op: "Op", args: Args, out: Any) -> Any:
     if tracing.is_eager([*inputs, *targets]) and not autocast and (route := find_route(op, args)):
         outputs = [output for output in op.outputs(*args) if output is not None]
         _check_targets(op, targets, outputs, inputs[0].device)
-        size = sum(target.nbytes for target in targets)
-        plan = make_plan(op, route.kernel, args, outputs, bypass_cache=size >= UNCACHED_BYTES)
+        plan = make_plan(op, route.kernel, args, outputs)
         slots = [*inputs, *targets]
         if all(map(Output.is_layout_of, outputs, targets)) and not plan.outputs_overlap(slots):
             _run(op, route, plan, slots, outputs, args, out)
@@ -128,13 +127,7 @@ def copy_out(op: "Schema", result: Any, out: Any) -> Any:
     return out
 
 
-def make_plan(
-    op: "Op",
-    kernel: Kernel,
-    args: Args,
-    outputs: Sequence[Output | None],
-    bypass_cache: bool = False,
-) -> Plan:
+def make_plan(op: "Op", kernel: Kernel, args: Args, outputs: Sequence[Output | None]) -> Plan:
     slots = count()
     operands = [
         Operand(next(slots), tuple(arg.shape), arg.stride(), arg.dtype)
@@ -144,6 +137,7 @@ def make_plan(
     ]
     results = [o and Operand(next(slots), tuple(o.shape), o.strides, o.dtype) for o in outputs]
     inputs = len(tracing.tensors_in(args))
+    bypass_cache = sum(result.span for result in results if result) >= UNCACHED_BYTES
     return Plan.of(kernel, op.fields(*results, *operands), inputs, op.in_place, bypass_cache)
 
 

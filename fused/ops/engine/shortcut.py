@@ -21,7 +21,7 @@ import torch
 from fused.ops.engine import cpu, cuda
 from fused.ops.engine.backend import Library
 from fused.ops.engine.build import SOURCES, build, find_cxx
-from fused.ops.engine.errors import KernelFallbackWarning, KernelUnavailableError
+from fused.ops.engine.errors import ArgumentError, KernelFallbackWarning, KernelUnavailableError
 from fused.ops.engine.layout import Operand, Output, dense_strides
 from fused.ops.engine.plan import Plan
 
@@ -29,6 +29,9 @@ from fused.ops.engine.plan import Plan
 _SCALAR_TYPES = {torch.float16: 5, torch.float32: 6, torch.bfloat16: 15}
 # For each kind of device that queues its work: the address of its StreamGetter (see shortcut.cpp).
 STREAM_GETTERS: dict[str, Callable[[], int | None]] = {"cuda": functools.cache(cuda.stream_getter)}
+
+
+_recycling_limit = 512 << 20
 
 
 def _build() -> Path:
@@ -61,6 +64,7 @@ def extension() -> ModuleType | None:
         module = importlib.util.module_from_spec(spec)
         probe = torch.empty(0, device="cpu")
         if module.attach(torch.nn.Parameter, probe, probe._cdata, ctypes.addressof(cpu.SETTINGS)):
+            module.recycle(_recycling_limit)
             return module
         problem = f"torch {torch.__version__} lays out its tensors in an unknown way"
     except (KernelUnavailableError, ImportError) as error:
@@ -68,6 +72,21 @@ def extension() -> ModuleType | None:
     message = f"fused ops run their kernels, but each call costs about 0.1 ms more: {problem}"
     warnings.warn(message, KernelFallbackWarning, stacklevel=2)
     return None
+
+
+def recycled_bytes() -> int:
+    """How much memory of freed CPU results is being kept for later ones."""
+    module = extension() if extension.cache_info().currsize else None
+    return module.recycle(_recycling_limit) if module else 0
+
+
+def limit_recycling(max_bytes: int) -> None:
+    """Keep at most this much memory of freed CPU results, and free what is over now."""
+    global _recycling_limit
+    if max_bytes < 0:
+        raise ArgumentError(f"limit_recycling: max_bytes must be 0 or more, but is {max_bytes}")
+    _recycling_limit = min(int(max_bytes), sys.maxsize)
+    recycled_bytes()
 
 
 def _decline(args: tuple[Any, ...], out: Any, outermost: bool) -> None:
