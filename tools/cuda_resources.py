@@ -44,9 +44,13 @@ def all_kernels(dtype: torch.dtype) -> list[Kernel]:
     return [Kernel(path.parent.name, path.stem, dtype) for path in sorted(SOURCES.glob("*/*.cu"))]
 
 
-def compile_for(nvcc: Nvcc, kernel: Kernel, architecture: int) -> list[Function]:
-    """Builds the whole library afresh, with the flags that a GPU host would use."""
+def compile_for(
+    nvcc: Nvcc, kernel: Kernel, architecture: int, link: bool = False
+) -> list[Function]:
+    """Compiles afresh, with a GPU host's flags: the device's code, or with `link` the library."""
     flags = nvcc.flags(kernel, Gpus((architecture,), _MULTIPROCESSORS))
+    if not link:
+        flags[flags.index("-shared")] = "--cubin"
     with tempfile.TemporaryDirectory() as folder:
         checks = ["--resource-usage", "--Werror=all-warnings", "--keep", f"--keep-dir={folder}"]
         command = [str(nvcc.path), str(kernel.source(".cu")), *flags, *checks, "-o", f"{folder}/so"]

@@ -45,7 +45,13 @@ def reports(nvcc, request):
     numbers = {"sm_80": 80, "sm_90": 90, "newest": nvcc.architectures[-1]}
     chosen = [item.callspec.params["build"] for item in request.session.items if _is_build(item)]
     with ThreadPoolExecutor(os.cpu_count()) as compilers:
-        yield {b: compilers.submit(compile_for, nvcc, b[0], numbers[b[1]]) for b in chosen}
+        # The launchers are the same for every architecture, so one compiles and links them.
+        yield {
+            (kernel, name): compilers.submit(
+                compile_for, nvcc, kernel, numbers[name], name == "sm_90"
+            )
+            for kernel, name in chosen
+        }
 
 
 def _is_build(item):

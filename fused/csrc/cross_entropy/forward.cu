@@ -23,7 +23,8 @@ FUSED_INLINE float row_loss(const Element* x, const Shares& shares, Walk<T> walk
   return loss + shares.label_share * ((max - load_one(x + shares.label.index)) + log_sum);
 }
 
-// For a sum or a mean it leaves each row's loss and weight as parts.
+// For a sum or a mean it leaves each row's loss and weight as parts. Long rows wait on memory, so
+// registers are capped to fit two blocks on a multiprocessor.
 template <class T>
 __global__ void __launch_bounds__(kMaxTeam, 2)
     cross_entropy_forward(Args args, RowGrid grid, float spread, float* parts) {

@@ -20,7 +20,7 @@ FUSED_INLINE Values gradients(const Args& args, T tile, const Values& x, const V
 
 // With no reduction, or with one into channels, for which it leaves (middle, outer * pieces) parts.
 template <class T>
-__global__ void __launch_bounds__(kBlock, 3)
+__global__ void __launch_bounds__(kBlock)
     elementwise_backward_rows(Args args, RowGrid grid, float* parts) {
   for_each_piece<T>(grid, [&](int64_t row, int64_t piece, Walk<T> walk) {
     const OperandRows at(args, row);
@@ -38,7 +38,7 @@ __global__ void __launch_bounds__(kBlock, 3)
 
 // With a reduction over rows, for which it leaves (outer * splits, inner) parts unless that is one.
 template <class T>
-__global__ void __launch_bounds__(kBlock, 3)
+__global__ void __launch_bounds__(kBlock)
     elementwise_backward_columns(Args args, ColumnGrid grid, float* parts) {
   for_each_column<T>(grid, [&](Column at, Walk<T> walk) {
     const Element* x = args.x + at.outer * args.x_outer + at.inner * args.x_inner;

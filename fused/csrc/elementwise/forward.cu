@@ -5,7 +5,7 @@
 namespace fused {
 
 template <class T>
-__global__ void __launch_bounds__(kBlock, 3) elementwise_forward(Args args, RowGrid grid) {
+__global__ void __launch_bounds__(kBlock) elementwise_forward(Args args, RowGrid grid) {
   for_each_piece<T>(grid, [&](int64_t row, int64_t, Walk<T> walk) {
     const OperandRows operands(args, row);
     walk.each([&](T tile) {

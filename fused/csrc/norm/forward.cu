@@ -25,7 +25,7 @@ FUSED_INLINE Summed<T> read_sum(const Args& args, int64_t row, T tile) {
 }
 
 template <class T, bool adds>
-__global__ void __launch_bounds__(kMaxTeam, 2)
+__global__ void __launch_bounds__(kMaxTeam)
     norm_forward(Args args, RowGrid grid, float per_element) {
   for_each_row<T>(grid, [&](int64_t row, Walk<T> walk) {
     auto held = hold(walk, [&](T tile) { return read_sum<adds>(args, row, tile); });

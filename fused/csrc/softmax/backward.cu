@@ -28,7 +28,7 @@ FUSED_INLINE void softmax_gradient(Walk<T> walk, const Element* p, const Element
 }
 
 template <class T>
-__global__ void __launch_bounds__(kMaxTeam, 2) softmax_backward_rows(Args args, RowGrid grid) {
+__global__ void __launch_bounds__(kMaxTeam) softmax_backward_rows(Args args, RowGrid grid) {
   for_each_row<T>(grid, [&](int64_t row, Walk<T> walk) {
     softmax_gradient<1>(walk, args.x + row * args.x_stride, args.grad + row * args.grad_stride,
                         args.out + row * args.length, 1,
