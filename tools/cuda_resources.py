@@ -86,10 +86,10 @@ def _name(symbol: str) -> str:
     if start is None:
         return "CUB's reduction"
     name = symbol[start.end() : start.end() + int(start[1])]
-    variant = re.search(r"4TileILi\d+ELi\d+EEEL([bi])(\d+)E", symbol)
+    variant = re.search(r"4TileILi\d+ELi\d+EEELb([01])E", symbol)
     if variant is None:
         return name
-    return f"{name}<{variant[2] if variant[1] == 'i' else ('false', 'true')[int(variant[2])]}>"
+    return f"{name}<{('false', 'true')[int(variant[1])]}>"
 
 
 def main() -> None:

@@ -19,11 +19,11 @@ struct Operands {
   typename T::Values x, grad;
 };
 
-// Leaves `sums` rows of parts for each team. It has registers for at most `most_sums` of them.
-template <class T, int most_sums>
+// Leaves `sums` rows of parts for each team.
+template <class T>
 __global__ void __launch_bounds__(kMaxTeam)
     norm_backward(Args args, RowGrid grid, float per_element, int sums, float* parts) {
-  typename T::Values running[most_sums] = {};
+  typename T::Values running[kOfInputBias] = {};
   float* const own_parts = shifted(parts, team_index() * sums * args.width);
   for_each_row<T>(grid, [&](int64_t row, Walk<T> walk) {
     auto held = hold(walk, [&](T tile) {
@@ -71,7 +71,13 @@ __global__ void __launch_bounds__(kMaxTeam)
         });
       });
       tile.store(shifted(args.grad_x, row * args.width), grad_x);
-      if constexpr (most_sums > kOfInputBias) add(kOfInputBias, [&](int i) { return grad_x[i]; });
+      // A third sum would spill registers, so it always lives in the workspace.
+      if (sums <= kOfInputBias) return;
+      float* own = own_parts + kOfInputBias * args.width;
+      tile.each_pack([&](auto pack, int first) {
+        const auto before = pack.load(first_row ? nullptr : own);
+        pack.store(own, pack.map([&](int i) { return before[i] + grad_x[first + i]; }));
+      });
     });
   });
 }
@@ -106,9 +112,8 @@ const char* run(const Args& args, const Context& context) {
   const RowGrid grid = RowGrid::whole<T>(args.rows, args.width);
   const int sums = sums_needed(args);
   const char* error =
-      launch(sums > 2 ? norm_backward<T, 3> : norm_backward<T, 2>,
-             grid.geometry(sums ? summing_teams(grid) : args.rows), context, args, grid,
-             float(1.0 / args.width), sums, static_cast<float*>(context.workspace));
+      launch(norm_backward<T>, grid.geometry(sums ? summing_teams(grid) : args.rows), context, args,
+             grid, float(1.0 / args.width), sums, static_cast<float*>(context.workspace));
   if (error || !sums) return error;
   return partials_of<T>(args).finish(
       context, StoreGradients{args.grad_weight, args.grad_bias, args.grad_input_bias, args.width});
