@@ -8,6 +8,13 @@ namespace fused {
 // Three operands are in flight at once, so fewer values of each will do.
 using GradientTiles = Tiles<8, 4>;
 
+// This caps registers, to keep more loads in flight. On sm_121, a cap of 80 spills.
+#if __CUDA_ARCH__ < 1000
+constexpr int kResidentBlocks = 3;
+#else
+constexpr int kResidentBlocks = 2;
+#endif
+
 // Writes the full-size gradients of a tile, and returns the terms of the reduced one.
 template <class T, class Values = typename T::Values>
 FUSED_INLINE Values gradients(const Args& args, T tile, const Values& x, const Values& y,
@@ -20,7 +27,7 @@ FUSED_INLINE Values gradients(const Args& args, T tile, const Values& x, const V
 
 // With no reduction, or with one into channels, for which it leaves (middle, outer * pieces) parts.
 template <class T>
-__global__ void __launch_bounds__(kBlock)
+__global__ void __launch_bounds__(kBlock, kResidentBlocks)
     elementwise_backward_rows(Args args, RowGrid grid, float* parts) {
   for_each_piece<T>(grid, [&](int64_t row, int64_t piece, Walk<T> walk) {
     const OperandRows at(args, row);
@@ -38,7 +45,7 @@ __global__ void __launch_bounds__(kBlock)
 
 // With a reduction over rows, for which it leaves (outer * splits, inner) parts unless that is one.
 template <class T>
-__global__ void __launch_bounds__(kBlock)
+__global__ void __launch_bounds__(kBlock, kResidentBlocks)
     elementwise_backward_columns(Args args, ColumnGrid grid, float* parts) {
   for_each_column<T>(grid, [&](Column at, Walk<T> walk) {
     const Element* x = args.x + at.outer * args.x_outer + at.inner * args.x_inner;
