@@ -35,7 +35,7 @@ FUSED_INLINE bool is_accurate(Spread spread) {
   return 2 * spread.mean * spread.mean <= spread.variance && spread.variance < kInfinity;
 }
 
-// For rows that one pass cannot measure: centres them first, and scales them down if their
+// For rows that two passes cannot measure: centres them again, and scales them down if their
 // squares overflow.
 template <bool centered, class Row>
 __attribute__((noinline, cold)) Moments careful_moments(int64_t width, double eps, Spread spread,
@@ -55,9 +55,16 @@ __attribute__((noinline, cold)) Moments careful_moments(int64_t width, double ep
 // row(i, lanes) gives the elements; per_element is 1 / width.
 template <bool centered, class Row>
 FUSED_INLINE Moments moments_of(int64_t width, double per_element, double eps, Row row) {
-  const Spread spread = spread_of<centered>(width, per_element, row);
-  if (!is_accurate(spread)) return careful_moments<centered>(width, eps, spread, row);
-  return {0.f, float(spread.mean), 1.f / __builtin_sqrtf(float(spread.variance + eps))};
+  const Spread first = spread_of<centered>(width, per_element, row);
+  Spread spread = first;
+  float shift = 0;
+  if (centered && !is_accurate(first)) {
+    shift = first.mean;
+    spread = spread_of<centered>(width, per_element,
+                                 [&](int64_t i, auto lanes) { return row(i, lanes) - shift; });
+  }
+  if (!is_accurate(spread)) return careful_moments<centered>(width, eps, first, row);
+  return {shift, float(spread.mean), 1.f / __builtin_sqrtf(float(spread.variance + eps))};
 }
 
 }  // namespace fused
