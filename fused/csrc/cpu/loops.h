@@ -43,12 +43,14 @@ FUSED_INLINE void for_each_output(const T* out, int64_t n, bool uncached, Body b
 
 // out[i] = value(i, lanes). A long formula is one chain of dependent instructions, so several
 // vectors are computed before any is stored, which lets the compiler interleave them.
-template <class T, class Value>
-FUSED_INLINE void write_row(T* out, int64_t n, bool uncached, Value value) {
-  constexpr int kChains = 4;
+// fetch(i) is called before each such group.
+constexpr int kChains = 4;
+template <class T, class Fetch, class Value>
+FUSED_INLINE void write_row(T* out, int64_t n, bool uncached, Fetch fetch, Value value) {
   int64_t i = uncached ? min(n, -(uintptr_t(out) / sizeof(T)) % kLanes) : 0;
   if (i > 0) store(out, value(0, FirstLanes{int(i)}), FirstLanes{int(i)});
   for (; i + kChains * kLanes <= n; i += kChains * kLanes) {
+    fetch(i);
     Vec results[kChains];
 #pragma GCC unroll 4
     for (int k = 0; k < kChains; ++k) results[k] = value(i + k * kLanes, AllLanes{});
@@ -73,7 +75,6 @@ struct Several {
 // before it is moved to a double, so the error does not grow with n.
 template <int N, class Terms>
 FUSED_INLINE Several<double, N> sum_several(int64_t n, Terms terms) {
-  constexpr int kChains = 4;
   constexpr int64_t kStep = kChains * kLanes, kBlock = 32 * kStep;
   Several<double, N> totals{};
   for (int64_t i = 0; i < n;) {

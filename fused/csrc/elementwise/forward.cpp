@@ -10,13 +10,23 @@
 namespace fused {
 namespace {
 
+// Below this, operands are likely in the second-level cache, and fetching ahead only costs.
+constexpr size_t kCachedBytes = 2 << 20;
+
 template <class F>
 FUSED_HOT void forward_tile(const Args& args, Tile tile, bool uncached) {
   const float scale = args.scale;
+  const bool is_large = args.outer * args.middle * args.inner * sizeof(Element) >= kCachedBytes;
+  const bool x_streams = is_large && (args.x_middle != 0 || args.middle == 1);
+  const bool y_streams = is_large && F::kReadsY && (args.y_middle != 0 || args.middle == 1);
   Element* const result = args.out;
   for_each_row<F>(args, tile, [&](int64_t offset, OperandRow x, OperandRow y) {
     Element* const out = result + offset;
-    write_row(out, tile.width, uncached, [&](int64_t i, auto lanes) {
+    auto fetch = [&](int64_t i) {
+      if (x_streams) x.fetch_ahead_of(i);
+      if (y_streams) y.fetch_ahead_of(i);
+    };
+    write_row(out, tile.width, uncached, fetch, [&](int64_t i, auto lanes) {
       return F::evaluate(x.at(i, lanes), y.at(i, lanes), Vec{}, scale).value;
     });
   });

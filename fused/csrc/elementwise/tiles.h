@@ -40,6 +40,11 @@ class OperandRow {
   FUSED_INLINE Vec at(int64_t i, Lanes lanes) const {
     return load(data_ + (i & mask_), lanes);
   }
+  // A long formula fills the core's window, so that it cannot run ahead to the next loads itself.
+  FUSED_INLINE void fetch_ahead_of(int64_t i) const {
+    constexpr int64_t kLine = 64 / sizeof(Element), kAhead = 128 * kLine;
+    for (int64_t k = 0; k < kChains * kLanes; k += kLine) prefetch(data_, (i + kAhead + k) & mask_);
+  }
 
  private:
   const Element* data_;
