@@ -29,8 +29,6 @@ MUTATIONS = {
     "alignment": ("launch.cuh", "uintptr_t(data) % kPackBytes == 0", "true", "misaligned"),
     "shuffle_mask": ("rows.cuh", "exchange(members,", "exchange(kWholeWarp,", "shuffle"),
 }
-# A barrier after reading matters only between two reductions, which the forward pass has.
-FORWARD = Kernel("softmax", "forward", torch.float32)
 
 
 class Mutant(HostBackend):
@@ -43,10 +41,10 @@ class Mutant(HostBackend):
         assert text.count(old) == 1, f"{name} no longer applies to {file}"
         (folder / "cuda" / file).write_text(text.replace(old, new))
         super().__init__(folder)
-        self.kernel, self._sound = FORWARD if name.endswith("reading") else KERNEL, sound
+        self._sound = sound
 
     def build(self, kernel):
-        return super().build(kernel) if kernel == self.kernel else self._sound.build(kernel)
+        return super().build(kernel) if kernel == KERNEL else self._sound.build(kernel)
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +52,7 @@ def mutants(host, tmp_path_factory):
     root = tmp_path_factory.mktemp("mutants")
     found = {name: Mutant(name, root / name, host.backend) for name in MUTATIONS}
     with ThreadPoolExecutor(os.cpu_count()) as compilers:
-        list(compilers.map(lambda mutant: mutant.prepare(mutant.kernel), found.values()))
+        list(compilers.map(lambda mutant: mutant.prepare(KERNEL), found.values()))
     return found
 
 
