@@ -19,7 +19,7 @@ FUSED_INLINE void softmax(Walk<T> walk, const Element* x, Element* out, int64_t 
 }
 
 template <class T>
-__global__ void __launch_bounds__(kMaxTeam) softmax_rows(Args args, RowGrid grid) {
+__global__ void __launch_bounds__(kMaxTeam, 2) softmax_rows(Args args, RowGrid grid) {
   for_each_row<T>(grid, [&](int64_t row, Walk<T> walk) {
     softmax<1>(walk, args.x + row * args.x_stride, args.out + row * args.length, 1, AcrossTeam{});
   });
