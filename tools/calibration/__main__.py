@@ -2,11 +2,8 @@
 
 import json
 import statistics
-import subprocess
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -18,16 +15,10 @@ from fused.errors import FusedError, UsageError
 from fused.files import cache_dir, write_text
 from fused.perf.machine import describe_machine
 from tools.calibration.trials import SCENARIOS, Bench, Outcome
+from tools.neighbour import busy_neighbour
 
 _TOOLS = {"fused": "fused compare", "asv": "asv continuous"}
 _VERSION = 1
-# Copies far more than any cache holds, until its parent goes.
-_NEIGHBOUR = """
-import os, numpy
-parent, source, target = os.getppid(), numpy.ones(2**25), numpy.ones(2**25)
-while os.getppid() == parent:
-    target[:] = source
-"""
 
 
 def main(
@@ -63,7 +54,7 @@ def main(
         and index >= sum((done.tool, done.scenario) == (tool, name) for done in outcomes)
     ]
     bench, start = Bench(cache_dir() / "calibration"), time.monotonic()
-    with _busy_neighbour():
+    with busy_neighbour():
         for position, (tool, name) in enumerate(queue):
             if stop_after and time.monotonic() - start > stop_after:
                 print(f"{len(queue) - position} to go; run this again", file=sys.stderr)
@@ -124,16 +115,6 @@ def _load(path: Path, machine: str) -> list[Outcome]:
     except (ValueError, KeyError, TypeError):
         pass
     raise UsageError(f"{path} is not a calibration of this machine; choose another with --output")
-
-
-@contextmanager
-def _busy_neighbour() -> Iterator[None]:
-    neighbour = subprocess.Popen([sys.executable, "-c", _NEIGHBOUR])
-    try:
-        yield
-    finally:
-        neighbour.kill()
-        neighbour.wait()
 
 
 if __name__ == "__main__":

@@ -10,10 +10,10 @@ from typing import Annotated
 import typer
 
 from fused.perf.machine import describe_machine
-from tools.calibration.__main__ import _busy_neighbour as busy_neighbour
 from tools.drills import losses, verdicts
 from tools.drills.overhead import overhead
 from tools.drills.scratch import Scratch
+from tools.neighbour import busy_neighbour
 
 
 class Drill(StrEnum):

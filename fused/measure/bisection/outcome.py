@@ -25,8 +25,7 @@ class Bisection:
     def exit_status(self) -> ExitStatus:
         if self.culprits:
             return ExitStatus.REGRESSION
-        is_clear = not self.ends.having(Verdict.SLOWER, Verdict.INCONCLUSIVE)
-        return self.ends.exit_status if is_clear else ExitStatus.INCOMPLETE
+        return ExitStatus.INCOMPLETE if self.ends.having(Verdict.SLOWER) else self.ends.exit_status
 
     @property
     def summary(self) -> str:
@@ -37,8 +36,8 @@ class Bisection:
             return f"No culprit: the difference between {ends} did not repeat"
         if self.ends.exit_status is not ExitStatus.OK:
             return f"No verdict: {ends} could not be compared on every case"
-        if self.ends.having(Verdict.INCONCLUSIVE):
-            return f"No verdict on some cases between {ends}; raise --min-effect or --budget"
+        if unclear := len(self.ends.having(Verdict.INCONCLUSIVE)):
+            return f"No culprit: nothing was shown to be worse between {ends}; {unclear} unclear"
         return f"No culprit: nothing got worse between {ends}"
 
 

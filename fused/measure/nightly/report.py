@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
 
-import jinja2
 from markupsafe import Markup
 
 from fused.errors import UsageError
@@ -16,6 +15,7 @@ from fused.measure.bisection.render import culprit_data, effects, markdown_item,
 from fused.measure.nightly.night import Night
 from fused.perf.comparison import Comparison
 from fused.perf.render.escape import escape_markdown, plain, plain_lines
+from fused.perf.report.page import page_style, page_template
 from fused.perf.wording import count
 
 _FORMAT, _VERSION = "fused-nightly", 1
@@ -97,10 +97,8 @@ def to_markdown(night: Night) -> str:
 
 def to_page(night: Night, has_history: bool) -> str:
     template = (files(__package__) / "page.html").read_text(encoding="utf-8")
-    style = (files("fused.perf.report") / "assets/page.css").read_text(encoding="utf-8")
-    page = jinja2.Template(template, autoescape=True, undefined=jinja2.StrictUndefined)
-    html = page.render(
-        style=Markup(style),
+    return page_template(template).render(
+        style=page_style(),
         format=_FORMAT,
         night=night,
         headline=headline(night),
@@ -109,7 +107,6 @@ def to_page(night: Night, has_history: bool) -> str:
         surveys=[Markup(survey.to_html()) for survey in night.surveys],
         history=f"{HISTORY_FOLDER}/index.html" * has_history,
     )
-    return plain_lines(html)
 
 
 def to_json(night: Night) -> str:

@@ -37,7 +37,7 @@ def to_page(report: Report) -> str:
     digests = (
         base64.b64encode(hashlib.sha256(code.encode()).digest()) for code in (script, plotly)
     )
-    return _template().render(
+    return page_template(_asset("page.html")).render(
         report=report,
         analysis=analysis,
         sections=report.sections,
@@ -49,7 +49,7 @@ def to_page(report: Report) -> str:
         is_hash=lambda text: bool(_HASH.fullmatch(text or "")),
         comparisons={name: Markup(each.to_html()) for name, each in report.recent.items()},
         allowed_scripts=Markup(" ".join(f"'sha256-{digest.decode()}'" for digest in digests)),
-        style=Markup(_asset("page.css")),
+        style=page_style(),
         script=Markup(script),
         plotly=Markup(plotly),
         # With no "<" in it, nothing can close the element that holds it.
@@ -58,7 +58,9 @@ def to_page(report: Report) -> str:
 
 
 @cache
-def _template() -> jinja2.Template:
+def page_template(source: str) -> jinja2.Template:
+    """Whatever it is given stays text, unless it is `Markup`."""
+
     def as_text(value: object) -> Markup:
         return value if isinstance(value, Markup) else Markup(escape_html(str(value)))
 
@@ -69,7 +71,11 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    return environment.from_string(_asset("page.html"))
+    return environment.from_string(source)
+
+
+def page_style() -> Markup:
+    return Markup(_asset("page.css"))
 
 
 def _asset(name: str) -> str:

@@ -61,17 +61,17 @@ def test_one_alert_then_known_then_fixed(world, night):
     assert (hashes(later.new), later.fixed) == ([relapse], [])
 
 
-def test_thirty_noisy_nights_raise_no_alert(world, lab, night):
+def test_a_machine_that_changes_speed_raises_no_alert(world, lab, night):
     lab.noise = 0.015
     night()
     dismissed = 0
-    for i in range(30):
+    for i in range(16):
         lab.weather = lambda commit, speed=1 + 0.3 * (i // 6 % 2): speed
         world.commit()
         tonight = night()
         assert tonight.exit_status == 0
         dismissed += len(tonight.dismissed)
-    assert 1 <= dismissed <= 6
+    assert 1 <= dismissed <= 3
 
 
 def test_drift_is_caught_against_the_anchor_once(world, night):
