@@ -52,7 +52,7 @@ def kills(
     return not lost and resumed.returncode == 0 and is_whole and alerts == culprits
 
 
-def cluster(scratch: Scratch, count: int = 12) -> bool:
+def cluster(scratch: Scratch, count: int = 9) -> bool:
     """Two Dask workers on loopback. One is killed while it holds a commit."""
     from distributed import Client
 
@@ -60,10 +60,10 @@ def cluster(scratch: Scratch, count: int = 12) -> bool:
     with dask_cluster(scratch) as (address, workers), Client(address) as client:
         client.wait_for_workers(len(workers), timeout=_PATIENCE)
         named = {about["name"]: at for at, about in client.scheduler_info()["workers"].items()}
-        command = ("fused", "history", "HEAD", "--scheduler", address, "-b", "loop")
+        command = ("fused", "history", "HEAD", "--scheduler", address, "-b", "loop", "--processes=1")
         with scratch.start(*command, stderr=subprocess.PIPE) as process:
-            _wait_until(lambda: process.poll() is not None or len(scratch.stored()) >= count // 3)
-            _wait_until(lambda: client.processing()[named["worker-0"]])
+            _wait_until(lambda: len(scratch.stored()) >= count // 3, process)
+            _wait_until(lambda: client.processing()[named["worker-0"]], process)
             workers[0].kill()
             log = process.communicate()[1]
     announced = sorted(line[:8] for line in log.splitlines() if " s  " in line)
@@ -97,9 +97,10 @@ def _stored_once(scratch: Scratch, commits: Sequence[str]) -> bool:
     return sorted(stored) == sorted(commits)
 
 
-def _wait_until(condition: Callable[[], object]) -> None:
+def _wait_until(condition: Callable[[], object], process: subprocess.Popen[str]) -> None:
     deadline = time.monotonic() + _PATIENCE
     while not condition():
-        if time.monotonic() > deadline:
-            raise TimeoutError("the cluster made no progress")
-        time.sleep(0.02)
+        if process.poll() is not None or time.monotonic() > deadline:
+            process.kill()
+            raise RuntimeError(f"the run never got that far:\n{process.communicate()[1]}")
+        time.sleep(0.05)

@@ -31,7 +31,7 @@ def connect(project: Project, settings: Settings, address: str) -> Iterator["Clu
     if not address.strip():  # Dask would take that as a request to start a cluster.
         raise UsageError("--scheduler needs an address, such as tcp://HOST:8786")
     try:
-        client = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+        client = distributed.Client(address, timeout=_CONNECT_SECONDS)
     except (OSError, ValueError) as error:
         raise UsageError(
             f"no Dask scheduler answered at {address} ({error}); start one with `dask scheduler`"
