@@ -1,43 +1,47 @@
 """Drills of whether work survives: kills of the command, and of a cluster's worker."""
 
+import itertools
 import json
 import random
 import socket
 import subprocess
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 from tools.drills.scratch import Scratch
 
 # These drills need results, not good ones.
-_QUICK = ("-b", "peak", "--processes=2")
+_QUICK = ("-b", "peak", "--processes=1")
 _PATIENCE = 90
 
 
-def kills(
-    scratch: Scratch, chance: random.Random, count: int = 20, longest: float = 3, growth: int = 6
-) -> bool:
+def kills(scratch: Scratch, chance: random.Random, count: int = 20, growth: int = 3) -> bool:
     """SIGKILL at random moments. Whatever was stored or announced before must still be there.
 
-    Each run gets `growth` new commits, the last a regression, and at most `longest` seconds.
+    Each run gets `growth` new commits, and every fifth a regression too.
     """
+    start = time.monotonic()
     scratch.run("fused", "nightly", *_QUICK)
+    longest = time.monotonic() - start
     commits, culprits, alerts = [scratch.root], set(), set()
     killed = lost = 0
-    while killed < count:
-        commits += [scratch.commit(f"Commit {len(commits) + i}") for i in range(growth - 1)]
-        commits.append(scratch.commit("Grow", buffer=scratch.amounts["buffer"] + 64))
-        culprits.add(commits[-1])
+    for run in itertools.takewhile(lambda _: killed < count, itertools.count()):
+        commits += [scratch.commit(f"Commit {len(commits) + i}") for i in range(growth)]
+        if run % 5 == 0:
+            commits.append(scratch.commit("Grow", buffer=scratch.amounts["buffer"] + 64))
+            culprits.add(commits[-1])
         before = scratch.stored()
         command = ("nightly",) if killed % 2 else ("history", "HEAD")
         pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
         with scratch.start("fused", *command, *_QUICK, **pipes) as process:
-            time.sleep(chance.uniform(0.1, 1) * longest)
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(chance.uniform(0.1, 1) * longest)
             process.kill()
             log = process.communicate()[1]
         killed += process.returncode < 0
         after = scratch.stored()
+        print(f"fused {command[0]}: status {process.returncode}, {len(after)} results")
         announced = {line[:8] for line in log.splitlines() if " s  " in line}
         lost += sum(after.get(path) != data for path, data in before.items())
         lost += len(announced - {path.name[:8] for path in after})

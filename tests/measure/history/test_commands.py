@@ -114,7 +114,7 @@ def test_a_shallow_clone_names_the_fix(make_repo, fused, tmp_path):
 
 
 def test_kills_lose_nothing(tmp_path):
-    assert losses.kills(Scratch(tmp_path), random.Random(0), count=2, longest=2, growth=1)
+    assert losses.kills(Scratch(tmp_path), random.Random(0), count=2, growth=1)
 
 
 def test_a_killed_workers_commit_is_stored_exactly_once(tmp_path):
