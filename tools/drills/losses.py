@@ -26,9 +26,10 @@ def kills(scratch: Scratch, chance: random.Random, count: int = 20, growth: int 
     longest = time.monotonic() - start
     commits, culprits, alerts = [scratch.root], set(), set()
     killed = lost = 0
-    for run in itertools.takewhile(lambda _: killed < count, itertools.count()):
+    runs = itertools.count()
+    while killed < count:
         commits += [scratch.commit(f"Commit {len(commits) + i}") for i in range(growth)]
-        if run % 5 == 0:
+        if next(runs) % 5 == 0:
             commits.append(scratch.commit("Grow", buffer=scratch.amounts["buffer"] + 64))
             culprits.add(commits[-1])
         before = scratch.stored()
@@ -64,7 +65,16 @@ def cluster(scratch: Scratch, count: int = 9) -> bool:
     with dask_cluster(scratch) as (address, workers), Client(address) as client:
         client.wait_for_workers(len(workers), timeout=_PATIENCE)
         named = {about["name"]: at for at, about in client.scheduler_info()["workers"].items()}
-        command = ("fused", "history", "HEAD", "--scheduler", address, "-b", "loop", "--processes=1")
+        command = (
+            "fused",
+            "history",
+            "HEAD",
+            "--scheduler",
+            address,
+            "-b",
+            "loop",
+            "--processes=1",
+        )
         with scratch.start(*command, stderr=subprocess.PIPE) as process:
             _wait_until(lambda: len(scratch.stored()) >= count // 3, process)
             _wait_until(lambda: client.processing()[named["worker-0"]], process)
