@@ -18,7 +18,13 @@ from fused.cli.nightly import nightly
 from fused.cli.report import report
 from fused.errors import ExitStatus, FusedError
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+# Help is plain text: importing rich to draw it would double the time of `fused --help`.
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
 
 
 def _print_version(wanted: bool) -> None:
@@ -39,15 +45,15 @@ def _root(
     """
 
 
-app.command()(bench)
-app.command()(compare)
-app.command()(history)
-app.command()(bisect)
-app.command()(nightly)
-app.command()(explain)
-app.command()(export)
-app.command()(report)
-app.command()(doctor)
+app.command(short_help="Time unfused code beside the fused kernels.")(bench)
+app.command(short_help="Say what got faster or slower between two revisions.")(compare)
+app.command(short_help="Measure a range of commits.")(history)
+app.command(short_help="Name the commit behind a slowdown.")(bisect)
+app.command(short_help="Measure new commits, confirm, bisect and report.")(nightly)
+app.command(short_help="List what fuses in a model, and what does not.")(explain)
+app.command(short_help="Write a model as ONNX, with single-node ops.")(export)
+app.command(short_help="Write an offline HTML report of stored results.")(report)
+app.command(short_help="Check the compilers, the GPU, the cache and the noise.")(doctor)
 
 
 def main() -> None:

@@ -29,7 +29,7 @@ def bench(
     pattern: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[PATTERN]...",
+            metavar="PATTERN",
             show_default="headline",
             help="Words that must all match: a group (headline, sweep, floor, paddle, crossover, "
             "all), size, dtype, mode (forward, backward, out), or a regular expression to find "
