@@ -11,7 +11,7 @@ namespace fused {
 namespace {
 
 // Below this, operands are likely in the second-level cache, and fetching ahead only costs.
-constexpr size_t kCachedBytes = 2 << 20;
+constexpr uint64_t kCachedBytes = 2 << 20;
 
 template <class F>
 FUSED_HOT void forward_tile(const Args& args, Tile tile, bool uncached) {
