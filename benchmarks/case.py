@@ -40,6 +40,8 @@ class Implementation:
     turn: Callable[[], AbstractContextManager[object]] = nullcontext
     # Turns what `call` returns into tensors to check. None where it computes nothing (the floor).
     outputs: Callable[[Any], Sequence[torch.Tensor]] | None = as_tensors
+    # What it keeps between calls, such as an arena or packed weights.
+    held_bytes: Callable[[], int] = int
 
 
 Builder = Callable[[], Implementation]

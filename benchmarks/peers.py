@@ -56,13 +56,7 @@ def onnx_runtime(nodes: str, inputs: Mapping[str, torch.Tensor]) -> Implementati
     constants = {name: t for name, t in inputs.items() if name.endswith(("weight", "bias"))}
     fed = {name: tensor for name, tensor in inputs.items() if name not in constants}
     dtype = next(iter(fed.values())).dtype
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    options.inter_op_num_threads = 1
-    options.log_severity_level = 4
-    options.add_session_config_entry(
-        "session.intra_op.spin_duration_us", str(_ONNX_SPIN_MICROSECONDS)
-    )
+    options = onnx_options()
     errors = onnxruntime.capi.onnxruntime_pybind11_state
     try:
         session = onnxruntime.InferenceSession(
@@ -78,9 +72,22 @@ def onnx_runtime(nodes: str, inputs: Mapping[str, torch.Tensor]) -> Implementati
         call = partial(session.run, ["result"], {name: t.numpy() for name, t in fed.items()})
     return Implementation(
         call,
-        turn=_with_the_cores_to_itself if torch.get_num_threads() > 1 else nullcontext,
+        turn=with_the_cores_to_itself if torch.get_num_threads() > 1 else nullcontext,
         outputs=lambda results: [torch.from_dlpack(result) for result in results],
     )
+
+
+def onnx_options() -> Any:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.inter_op_num_threads = 1
+    options.log_severity_level = 4
+    options.add_session_config_entry(
+        "session.intra_op.spin_duration_us", str(_ONNX_SPIN_MICROSECONDS)
+    )
+    return options
 
 
 def _onnx_model(
@@ -106,7 +113,7 @@ def _onnx_model(
 
 
 @contextmanager
-def _with_the_cores_to_itself() -> Iterator[None]:
+def with_the_cores_to_itself() -> Iterator[None]:
     """Idle workers of torch and of ONNX Runtime both spin, and would slow each other's turns."""
     _wait_for_other_threads()
     yield

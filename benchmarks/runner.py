@@ -23,6 +23,7 @@ import fused
 from fused.errors import FusedError, UsageError
 
 from .case import FLOOR, FUSED, Case, Contest, Implementation, UnavailableError, installed_ops
+from .cases.models import users_case
 from .catalogue import select
 from .check import PEER_TOLERANCE, WrongOutputError, checked
 from .gpu import GpuStopwatch, current_gpu, probe_gpu_memory
@@ -34,6 +35,9 @@ if TYPE_CHECKING:
     from fused.perf.comparison import Comparison, Row
 
 _MIN_ROUNDS = 10
+# A call this long does not notice what ran before it, and is steady enough for fewer rounds.
+_SLOW_SECONDS = 0.1
+_SECONDS_FOR_ROUNDS, _FEWEST_ROUNDS = 6.0, 3
 # By default the cases share this much timing, each getting no less and no more than the bounds.
 _SHARED_SECONDS = 15.0
 _LEAST_SECONDS, _MOST_SECONDS = 0.15, 1.0
@@ -43,6 +47,8 @@ _GPU_NOTE = "Times are the kernels' alone, from a cold L2 cache; 'launch' is the
 def bench(
     pattern: str = "",
     *,
+    model: str | None = None,
+    inputs: Sequence[str] = (),
     peers: bool = False,
     threads: int = 1,
     seconds: float | None = None,
@@ -53,12 +59,17 @@ def bench(
 
     `peers` adds torch.compile, ONNX Runtime and a plain copy. `seconds` is the least time spent
     timing each case. `progress` is called with each case's name and the fraction done.
+    `model` and `inputs`, written as for `fused explain`, time `fused.optimize` on that model.
     An interrupt ends the run, and returns what was measured.
     With `device="cuda"` the times are the kernels' alone, and the launches' stand beside them.
 
     >>> fused.bench("bias_gelu 128x768 float32 forward", peers=True).to_frame()  # doctest: +SKIP
     """
-    cases = select(pattern)
+    if model is None and inputs:
+        raise UsageError("inputs are those of a model; name one with --model")
+    if model is not None and pattern.strip():
+        raise UsageError("give either a pattern or a model, not both")
+    cases = select(pattern) if model is None else [users_case(model, inputs)]
     cores = os.cpu_count() or 1
     if not 1 <= threads <= cores:
         raise UsageError(f"threads must be from 1 to this machine's {cores}, not {threads}")
@@ -172,13 +183,17 @@ def _measure(case: Case, contest: Contest, peers: bool, seconds: float) -> Row:
 
     ready, absent = _admit(case, contest, peers)
     rounds = _race(ready, seconds)
-    memory = {name: probe_memory(ready[name].call) for name in (case.baseline, FUSED)}
+    memory = {}
+    for name in (case.baseline, FUSED):
+        with ready[name].turn():
+            use = probe_memory(ready[name].call)
+        memory[name] = Memory(use.peak_bytes, use.allocations, ready[name].held_bytes())
     row = paired_row(
         case.name,
         {name: stretches(times) for name, times in rounds.items()},
         base=case.baseline,
         head=FUSED,
-        memory={name: Memory(use.peak_bytes, use.allocations) for name, use in memory.items()},
+        memory=memory,
         floors=[FLOOR],
     )
     return _completed(row, contest, absent)
@@ -253,21 +268,27 @@ def _race(ready: Mapping[str, Implementation], seconds: float) -> dict[str, list
 
     stopwatch = wall_clock()
 
+    durations: list[float] = []
+
     def turn_of(implementation: Implementation) -> Callable[[], float]:
         call = implementation.call
         with implementation.turn():
-            number = calls_per_turn(lambda number: stopwatch(call, number))
+            durations.append(stopwatch(call, 1))
+            is_slow = durations[-1] > _SLOW_SECONDS
+            number = 1 if is_slow else calls_per_turn(lambda number: stopwatch(call, number))
 
         def turn() -> float:
             with implementation.turn():
-                if number > 1:
+                if not is_slow:
                     call()  # Wakes its workers and refills the caches after the others' turns.
                 return stopwatch(call, number) / number
 
         return turn
 
     turns = {name: turn_of(implementation) for name, implementation in ready.items()}
-    return take_turns(turns, seconds=seconds, min_rounds=_MIN_ROUNDS)
+    affordable = int(_SECONDS_FOR_ROUNDS / max(sum(durations), _SLOW_SECONDS))
+    rounds = min(max(affordable, _FEWEST_ROUNDS), _MIN_ROUNDS)
+    return take_turns(turns, seconds=seconds, min_rounds=rounds)
 
 
 def _brief(error: Exception) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 __version__ = "0.1.0"
 
-_SUBPACKAGES = ("graph", "measure", "ops", "perf")
+_SUBPACKAGES = ("graph", "measure", "ops", "perf", "runtime")
 # Public name -> the module that defines it.
 _EXPORTS: dict[str, str] = {
     "UsageError": "fused.errors",
@@ -17,6 +17,7 @@ _EXPORTS: dict[str, str] = {
     "export_onnx": "fused.graph",
     "fuse": "fused.graph",
     "compare": "fused.measure.revisions",
+    "optimize": "fused.runtime.optimized",
     "race": "fused.measure.racing",
 }
 

@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 import fused
+from fused.cli.explain import InputOption
 from fused.cli.options import (
     Device,
     DeviceOption,
@@ -32,12 +33,25 @@ def bench(
             metavar="PATTERN",
             show_default="headline",
             help="Words that must all match: a group (headline, sweep, floor, paddle, crossover, "
-            "all), size, dtype, mode (forward, backward, out), or a regular expression to find "
-            "in the name.",
+            "models, all), size, dtype, mode (forward, backward, out), or a regular expression to "
+            "find in the name.",
         ),
     ] = None,
+    model: Annotated[
+        str | None,
+        typer.Option(
+            "--model",
+            metavar="MODEL",
+            help="Time fused.optimize on this model, which is named as for `fused explain`.",
+        ),
+    ] = None,
+    inputs: InputOption = None,
     peers: Annotated[
-        bool, typer.Option("--peers", help="Also time torch.compile, ONNX Runtime and a copy.")
+        bool,
+        typer.Option(
+            "--peers",
+            help="Also time torch.compile, ONNX Runtime, and a copy or, for models, OpenVINO.",
+        ),
     ] = False,
     threads: ThreadsOption = 1,
     device: DeviceOption = Device.CPU,
@@ -66,6 +80,8 @@ def bench(
     from fused.perf.render import show
 
     words = " ".join(pattern or ())
+    if list_only and model is not None:
+        raise UsageError("--list names the built-in cases; leave out --model")
     if list_only:
         _list_cases(words, output_format)
         return
@@ -74,7 +90,14 @@ def bench(
     with progress_bar() as report:
         report("loading torch", 0)
         comparison = fused.bench(
-            words, peers=peers, threads=threads, seconds=seconds, device=device, progress=report
+            words,
+            model=model,
+            inputs=inputs or (),
+            peers=peers,
+            threads=threads,
+            seconds=seconds,
+            device=device,
+            progress=report,
         )
     try:
         show(comparison, output_format)

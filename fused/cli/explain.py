@@ -1,10 +1,12 @@
 """`fused explain`: what the graph passes do to a model."""
 
+import json
 import shutil
 import sys
+import textwrap
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -43,8 +45,11 @@ def explain(
             metavar="PATH", show_default="the first repeated one", help="The module to draw."
         ),
     ] = None,
+    arena: Annotated[
+        bool, typer.Option(help="Plan memory as fused.optimize does. This runs the model once.")
+    ] = True,
 ) -> None:
-    """List what fuses in a model, what is declined, and why.
+    """List what fuses in a model, what is declined and why, and how large its arena is.
 
     Loading a model can run its code, so name only models that you trust.
 
@@ -58,7 +63,27 @@ def explain(
     with redirect_stdout(sys.stderr):  # The model's own code may print.
         example = loading.load(model, inputs or ())
         found = report.explain(example.model, example.args, example.kwargs)
+        sizes, line = _plan_arena(example) if arena else (None, "")
     width = max(shutil.get_terminal_size().columns, 40)
-    print(found.to_json() if as_json else plain_lines(found.to_text(width)))
+    if as_json:
+        print(json.dumps(json.loads(found.to_json()) | {"arena": sizes}, indent=2))
+    else:
+        print(plain_lines("\n".join([found.to_text(width), *textwrap.wrap(line, width)])))
     if picture is not None:
         write_text(picture, found.picture(block).svg)
+
+
+def _plan_arena(example: Any) -> tuple[dict[str, int] | None, str]:
+    """The arena's sizes in bytes, and a line that says them or why there are none."""
+    from fused.graph.capture import summary
+    from fused.perf.render.units import format_value
+    from fused.runtime import optimize
+
+    try:
+        fast = optimize(example.model, example.args, example.kwargs)
+        plan = fast.memory_plan(*example.args, **example.kwargs)
+    except Exception as error:  # A model that was captured may still not run on these inputs.
+        return None, f"no arena was planned: {summary(error)}"
+    sizes = {name: getattr(plan, name) for name in ("size", "lower_bound", "without_reuse")}
+    size, bound, total = (format_value(count, "bytes") for count in sizes.values())
+    return sizes, f"arena {size} (lower bound {bound}, without reuse {total})"

@@ -47,7 +47,7 @@ class Effects:
             if targets or _switches_mode(node):
                 self._events.append(node)
                 self._targets[node] = targets
-            if not _writes_in_place(node) and _allocates(node):
+            if not _writes_in_place(node) and allocates(node):
                 fresh.add(node)
             else:
                 for source in _may_alias(node):
@@ -186,7 +186,7 @@ def _may_alias(node: Node) -> list[Node]:
     return _tensors_in([node.args, node.kwargs])
 
 
-def _allocates(node: Node) -> bool:
+def allocates(node: Node) -> bool:
     """Whether the result surely shares memory with no argument."""
     name = name_of(node)
     if name is not None:

@@ -20,6 +20,10 @@ GUARD = "_guards_fn"
 _FIX = "capture the model again with such inputs, or use torch.compile(model, backend='fused')"
 
 
+class GuardError(UsageError):
+    """A size or a plain argument that the traced code path did not cover."""
+
+
 @dataclass(frozen=True)
 class _TensorKind:
     dtype: torch.dtype
@@ -67,7 +71,7 @@ class Guard(nn.Module):
             self.check_sizes(*arguments)
         except AssertionError as error:
             condition = str(error).removeprefix("Guard failed: ")
-            raise UsageError(f"the captured graph holds only if {condition}; {_FIX}") from None
+            raise GuardError(f"the captured graph holds only if {condition}; {_FIX}") from None
         if _autocast_state() != self.autocast:
             raise UsageError(
                 "autocast is not set as it was when the model was captured; capture it inside "
@@ -110,6 +114,10 @@ def pack_inputs(module: GraphModule) -> None:
     # A write to an input must reach the caller's own tensor.
     if packed and not any(map(Effects(module.graph).is_written, inputs)):
         module.register_forward_pre_hook(_contiguous, with_kwargs=True)
+
+
+def packs_inputs(module: GraphModule) -> bool:
+    return _contiguous in module._forward_pre_hooks.values()
 
 
 def _contiguous(module: nn.Module, args: Any, kwargs: Any) -> Any:

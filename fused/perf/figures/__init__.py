@@ -1,6 +1,7 @@
 """Plotly figures, in one theme. Each function returns a figure that can be restyled or saved."""
 
 from fused.perf.ceilings import Ceilings
+from fused.perf.figures.arena import lifetimes
 from fused.perf.figures.cases import distributions, memory
 from fused.perf.figures.comparisons import speedups
 from fused.perf.figures.limits import roofline
@@ -12,6 +13,7 @@ __all__ = [
     "distributions",
     "heatmap",
     "history",
+    "lifetimes",
     "memory",
     "roofline",
     "scaling",

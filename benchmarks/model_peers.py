@@ -1,0 +1,131 @@
+"""Other ways to run a whole model in float32, each set up for one input shape and at its best."""
+
+import importlib.util
+import sys
+import tempfile
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext, redirect_stdout
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from .case import Builder, Implementation, UnavailableError
+from .peers import compiled, onnx_options, with_the_cores_to_itself
+
+# Its optimiser finds more to fuse in the elementary ops of this set than in the later composites.
+_ONNX_OPSET = 18
+
+
+def tensors_of(result: Any) -> list[Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, Tensor)]
+
+
+def in_torch(model: Callable[..., Any], args: Any, kwargs: Any) -> Implementation:
+    return Implementation(partial(model, *args, **kwargs), torch.inference_mode, tensors_of)
+
+
+class _Flat(nn.Module):
+    """Tensors in and tensors out, as the exporters want it."""
+
+    def __init__(self, model: Callable[..., Any], args: Any, kwargs: Any) -> None:
+        super().__init__()
+        self.model, self._example = model, (args, kwargs)
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        given = iter(tensors)
+        args, kwargs = pytree.tree_map_only(Tensor, lambda _: next(given), self._example)
+        return tuple(tensors_of(self.model(*args, **kwargs)))
+
+
+class ModelPeers:
+    """Exports a model once, with free sizes, and fixes them for each case."""
+
+    def __init__(self, model: Callable[..., Any], args: Any, kwargs: Any) -> None:
+        self._model, self._flat = model, _Flat(model, args, kwargs).eval()
+        self._example = tuple(tensors_of((args, kwargs)))
+        self._folder = tempfile.TemporaryDirectory(prefix="fused-peers-")
+
+    def builders(self, args: Any, kwargs: Any) -> dict[str, Builder]:
+        inputs = tensors_of((args, kwargs))
+        return {
+            "torch.compile": partial(self._frozen, args, kwargs),
+            "ONNX Runtime": partial(self._onnx_runtime, inputs),
+            "OpenVINO": partial(self._openvino, inputs),
+        }
+
+    def _frozen(self, args: Any, kwargs: Any) -> Implementation:
+        model = self._model
+        implementation = in_torch(compiled(lambda *a, **k: model(*a, **k)), args, kwargs)
+        # Freezing folds constants and packs the weights.
+        with torch._inductor.config.patch(freezing=True), implementation.turn():
+            implementation.call()
+        return implementation
+
+    @cached_property
+    def _onnx_file(self) -> Path:
+        path = Path(self._folder.name) / "model.onnx"
+        trace = importlib.import_module("fused.graph.capture").trace
+        with warnings.catch_warnings(action="ignore"), redirect_stdout(sys.stderr):
+            program = trace(self._flat, self._example, {}).program
+            torch.onnx.export(program, f=path, opset_version=_ONNX_OPSET, verbose=False)
+        return path
+
+    def _onnx_runtime(self, inputs: Sequence[Tensor]) -> Implementation:
+        _require("onnx", "onnx", "onnxruntime", "onnxscript")
+        import onnx
+        import onnxruntime
+
+        options = onnx_options()
+        declared = onnx.load(self._onnx_file, load_external_data=False).graph.input
+        for value, tensor in zip(declared, inputs, strict=True):
+            for axis, size in zip(value.type.tensor_type.shape.dim, tensor.shape, strict=True):
+                if axis.dim_param:
+                    options.add_free_dimension_override_by_name(axis.dim_param, size)
+        session = onnxruntime.InferenceSession(self._onnx_file, options, ["CPUExecutionProvider"])
+        fed = {value.name: tensor.numpy() for value, tensor in zip(declared, inputs, strict=True)}
+        return Implementation(partial(session.run, None, fed), _own_threads(), _from_numpy)
+
+    @cached_property
+    def _openvino_model(self) -> Any:
+        import openvino
+
+        # Straight from torch, which keeps attention whole.
+        with warnings.catch_warnings(action="ignore"), torch.no_grad():
+            return openvino.convert_model(self._flat, example_input=self._example)
+
+    def _openvino(self, inputs: Sequence[Tensor]) -> Implementation:
+        _require("openvino", "openvino")
+        # Without this module, OpenVINO reports no usage statistics.
+        sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
+        import openvino
+
+        model = self._openvino_model.clone()
+        model.reshape({index: list(tensor.shape) for index, tensor in enumerate(inputs)})
+        settings = {
+            "PERFORMANCE_HINT": "LATENCY",
+            # It would choose bfloat16 where the processor has it.
+            "INFERENCE_PRECISION_HINT": "f32",
+            "INFERENCE_NUM_THREADS": torch.get_num_threads(),
+        }
+        request = openvino.Core().compile_model(model, "CPU", settings).create_infer_request()
+        arrays = [tensor.numpy() for tensor in inputs]
+        call = partial(request.infer, arrays, share_inputs=True, share_outputs=True)
+        return Implementation(call, _own_threads(), lambda result: _from_numpy(result.to_tuple()))
+
+
+def _require(extra: str, *modules: str) -> None:
+    if not all(map(importlib.util.find_spec, modules)):
+        raise UnavailableError(f"not installed; it comes with fused-bench's '{extra}' extra")
+
+
+def _own_threads() -> Callable[[], AbstractContextManager[object]]:
+    return with_the_cores_to_itself if torch.get_num_threads() > 1 else nullcontext
+
+
+def _from_numpy(arrays: Sequence[Any]) -> list[Tensor]:
+    return [torch.from_numpy(array) for array in arrays]

@@ -1,0 +1,207 @@
+// Attention that reads its heads where the projection left them and keeps only a few rows of
+// scores. Keys come in blocks, with a running maximum and sum for each query (online softmax).
+// Keys past the last one that a tile of queries may see, as with padding or causality, are skipped.
+#include "../cpu/parallel.h"
+#include "../linear/tile.h"
+#include "../simd/math.h"
+#include "../simd/transpose.h"
+#include "args.h"
+
+namespace fused {
+namespace {
+
+constexpr int64_t kMaxWidth = 256;  // mirrored in runtime/kernels/attention.py
+constexpr int64_t kMaxKeys = 256, kMaxQueries = 256;
+constexpr int64_t kBlockFloats = 64 * kMaxWidth;
+constexpr int64_t kParallelThreshold = 1 << 16;  // multiplications
+
+// Some queries of one head.
+class Head {
+ public:
+  Head(const Args& args, int64_t batch, int64_t head, int64_t first_query, int64_t queries)
+      : args_(args),
+        first_query_(first_query),
+        queries_(queries),
+        query_(args.query + batch * args.query_batch + head * args.query_head +
+               first_query * args.query_row),
+        key_(args.key + batch * args.key_batch + head / args.group * args.key_head),
+        value_(args.value + batch * args.value_batch + head / args.group * args.value_head),
+        out_(args.out + batch * args.out_batch + head * args.out_head + first_query * args.out_row),
+        mask_(batch * args.mask_batch + head * args.mask_head + first_query * args.mask_row) {}
+
+  void attend() {
+    const int64_t fit = kBlockFloats / round_up(args_.width, kPanel) / kPanel * kPanel;
+    const int64_t block = min(kMaxKeys, fit);
+    const EvenParts tiles(queries_, kTileRows);
+    for (int64_t row = 0; row < queries_; ++row) largest_[row] = -kInfinity, total_[row] = 0;
+    for (first_key_ = 0; first_key_ < args_.keys; first_key_ += block) {
+      keys_ = min(block, args_.keys - first_key_);
+      bool is_packed = false;
+      for (int64_t tile = 0; tile < tiles.parts; ++tile) {
+        const int64_t row = tiles.begin(tile), rows = tiles.size(tile);
+        // The first block always runs, since it is what initialises the output.
+        const int64_t keys = max(keys_in_sight(row, rows), first_key_ == 0);
+        if (keys == 0) continue;
+        if (!is_packed) pack(), is_packed = true;
+        score(row, rows, keys);
+        exponentiate(row, rows, keys);
+        add_values(row, rows, keys);
+      }
+    }
+    for (int64_t row = 0; row < queries_; ++row) {
+      scale_output(row, total_[row] == 0 ? 0 : 1 / total_[row]);
+    }
+  }
+
+ private:
+  // The block's keys, scaled and transposed, and its values, both as panels.
+  FUSED_HOT void pack() {
+    const int64_t width = args_.width, keys = keys_, stride = args_.key_row;
+    const float scale = args_.scale;
+    for (int64_t first = 0; first < keys; first += kLanes) {
+      const float* const from = key_ + (first_key_ + first) * stride;
+      float* const to = packed_keys_ + first / kPanel * kPanel * width + first % kPanel;
+      for_each_vector(width, [&](int64_t column, auto lanes) {
+        Vec square[kLanes];
+#pragma GCC unroll 16
+        for (int i = 0; i < kLanes; ++i) {
+          square[i] = load(from + min(i, keys - first - 1) * stride + column, lanes) * scale;
+        }
+        transpose(square);
+#pragma GCC unroll 16
+        for (int i = 0; i < kLanes; ++i) {
+          if (column + i < width) store_all(to + (column + i) * kPanel, square[i]);
+        }
+      });
+    }
+    for (int64_t key = 0; key < keys; ++key) {
+      const float* const from = value_ + (first_key_ + key) * args_.value_row;
+      for_each_vector(width, [&](int64_t i, auto lanes) {
+        float* const to = packed_values_ + (i / kPanel * keys + key) * kPanel + i % kPanel;
+        store_all(to, load(from + i, lanes));
+      });
+    }
+  }
+
+  int64_t causal_keys(int64_t row) const { return max(first_query_ + row + 1 - first_key_, 0); }
+  int64_t mask_offset(int64_t row) const { return mask_ + row * args_.mask_row + first_key_; }
+
+  // How many of the block's keys there are up to the last that any of these rows sees.
+  int64_t keys_in_sight(int64_t first, int64_t rows) const {
+    const int64_t limit = args_.causal ? min(keys_, causal_keys(first + rows - 1)) : keys_;
+    if (!args_.visible) return limit;
+    int64_t found = 0;
+    for (int64_t row = first + rows - 1; row >= first; --row) {
+      const uint8_t* const visible = args_.visible + mask_offset(row);
+      int64_t end = limit;
+      for (uint64_t eight; end >= found + 8; end -= 8) {
+        __builtin_memcpy(&eight, visible + end - 8, 8);
+        if (eight) break;
+      }
+      while (end > found && !visible[end - 1]) --end;
+      found = end;
+    }
+    return found;
+  }
+
+  void score(int64_t first, int64_t rows, int64_t keys) {
+    TileProduct tile{};
+    for (int r = 0; r < rows; ++r) tile.rows[r] = query_ + (first + r) * args_.query_row;
+    tile.depth = args_.width;
+    tile.out_stride = kScoreStride;
+    tile.start_stride = args_.mask_row;
+    for (int64_t key = 0; key < keys; key += kPanel) {
+      tile.panel = packed_keys_ + key * args_.width;
+      tile.width = min(kPanel, keys - key);
+      tile.start = args_.bias ? args_.bias + mask_offset(first) + key : nullptr;
+      tile.out = scores_[0] + key;
+      multiply(tile, rows);
+    }
+  }
+
+  // Masks the scores and turns them into weights. Rows go through each pass together, so that
+  // their reductions overlap.
+  FUSED_HOT void exponentiate(int64_t first, int64_t rows, int64_t keys) {
+    for (int r = 0; r < rows; ++r) {
+      float* __restrict const scores = scores_[r];
+      const int64_t seen = args_.causal ? min(keys, causal_keys(first + r)) : keys;
+      for (int64_t i = seen; i < keys; ++i) scores[i] = -kInfinity;
+      store_all(scores + keys, splat(-kInfinity));
+      if (!args_.visible) continue;
+      const uint8_t* __restrict const visible = args_.visible + mask_offset(first + r);
+      for (int64_t i = 0; i < keys; ++i) scores[i] = visible[i] ? scores[i] : -kInfinity;
+    }
+    const int64_t padded_keys = round_up(keys, kLanes);
+    float shifts[kTileRows];
+    for (int r = 0; r < rows; ++r) {
+      const int64_t row = first + r;
+      const float before = largest_[row], found = max_of(scores_[r], padded_keys);
+      largest_[row] = found > before ? found : before;
+      shifts[r] = largest_[row] == -kInfinity ? 0 : largest_[row];
+      if (first_key_ == 0) continue;
+      const float shrink = max_lanes(exp_nonpositive(splat(before - shifts[r])));
+      total_[row] *= shrink;
+      scale_output(row, shrink);
+    }
+    for (int r = 0; r < rows; ++r) {
+      Vec sum{};
+      for (int64_t i = 0; i < padded_keys; i += kLanes) {
+        const Vec weight = exp_nonpositive(load_all(scores_[r] + i) - shifts[r]);
+        store_all(scores_[r] + i, weight);
+        sum += weight;
+      }
+      total_[first + r] += sum_lanes(sum);
+    }
+  }
+
+  void add_values(int64_t first, int64_t rows, int64_t keys) {
+    TileProduct tile{};
+    for (int r = 0; r < rows; ++r) tile.rows[r] = scores_[r];
+    tile.depth = keys;
+    tile.out_stride = tile.start_stride = args_.out_row;
+    for (int64_t column = 0; column < args_.width; column += kPanel) {
+      tile.panel = packed_values_ + column * keys_;
+      tile.width = min(kPanel, args_.width - column);
+      tile.out = out_ + first * args_.out_row + column;
+      tile.start = first_key_ == 0 ? nullptr : tile.out;
+      multiply(tile, rows);
+    }
+  }
+
+  FUSED_INLINE void scale_output(int64_t row, float factor) {
+    float* const out = out_ + row * args_.out_row;
+    for_each_vector(args_.width, [&](int64_t i, auto lanes) {
+      store(out + i, load(out + i, lanes) * factor, lanes);
+    });
+  }
+
+  static constexpr int64_t kScoreStride = kMaxKeys + 16;  // room for a vector of padding
+
+  const Args args_;
+  const int64_t first_query_, queries_;
+  const float *const query_, *const key_, *const value_;
+  float* const out_;
+  const int64_t mask_;
+  int64_t first_key_, keys_;  // the block
+  alignas(kCacheLine) float packed_keys_[kBlockFloats], packed_values_[kBlockFloats];
+  alignas(kCacheLine) float scores_[kTileRows][kScoreStride];
+  float largest_[kMaxQueries], total_[kMaxQueries];
+};
+
+}  // namespace
+
+FUSED_EXPORT const char* fused_run(const Args* args, const Context* context) {
+  const EvenParts chunks(args->queries, kMaxQueries);
+  const int64_t work = 2 * chunks.size(0) * args->keys * args->width;
+  const Workers workers(*context, kParallelThreshold);
+  workers.for_ranges(args->batch * args->heads * chunks.parts, work, [&](int64_t i, int64_t end) {
+    for (; i < end; ++i) {
+      const int64_t chunk = i % chunks.parts, head = i / chunks.parts;
+      Head(*args, head / args->heads, head % args->heads, chunks.begin(chunk), chunks.size(chunk))
+          .attend();
+    }
+  });
+  return nullptr;
+}
+
+}  // namespace fused

@@ -1,0 +1,75 @@
+// Runs a sequence of kernel launches without returning to Python. It knows no op.
+//
+// A program is 64-bit words, written by runtime/native.py, and is never changed, so threads can
+// share it. For each launch it holds a Launch, the words of its Args, and then its Relocations.
+#include <cstring>
+
+#include "abi.h"
+
+namespace fused {
+namespace {
+
+constexpr int64_t kMaxWords = 64;
+
+struct Launch {
+  const char* (*run)(const void* args, const Context*);  // null ends the program
+  int64_t words, relocations;
+};
+
+// A word that is an offset from an address which changes between calls, such as an input's.
+struct Relocation {
+  int64_t word, base;
+};
+
+thread_local const char* last_complaint;
+
+}  // namespace
+
+// Returns 0, or the number (from 1) of the launch that refused its data.
+FUSED_EXPORT int64_t fused_execute(const int64_t* program, const int64_t* bases, int64_t threads,
+                                   const Context* settings) {
+  Context context = *settings;
+  context.threads = threads;
+  for (int64_t number = 1;; ++number) {
+    Launch launch;
+    std::memcpy(&launch, program, sizeof launch);
+    if (!launch.run) return 0;
+    program += sizeof launch / sizeof *program;
+    int64_t args[kMaxWords];
+    std::memcpy(args, program, launch.words * sizeof *program);
+    program += launch.words;
+    for (int64_t i = 0; i < launch.relocations; ++i, program += 2) {
+      const Relocation relocation{program[0], program[1]};
+      args[relocation.word] += bases[relocation.base];
+    }
+    if (const char* complaint = launch.run(args, &context)) {
+      last_complaint = complaint;
+      return number;
+    }
+  }
+}
+
+FUSED_EXPORT const char* fused_complaint() { return last_complaint; }
+
+// A hash of regions of memory. Each is an address, a size and a step in bytes, and four bytes are
+// read at each step.
+FUSED_EXPORT uint64_t fused_digest(const int64_t* regions, int64_t count) {
+  uint64_t digest = 0;
+  for (; count > 0; --count, regions += 3) {
+    const char* const start = reinterpret_cast<const char*>(regions[0]);
+    const auto add = [&](int64_t offset, int64_t bytes) {
+      uint32_t word = 0;
+      std::memcpy(&word, start + offset, bytes);
+      const uint64_t mixed = (word + (uint64_t(offset) << 32)) * 0x9e3779b97f4a7c15;
+      digest += mixed ^ (mixed >> 32);
+    };
+    const int64_t size = regions[1], step = regions[2];
+    int64_t offset = 0;
+    digest *= 31;
+    for (; offset + 4 <= size; offset += step) add(offset, 4);
+    if (offset < size) add(offset, size - offset);
+  }
+  return digest;
+}
+
+}  // namespace fused

@@ -1,0 +1,97 @@
+// A linear layer on a packed weight. Weights rarely fit in cache, and with few rows the time to
+// read them is as long as the arithmetic. So each block of the weight is fetched, evenly, while
+// the block before it is in use. Bias and activation are applied while a tile is still in cache.
+#include "../cpu/parallel.h"
+#include "activation.h"
+#include "args.h"
+#include "tile.h"
+
+namespace fused::linear {
+namespace {
+
+// A block of x, a block of the weight and the next one share the second-level cache.
+constexpr int64_t kBlockTiles = 40, kBlockDepth = 768;
+constexpr int64_t kParallelThreshold = 1 << 17;  // multiplications
+
+// Some tiles of rows, against one panel.
+struct Strip {
+  const float* const* rows;  // the start in x of each row, from that of the first tile
+  int64_t first_tile, end_tile, panel;
+};
+
+void multiply_strip(const Args& args, const EvenParts& tiles, const EvenParts& blocks,
+                    Strip strip) {
+  constexpr int64_t kLinesPerUnroll = divide_up(kUnroll * kPanel * sizeof(float), kCacheLine);
+  const int64_t column = strip.panel * kPanel, first_row = tiles.begin(strip.first_tile);
+  const int64_t count = strip.end_tile - strip.first_tile;
+  TileProduct tile;
+  tile.panel = args.packed + column * args.segments * args.run;
+  tile.width = min(kPanel, args.columns - column);
+  tile.out_stride = args.columns;
+  for (int64_t segment = 0; segment < args.segments; ++segment) {
+    for (int64_t block = 0; block < blocks.parts; ++block, tile.panel += tile.depth * kPanel) {
+      const bool is_first = segment == 0 && block == 0;
+      const bool is_last = segment == args.segments - 1 && block == blocks.parts - 1;
+      const int64_t offset = segment * args.x_segment + blocks.begin(block);
+      tile.depth = blocks.size(block);
+      tile.ahead = uintptr_t(tile.panel + tile.depth * kPanel);
+      int64_t owed = count - 1;  // in lines, times count
+      for (int64_t index = strip.first_tile; index < strip.end_tile; ++index) {
+        const int64_t row = tiles.begin(index), rows = tiles.size(index);
+        for (int r = 0; r < rows; ++r) tile.rows[r] = strip.rows[row - first_row + r] + offset;
+        tile.out = args.out + row * args.columns + column;
+        tile.start = !is_first ? tile.out : args.bias ? args.bias + column : nullptr;
+        tile.start_stride = is_first ? 0 : args.columns;
+        for (owed += kLinesPerUnroll, tile.lines_ahead = 0; owed >= count; owed -= count) {
+          ++tile.lines_ahead;
+        }
+        multiply(tile, rows);
+        tile.ahead += tile.lines_ahead * (tile.depth / kUnroll) * kCacheLine;
+        if (is_last && args.activation != kScale) {
+          kActivations[args.activation](tile.out, tile.out, rows, tile.width, args.columns);
+        }
+      }
+    }
+  }
+}
+
+void find_rows(const Args& args, int64_t begin, int64_t end, const float** rows) {
+  int64_t inner = begin % args.inner, line = begin / args.inner;
+  for (int64_t row = begin; row < end; inner = 0, ++line) {
+    const float* start =
+        args.x + line / args.middle * args.x_outer + line % args.middle * args.x_middle;
+    for (; inner < args.inner && row < end; ++inner, ++row) *rows++ = start + inner * args.x_inner;
+  }
+}
+
+}  // namespace
+
+FUSED_EXPORT const char* fused_run(const Args* shared, const Context* context) {
+  const Args args = *shared;
+  const EvenParts tiles(args.outer * args.middle * args.inner, kTileRows);
+  const EvenParts groups(tiles.parts, kBlockTiles), blocks(args.run, kBlockDepth);
+  const int64_t panels = divide_up(args.columns, kPanel);
+  const int64_t work = kTileRows * kPanel * args.segments * args.run;
+  // An item is one tile against one panel, numbered by group of tiles, then panel, then tile.
+  // So threads share out the weight when rows are few, and the rows when they are many.
+  const Workers workers(*context, kParallelThreshold);
+  workers.for_ranges(tiles.parts * panels, work, [&](int64_t begin, int64_t end) {
+    const float* rows[kBlockTiles * kTileRows];
+    for (int64_t group = 0; group < groups.parts; ++group) {
+      const int64_t first = groups.begin(group), size = groups.size(group);
+      int64_t item = max(begin - first * panels, 0);
+      const int64_t last = min(end - first * panels, size * panels);
+      if (item >= last) continue;
+      find_rows(args, tiles.begin(first), tiles.begin(first + size), rows);
+      while (item < last) {
+        const int64_t tile = first + item % size, count = min(size - item % size, last - item);
+        const int64_t skipped = tiles.begin(tile) - tiles.begin(first);
+        multiply_strip(args, tiles, blocks, {rows + skipped, tile, tile + count, item / size});
+        item += count;
+      }
+    }
+  });
+  return nullptr;
+}
+
+}  // namespace fused::linear

@@ -1,0 +1,71 @@
+"""Computes the nodes that follow from the weights alone, packing included."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from fused.runtime import memory
+from fused.runtime.kernels.linear import Packing
+from fused.runtime.lowering.pipeline import Lowered
+from fused.runtime.roles import Role
+from fused.runtime.steps import leaves
+
+
+@dataclass(frozen=True)
+class Constants:
+    values: dict[Node, Any]
+    packed_bytes: int
+    folded_bytes: int
+
+
+def copied_weights(lowered: Lowered) -> set[Node]:
+    """The weights whose values end up in a constant or in a plan. Others are read in place."""
+    folded = (user for user, role in lowered.roles.items() if role <= Role.SHAPE)
+    sources = {source for user in folded for source in user.all_input_nodes}
+    return {
+        node
+        for node in lowered.attributes
+        if node in sources and lowered.roles[node] is Role.CONSTANT
+    }
+
+
+def evaluate(lowered: Lowered, weights: Mapping[Node, Any]) -> Constants:
+    nodes = [n for n, role in lowered.roles.items() if role is Role.CONSTANT and n not in weights]
+    shapes = {node: node.target.shape for node in nodes if isinstance(node.target, Packing)}
+    # One slab in running order, so that fetching past the end of a weight fetches the next.
+    sizes = [math.prod(shape) for shape in shapes.values()]
+    slab = memory.allocate(sum(sizes) * torch.float32.itemsize, torch.device("cpu"))
+    places = dict(zip(shapes, slab.view(torch.float32).split(sizes), strict=True)) if sizes else {}
+
+    values = dict(weights)
+    uses = Counter[Node]()
+    for node in nodes:
+        args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+        if node in places:
+            kwargs = {"out": places[node].view(shapes[node])}
+        assert callable(node.target)
+        values[node] = node.target(*args, **kwargs)
+        uses.update(node.all_input_nodes)
+        for source in node.all_input_nodes:
+            if uses[source] == len(source.users):
+                del values[source]
+    folded = storage_bytes(list(values.values()), [slab, *weights.values()])
+    return Constants(values, slab.nbytes, folded)
+
+
+def storage_bytes(held: Any, shared: Any) -> int:
+    """The memory of the tensors in `held` that is not also that of a tensor in `shared`."""
+    own, others = (
+        {t.untyped_storage() for t in leaves(nested) if is_strided(t)} for nested in (held, shared)
+    )
+    return sum(storage.nbytes() for storage in own - others)
+
+
+def is_strided(value: object) -> bool:
+    return type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided  # type: ignore[attr-defined]

@@ -1,0 +1,211 @@
+"""Turns a schedule into a Python function, in which each run of launches is one native call.
+
+For a model that has only launches, the whole function is:
+
+    def run(arena, v0, v1):
+        v2 = allocate()
+        if failed := execute(program, pack(arena.address, v0.data_ptr(), ...), threads(), settings):
+            refuse(errors, failed)
+        return [v2]
+"""
+
+import ctypes
+import struct
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from fused.ops.engine import cpu
+from fused.runtime import memory, native
+from fused.runtime.constants import is_strided
+from fused.runtime.steps import (
+    Buffer,
+    Call,
+    Home,
+    Launch,
+    Layout,
+    Schedule,
+    Step,
+    Variable,
+    View,
+    leaves,
+    used_by,
+)
+
+
+def _refuse(errors: Sequence[Callable[[str], Exception]], number: int) -> NoReturn:
+    raise errors[number - 1](native.library().fused_complaint().decode())
+
+
+def _launch(step: Launch, *tensors: Tensor) -> None:
+    if complaint := step.backend.launch(step.plan, tensors):
+        raise step.error(complaint)
+
+
+def _conform(tensor: Tensor, layout: Layout) -> Tensor:
+    """Later steps rely on the layout that the op gave the first time."""
+    if tensor.shape != layout.shape or tensor.dtype != layout.dtype:
+        raise RuntimeError(f"an op gave {Layout.of(tensor)}, where it had given {layout}")
+    if tensor.stride() == layout.strides:
+        return tensor
+    return tensor.new_empty_strided(layout.shape, layout.strides).copy_(tensor)
+
+
+def constant_storages(schedule: Schedule) -> frozenset[Any]:
+    used = leaves([[step.operands for step in schedule.steps], list(schedule.outputs)])
+    return frozenset(leaf.untyped_storage() for leaf in used if is_strided(leaf))
+
+
+def owned(value: Any, constants: frozenset[Any]) -> Any:
+    """An output for the caller to keep: a copy if it shares a constant's memory."""
+    shared = is_strided(value) and value.untyped_storage() in constants
+    return value.clone() if shared else value
+
+
+def compile_schedule(
+    schedule: Schedule, offsets: Mapping[Buffer, int], *, join_launches: bool = True
+) -> Callable[..., list[Any]]:
+    """A function of an arena and the inputs, which returns the outputs."""
+    writer = _Writer(offsets)
+    parameters = [writer.name(home or Variable("unused")) for home in schedule.inputs]
+    groups = list(_groups(schedule.steps, join_launches))
+    last_use = {
+        used: index
+        for index, group in enumerate(groups)
+        for step in group
+        for used in used_by([step.operands, step.results if isinstance(step, Call) else ()])
+    }
+    dying: dict[int, list[Buffer | Variable]] = {}
+    kept = {*used_by(list(schedule.outputs)), *offsets}
+    for used, index in last_use.items():
+        if used not in kept and not (isinstance(used, Buffer) and used.home is Home.INPUT):
+            dying.setdefault(index, []).append(used)
+    for index, group in enumerate(groups):
+        writer.write(group)
+        writer.lines += (f"del {writer.name(used)}" for used in dying.get(index, ()))
+    constants = writer.literal(constant_storages(schedule))
+    outputs = [
+        writer.expression(output)
+        if isinstance(output, View)
+        else f"{writer.literal(owned)}({writer.expression(output)}, {constants})"
+        for output in schedule.outputs
+    ]
+    body = "\n    ".join([*writer.lines, f"return [{', '.join(outputs)}]"])
+    exec(f"def run(arena, {', '.join(parameters)}):\n    {body}", writer.namespace)
+    # Taken out, so that no cycle keeps an evicted plan's constants alive.
+    run: Callable[..., list[Any]] = writer.namespace.pop("run")
+    return run
+
+
+def _groups(steps: Sequence[Step], join_launches: bool) -> Iterator[list[Step]]:
+    run: list[Step] = []
+    for step in steps:
+        if join_launches and isinstance(step, Launch) and native.can_run(step):
+            run.append(step)
+            continue
+        if run:
+            yield run
+        run = []
+        yield [step]
+    if run:
+        yield run
+
+
+class _Writer:
+    """Source holds only names made here and integers. Everything else is in the namespace."""
+
+    def __init__(self, offsets: Mapping[Buffer, int]) -> None:
+        self._offsets = offsets
+        self._names: dict[Buffer | Variable, str] = {}
+        self.lines: list[str] = []
+        self.namespace: dict[str, Any] = {}
+
+    def name(self, value: Buffer | Variable) -> str:
+        return self._names.setdefault(value, f"v{len(self._names)}")
+
+    def literal(self, value: Any) -> str:
+        name = f"c{id(value)}"
+        self.namespace[name] = value
+        return name
+
+    def expression(self, value: Any) -> str:
+        if isinstance(value, Variable):
+            return self.name(value)
+        if isinstance(value, View):
+            return self._tensor(value)
+        if isinstance(value, list | tuple) and used_by(value):
+            items = "".join(f"{self.expression(item)}, " for item in value)
+            return f"[{items}]" if isinstance(value, list) else f"({items})"
+        return self.literal(value)
+
+    def _tensor(self, view: View) -> str:
+        layout, buffer = view.layout, view.buffer
+        sizes = f"{layout.shape}, {layout.strides}"
+        if buffer.home is Home.ARENA:
+            start = (self._offsets[buffer] + view.offset) // layout.dtype.itemsize
+            return f"arena[{self.literal(layout.dtype)}].as_strided({sizes}, {start})"
+        root = self.name(buffer)
+        if view.offset == 0:
+            return root if layout == buffer.layout else f"{root}.as_strided({sizes})"
+        start = view.offset // layout.dtype.itemsize
+        return f"{root}.as_strided({sizes}, {root}.storage_offset() + {start})"
+
+    def write(self, group: Sequence[Step]) -> None:
+        for buffer in used_by([step.operands for step in group]):
+            if (
+                isinstance(buffer, Buffer)
+                and buffer.home is Home.HEAP
+                and buffer not in self._names
+            ):
+                self._allocate(buffer)
+        first = group[0]
+        if isinstance(first, Call):
+            self._call(first)
+        elif native.can_run(first):
+            self._execute([step for step in group if isinstance(step, Launch)])
+        else:
+            operands = ", ".join(map(self.expression, first.operands))
+            self.lines.append(f"{self.literal(_launch)}({self.literal(first)}, {operands})")
+
+    def _allocate(self, buffer: Buffer) -> None:
+        layout = buffer.layout
+        empty = self.literal(memory.allocator(layout, buffer.device))
+        self.lines.append(f"{self.name(buffer)} = {empty}()")
+
+    def _call(self, step: Call) -> None:
+        args, kwargs = step.operands
+        given = [*map(self.expression, args)]
+        given += (f"**{{{self.literal(k)}: {self.expression(v)}}}" for k, v in kwargs.items())
+        call = f"{self.literal(step.function)}({', '.join(given)})"
+        if isinstance(step.results, tuple):
+            targets = "".join(f"{self.name(buffer)}, " for buffer in step.results)
+        else:
+            targets = self.name(step.results)
+        self.lines.append(f"{targets} = {call}" if targets else call)
+        for buffer in leaves(step.results):
+            if isinstance(buffer, Buffer):
+                name, layout = self.name(buffer), self.literal(buffer.layout)
+                self.lines.append(f"{name} = {self.literal(_conform)}({name}, {layout})")
+
+    def _execute(self, launches: Sequence[Launch]) -> None:
+        bases: dict[str, int] = {}
+
+        def locate(view: View) -> tuple[int, int]:
+            in_arena = view.buffer.home is Home.ARENA
+            base = "arena.address" if in_arena else f"{self.name(view.buffer)}.data_ptr()"
+            start = self._offsets[view.buffer] if in_arena else 0
+            return bases.setdefault(base, len(bases)), start + view.offset
+
+        program = self.literal(native.program(launches, locate))
+        # The program has only the constants' addresses.
+        self.literal([t for step in launches for t in step.operands if isinstance(t, Tensor)])
+        execute = self.literal(native.library().fused_execute)
+        addresses = f"{self.literal(struct.Struct(f'{len(bases)}q').pack)}({', '.join(bases)})"
+        context = f"{self.literal(torch.get_num_threads)}(), {ctypes.addressof(cpu.SETTINGS)}"
+        errors = self.literal([step.error for step in launches])
+        self.lines += [
+            f"if failed := {execute}({program}, {addresses}, {context}):",
+            f"    {self.literal(_refuse)}({errors}, failed)",
+        ]

@@ -1,0 +1,1 @@
+"""CPU kernels that only the runtime launches."""

@@ -1,0 +1,1 @@
+"""From a captured graph to the one that the runtime plans."""

@@ -1,0 +1,130 @@
+"""The passes, in order."""
+
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from fused.graph import rules
+from fused.graph.guards import GUARD, packs_inputs
+from fused.graph.nodes import example_size, is_tensor, op_name, value
+from fused.graph.passes import rewrite
+from fused.graph.rules.activations import LINEAR_BIAS
+from fused.ops import instruction_set
+from fused.ops.engine import tracing
+from fused.ops.engine.layout import dense_strides
+from fused.runtime import native
+from fused.runtime.kernels import linear
+from fused.runtime.kernels.base import RuntimeOp
+from fused.runtime.lowering import normalise
+from fused.runtime.lowering.attention import lower_attention
+from fused.runtime.lowering.products import Packer
+from fused.runtime.roles import Role, assign_roles, is_pure, is_written, mark_written
+
+aten = torch.ops.aten
+# Each of these is a view in some layouts and a copy in others.
+_MAYBE_VIEWS = ("view", "view_as", "reshape", "reshape_as", "flatten", "ravel", "contiguous")
+_VIEW_TO_RESHAPE = {
+    aten.view.default: aten.reshape.default,
+    aten._unsafe_view.default: aten.reshape.default,
+    aten.view_as.default: aten.reshape_as.default,
+}
+_NEED_THEIR_LAYOUT = (aten.view.dtype, aten.view_as_complex.default, aten.as_strided.default)
+
+
+@dataclass(frozen=True)
+class Lowered:
+    graph: Graph
+    roles: dict[Node, Role]
+    attributes: dict[Node, Any]  # what each get_attr node stood for when captured
+
+    def writes(self, op: str) -> bool:
+        """Whether a call changes an input ("placeholder") or the model's state ("get_attr")."""
+        return is_written(*self.graph.find_nodes(op=op))
+
+
+def lower(module: GraphModule) -> Lowered:
+    """Takes over a captured module's graph, which is no longer fit to run through FX."""
+    graph = module.graph
+    for guard in graph.find_nodes(op="call_module", target=GUARD):
+        graph.erase_node(guard)
+    if packs_inputs(module):
+        normalise.make_inputs_contiguous(graph)
+    normalise.inline_mode_blocks(module)
+    normalise.drop_idle_views(graph)
+    # A packed linear adds its own bias.
+    rewrite(module, [stage for stage in rules.ALL if stage is not LINEAR_BIAS])
+    normalise.undo_private_writes(graph)
+    normalise.split_linear_norms(graph)
+    mark_written(graph)
+
+    attributes = {n: operator.attrgetter(n.target)(module) for n in graph.find_nodes(op="get_attr")}
+    is_native = any(_is_on_cpu(value(n)) for n in graph.nodes) and native.serves(
+        torch.device("cpu")
+    )
+    fixed = {node for node, held in attributes.items() if is_native and _is_on_cpu(held)}
+    parameters = {node for node in fixed if isinstance(attributes[node], torch.nn.Parameter)}
+    has_inputs = bool(graph.find_nodes(op="placeholder"))
+    if is_native and has_inputs and linear.beats_the_library(instruction_set()):
+        _use_own_kernels(graph, assign_roles(graph, fixed, parameters))
+    for node in reversed(graph.nodes):
+        is_idle = node.op == "get_attr" or (is_pure(node) and is_tensor(node))
+        if is_idle and not node.users:
+            graph.erase_node(node)
+    attributes = {node: attributes[node] for node in graph.find_nodes(op="get_attr")}
+    return Lowered(graph, assign_roles(graph, fixed, parameters), attributes)
+
+
+def _is_on_cpu(held: object) -> bool:
+    if not isinstance(held, torch.Tensor) or tracing.needs_plain_torch([held]):
+        return False
+    return held.device.type == "cpu"
+
+
+def _use_own_kernels(graph: Graph, roles: dict[Node, Role]) -> None:
+    free = not any(map(_fixes_layouts, graph.nodes))
+    # If an input is written, another may be the same memory, so no read may move earlier.
+    merge = free and not is_written(*graph.find_nodes(op="placeholder"))
+    packer = Packer(graph, roles, linear.PANEL_WIDTHS[instruction_set()])
+    packer.lower_linears(merge)
+    if free:
+        packer.lower_convolutions()
+        lower_attention(graph)
+        _hide_new_layouts(graph)
+
+
+def _fixes_layouts(node: Node) -> bool:
+    """Whether a node could behave differently if its argument's strides changed."""
+    if isinstance(node.target, torch._ops.OpOverload):
+        foreign = node.target.namespace not in ("aten", "prims", "fused")
+        aliasing_matters = op_name(node) in _MAYBE_VIEWS and is_written(node)
+        return foreign or aliasing_matters or node.target in _NEED_THEIR_LAYOUT
+    return isinstance(node.target, torch._ops.HigherOrderOperator)
+
+
+def _hide_new_layouts(graph: Graph) -> None:
+    """Views may now have to copy, and outputs that were contiguous must still be."""
+    downstream: set[Node] = set()
+    for node in graph.nodes:
+        if isinstance(node.target, RuntimeOp) or not downstream.isdisjoint(node.all_input_nodes):
+            downstream.add(node)
+            node.target = _VIEW_TO_RESHAPE.get(node.target, node.target)
+    output = graph.output_node()
+    for node in output.all_input_nodes:
+        if (
+            node in downstream
+            and is_tensor(node)
+            and not is_written(node)
+            and _was_contiguous(node)
+        ):
+            dense = normalise.insert(output, aten.contiguous.default, node)
+            dense.meta["val"] = value(node)
+            output.replace_input_with(node, dense)
+
+
+def _was_contiguous(node: Node) -> bool:
+    shape = [example_size(size) or 1 for size in value(node).shape]
+    found = zip(shape, map(example_size, value(node).stride()), dense_strides(shape), strict=True)
+    return all(size == 1 or stride == dense for size, stride, dense in found)

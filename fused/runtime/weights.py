@@ -1,0 +1,191 @@
+"""Finds a graph's weights in the user's model, and notices when they change.
+
+A replaced tensor shows in its module's dictionary, and moved memory in its address. Where values
+were copied, as by packing, writes matter too, and one made through `.data` leaves no trace in the
+version counter. So such a storage is marked copy-on-write, with no other owner: that costs and
+moves nothing, and torch clears the mark on any request to write. Memory that torch did not
+allocate, such as a mapped file, cannot be marked; there the version and a few values are compared.
+Any of these signs only prompts a digest of the whole tensor, which decides.
+"""
+
+import operator
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Node
+
+from fused.errors import UsageError
+from fused.runtime import native
+from fused.runtime.constants import is_strided
+
+_SAMPLES = 8
+_FIX = "call fused.optimize on the model again"
+_is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+_version = operator.attrgetter("_version")
+_address: Any = getattr(Tensor, "const_data_ptr", native.address)
+
+
+@dataclass(frozen=True)
+class _Place:
+    """An entry in one of a module's dictionaries."""
+
+    path: str
+    store: dict[str, Any]
+    key: str
+
+
+def _memory(tensor: Tensor) -> Hashable:
+    if not is_strided(tensor):
+        return id(tensor)
+    return tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
+
+
+def _kind(tensor: object) -> str:
+    if not isinstance(tensor, Tensor):
+        return repr(tensor)
+    return f"{tensor.dtype} {list(tensor.shape)} on {tensor.device}"
+
+
+class Weights:
+    """Where in the model each of the graph's attributes lives."""
+
+    def __init__(self, model: object, attributes: Mapping[Node, Any]) -> None:
+        found: dict[Hashable, list[_Place]] = defaultdict(list)
+        modules = (
+            dict(model.named_modules(remove_duplicate=False))
+            if isinstance(model, nn.Module)
+            else {}
+        )
+        for path, module in modules.items():
+            for store in (module._parameters, module._buffers, vars(module)):
+                for key, held in store.items():
+                    if isinstance(held, Tensor):
+                        found[_memory(held)].append(_Place(f"{path}.{key}".lstrip("."), store, key))
+        self._subgraphs = {
+            n: held for n, held in attributes.items() if not isinstance(held, Tensor)
+        }
+        tensors = {n: held for n, held in attributes.items() if isinstance(held, Tensor)}
+        self._kinds = {node: _kind(held) for node, held in tensors.items()}
+        self._places = {
+            node: found.get(_memory(held)) or [_Place(str(node.target), {"": held}, "")]
+            for node, held in tensors.items()
+        }
+        paths = {place.path for places in self._places.values() for place in places}
+        owners = {path for whole in paths for path in _prefixes(whole) if path in modules}
+        self._modules = [
+            (_Place(path, modules[parent]._modules, key), modules[path])
+            for path in sorted(owners)
+            for parent, _, key in [path.rpartition(".")]
+        ]
+
+    def entries(self) -> list[tuple[_Place, Any]]:
+        """Every place that matters, with what is there now."""
+        places = chain.from_iterable(self._places.values())
+        return [*self._modules, *((place, place.store.get(place.key)) for place in places)]
+
+    def holders(self, node: Node) -> list[Tensor]:
+        return [place.store[place.key] for place in self._places[node]]
+
+    def read(self) -> dict[Node, Any]:
+        """The weights as they are now, or an error if the graph no longer fits them."""
+        for place, module in self._modules:
+            if place.store.get(place.key) is not module:
+                raise UsageError(f"the module {place.path} has been replaced; {_FIX}")
+        for node, places in self._places.items():
+            for place in places:
+                if (kind := _kind(place.store.get(place.key))) != self._kinds[node]:
+                    raise UsageError(f"{place.path} was {self._kinds[node]}, but is {kind}; {_FIX}")
+            first, *tied = self.holders(node)
+            for place, other in zip(places[1:], tied, strict=True):
+                if _memory(other) != _memory(first) and not torch.equal(other, first):
+                    raise UsageError(f"{place.path} is no longer tied to {places[0].path}; {_FIX}")
+        return self._subgraphs | {node: self.holders(node)[0].detach() for node in self._places}
+
+
+def _prefixes(path: str) -> Iterator[str]:
+    while path := path.rpartition(".")[0]:
+        yield path
+
+
+class Watch:
+    """The weights at one moment."""
+
+    # Counts markings. A storage may be shared with another Watch, whose marking hides a write.
+    _markings = 0
+
+    def __init__(
+        self, weights: Weights, values: Mapping[Node, Any], copied: Collection[Node]
+    ) -> None:
+        entries = weights.entries()
+        self._stores = [place.store for place, _ in entries]
+        self._keys = [place.key for place, _ in entries]
+        self._objects = [held for _, held in entries]
+        self._tensors = [held for held in self._objects if is_strided(held)]
+        self._addresses = list(map(_address, self._tensors))
+        # Ties that hold by value only must be watched by value.
+        compared = [
+            node
+            for node, held in values.items()
+            if node in copied
+            or (
+                is_strided(held) and held.is_cpu and len({*map(_memory, weights.holders(node))}) > 1
+            )
+        ]
+        holders = chain.from_iterable(map(weights.holders, compared))
+        self._copied = list({id(tensor): tensor for tensor in holders}.values())
+        self._values = values  # Keeps the memory alive, so that no address is used again.
+        self._markings = self._arm()
+        self._digests = list(map(native.digest, self._copied))
+
+    def is_quiet(self) -> bool:
+        """Whether there is no sign of a change. This runs on every call."""
+        return (
+            self._is_in_place()
+            and all(map(_is_marked, self._marked))
+            and (not self._sampled or self._sample() == self._samples)
+            and self._markings == Watch._markings
+        )
+
+    def holds(self) -> bool:
+        """Whether the weights are in fact unchanged. If so, it is quiet again."""
+        if not self._is_in_place():
+            return False
+        # Marked first, so that a write during the digest is not missed. Until the digest agrees,
+        # no other thread may find this quiet.
+        self._markings = -1
+        markings = self._arm()
+        if self._digests == list(map(native.digest, self._copied)):
+            self._markings = markings
+        return self._markings >= 0
+
+    def _is_in_place(self) -> bool:
+        return (
+            all(map(operator.is_, map(dict.get, self._stores, self._keys), self._objects))
+            and list(map(_address, self._tensors)) == self._addresses
+        )
+
+    def _arm(self) -> int:
+        for tensor in self._copied:
+            # A storage that NumPy has seen is not resizable, and can change behind torch's back.
+            if tensor.untyped_storage().resizable() and not _is_marked(tensor):
+                Watch._markings += 1
+                with suppress(RuntimeError):
+                    torch._lazy_clone(tensor.detach())
+        self._marked = [tensor for tensor in self._copied if _is_marked(tensor)]
+        self._sampled = [tensor for tensor in self._copied if not _is_marked(tensor)]
+        self._versioned = [tensor for tensor in self._sampled if not tensor.is_inference()]
+        regions = (native.region(tensor, _SAMPLES) for tensor in self._sampled)
+        self._regions = native.encode(list(chain.from_iterable(regions)))
+        self._samples = self._sample() if self._sampled else None
+        return Watch._markings
+
+    def _sample(self) -> tuple[int, int]:
+        regions = self._regions
+        digest = native.library().fused_digest(regions, len(regions) // native.REGION_BYTES)
+        return digest, sum(map(_version, self._versioned))

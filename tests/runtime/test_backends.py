@@ -1,0 +1,66 @@
+"""The paths for a device without the native loop, such as CUDA, and for no compiler at all."""
+
+import pytest
+import torch
+from torch import nn
+
+import fused
+from fused.ops import KernelFallbackWarning
+from fused.ops.engine import cpu, settings
+from fused.runtime import native
+from tests.runtime.support import assert_like, check
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down, self.norm = nn.Linear(8, 16), nn.Linear(16, 8), nn.LayerNorm(8)
+
+    def forward(self, x):
+        return self.norm(self.down(nn.functional.gelu(self.up(x))) + x).softmax(-1) * 2
+
+
+class LikeCuda(cpu.CpuBackend):
+    """Its kernels are reached only through `launch`."""
+
+    replayable = False
+    launches = 0
+
+    def launch(self, plan, tensors):
+        self.launches += 1
+        return super().launch(plan, tensors)
+
+
+def test_another_backends_kernels_run_on_the_same_arena(monkeypatch):
+    monkeypatch.setattr(native, "library", None)
+    backend, x = LikeCuda(), torch.randn(3, 5, 8)
+    with settings.using_backend(backend):
+        fast = check(Block(), (x,), (torch.randn(2, 2, 8),))
+        before = backend.launches
+        fast(x)
+    assert backend.launches - before == 3
+    assert 0 < fast.memory_plan(x).size < fast.memory_plan(x).without_reuse
+    assert fast.held_memory().packed_weights == 0
+
+
+def test_nothing_assumes_memory_on_the_host():
+    x = torch.empty(3, 5, 8, device="meta")
+    fast = fused.optimize(Block().to("meta"), x)
+    assert (fast(x).device, fast(x).shape) == (x.device, x.shape)
+    assert fast.memory_plan(x).size > 0
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_on_cuda():
+    check(Block().cuda(), *((torch.randn(rows, 8, device="cuda"),) for rows in (3, 70)))
+
+
+def test_without_a_compiler_it_warns_and_is_right(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setattr(native, "library", native.library.__wrapped__)
+    model, x = Block(), torch.randn(3, 8)
+    with settings.using_backend(cpu.CpuBackend()):
+        with pytest.warns(KernelFallbackWarning, match="no-such-compiler"):
+            fast = fused.optimize(model, x)
+        model.up.weight.data.mul_(2)
+        assert_like(fast(x), model(x))

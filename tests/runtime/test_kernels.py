@@ -1,0 +1,76 @@
+"""The runtime's own kernels against float64, on every instruction set and under a sanitizer."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import randn
+
+from fused.ops.elementwise import UNARY
+from fused.ops.engine import cpu, settings
+from fused.runtime.kernels.attention import ATTENTION
+from fused.runtime.kernels.linear import CONVOLUTION, LINEAR, PANEL_WIDTHS, Packing
+from tests.ops.backends import TARGETS
+from tests.runtime.support import assert_like
+
+_NAMES = {"asan": cpu.usable_instruction_sets()[0], "neon-qemu": "neon"}
+_CPU = [
+    t for t in TARGETS if _NAMES.get(t.name, t.name) in PANEL_WIDTHS and torch.float32 in t.dtypes
+]
+
+
+@pytest.fixture(params=_CPU, ids=lambda target: target.name)
+def pack(request):
+    target = request.param
+    if target.missing:
+        pytest.skip(target.missing)
+    width = PANEL_WIDTHS[_NAMES.get(target.name, target.name)]
+    torch.set_num_threads(2)
+    with settings.using_backend(target.backend), settings.require_kernels():
+        yield lambda weight: Packing(*weight.shape, width)(weight)
+
+
+def test_linear(pack):
+    sizes = [(1, 1, 1), (5, 3, 17), (7, 801, 65), (13, 40, 128), (251, 9, 47), (16, 64, 33)]
+    for (rows, depth, columns), activation in zip([*sizes, (2, 5, 3)], UNARY, strict=True):
+        x, weight = randn(rows, depth + 2)[:, 1:-1], randn(columns, depth) / depth**0.5
+        bias = randn(columns) if rows % 2 else None
+        wanted = F.linear(x.double(), weight.double(), bias if bias is None else bias.double())
+        got = LINEAR(x, pack(weight), bias, columns, activation)
+        assert_like(got, UNARY[activation](wanted, 1.0).float(), 1e-5)
+
+
+def test_linear_on_scattered_rows(pack):
+    weight = randn(5, 4)
+    for x in (randn(4, 3, 2, 4).transpose(0, 2), randn(4, 6).T, randn(4).expand(3, 4)):
+        assert_like(LINEAR(x, pack(weight), None, 5, "scale"), x @ weight.T, 1e-5)
+
+
+def test_convolution(pack):
+    x, weight, bias = randn(2, 9, 12, 5), randn(19, 5, 3, 2), randn(19)
+    args = (x, pack(weight.movedim(1, -1).flatten(1)), bias, 19, "relu", [3, 2], [2, 3])
+    wanted = F.conv2d(x.movedim(-1, 1), weight, bias, (2, 3)).relu().movedim(1, -1)
+    assert_like((CONVOLUTION(*args), CONVOLUTION.reference(*args)), (wanted, wanted), 1e-5)
+
+
+@pytest.mark.parametrize("masking", ["none", "causal", "bool", "float"])
+def test_attention(pack, masking):
+    for queries, keys, width in [(1, 1, 1), (7, 19, 12), (260, 270, 4), (5, 140, 80), (2, 70, 256)]:
+        query = randn(2, queries, 2, width).transpose(1, 2) * 3
+        key, value = randn(2, 2, 1, keys, width)
+        visible = (torch.rand(2, 1, queries, keys) < 0.7).tril(keys // 2)
+        visible[0, :, 0] = False
+        visible[1, :, :, :-3] = False
+        bias = randn(queries, keys).masked_fill(~visible[1], -torch.inf)
+        mask = {"bool": visible, "float": bias}.get(masking)
+        rest = (masking == "causal", None)
+        exact = [t.double() for t in (query, key, value)]
+        wanted = ATTENTION.reference(*exact, bias.double() if mask is bias else mask, *rest)
+        assert_like(ATTENTION(query, key, value, mask, *rest), wanted.float(), 1e-5)
+
+
+def test_attention_keeps_a_nan_to_its_row(pack):
+    query, key, value = randn(3, 1, 1, 8, 4)
+    query[..., 2, 1] = torch.nan
+    rows = ATTENTION(query, key, value, None, False, None)[0, 0].isnan()
+    assert rows[2].all()
+    assert rows.sum() == 4

@@ -1,0 +1,9 @@
+import pytest
+
+import fused
+from tests.graph import traps
+
+
+@pytest.mark.parametrize("name", traps.CASES)
+def test_trap(name):
+    traps.judge(name, fused.optimize)
