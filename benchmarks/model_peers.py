@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 from .case import Builder, Implementation, UnavailableError
 from .peers import compiled, onnx_options, with_the_cores_to_itself
 
-# Its optimiser finds more to fuse in the elementary ops of this set than in the later composites.
+# Attention and norms stay elementary ops, which the session fuses as it sees fit.
 _ONNX_OPSET = 18
 
 
