@@ -69,6 +69,8 @@ def bench(
         raise UsageError("inputs are those of a model; name one with --model")
     if model is not None and pattern.strip():
         raise UsageError("give either a pattern or a model, not both")
+    if model is not None and device != "cpu":
+        raise UsageError("your own model is timed on the CPU only; leave out --device")
     cases = select(pattern) if model is None else [users_case(model, inputs)]
     cores = os.cpu_count() or 1
     if not 1 <= threads <= cores:
@@ -267,7 +269,6 @@ def _race(ready: Mapping[str, Implementation], seconds: float) -> dict[str, list
     from fused.measure.timer import calls_per_turn, take_turns, wall_clock
 
     stopwatch = wall_clock()
-
     durations: list[float] = []
 
     def turn_of(implementation: Implementation) -> Callable[[], float]:

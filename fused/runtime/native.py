@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from fused.ops.engine import cpu, settings
+from fused.ops.engine.backend import Backend
 from fused.ops.engine.build import SOURCES, build, find_cxx
 from fused.ops.engine.errors import KernelUnavailableError
 from fused.ops.engine.layout import span
@@ -35,10 +36,15 @@ def library() -> ctypes.CDLL:
     return loaded
 
 
+def _is_plain_cpu(backend: Backend) -> bool:
+    """The loop passes the CPU's context, which has no stream."""
+    return isinstance(backend, cpu.CpuBackend) and backend.replayable
+
+
 def serves(device: torch.device) -> bool:
     """Whether the native loop, and the kernels that only the runtime has, can run on a device."""
     backend = settings.backend_for(device)
-    if device != _CPU or backend is None or not backend.replayable:
+    if device != _CPU or backend is None or not _is_plain_cpu(backend):
         return False
     try:
         library()
@@ -53,7 +59,7 @@ def serves(device: torch.device) -> bool:
 def can_run(launch: Launch) -> bool:
     """Other launches, such as CUDA's, go through their backend."""
     backend, plan = launch.backend, launch.plan
-    return backend.replayable and not backend.library(plan.kernel).workspace_bytes(plan)
+    return _is_plain_cpu(backend) and not backend.library(plan.kernel).workspace_bytes(plan)
 
 
 def program(launches: Sequence[Launch], locate: Callable[[View], tuple[int, int]]) -> bytes:

@@ -8,6 +8,7 @@ import fused
 from fused.ops import KernelFallbackWarning
 from fused.ops.engine import cpu, settings
 from fused.runtime import native
+from tests.cuda import host
 from tests.runtime.support import assert_like, check
 
 
@@ -41,6 +42,13 @@ def test_another_backends_kernels_run_on_the_same_arena(monkeypatch):
     assert backend.launches - before == 3
     assert 0 < fast.memory_plan(x).size < fast.memory_plan(x).without_reuse
     assert fast.held_memory().packed_weights == 0
+
+
+@pytest.mark.skipif(bool(host.MISSING), reason=host.MISSING)
+def test_the_cuda_kernels_run_the_plan_on_the_host(monkeypatch):
+    monkeypatch.setattr(native, "library", None)
+    with settings.using_backend(host.HostBackend()), settings.require_kernels():
+        check(Block(), (torch.randn(3, 8),))
 
 
 def test_nothing_assumes_memory_on_the_host():
