@@ -8,7 +8,7 @@ import fused
 from fused.ops import KernelFallbackWarning
 from fused.ops.engine import cpu, settings
 from fused.runtime import native
-from tests.cuda import host
+from tests.cuda.host import backend as host
 from tests.runtime.support import assert_like, check
 
 
