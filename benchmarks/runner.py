@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 import os
 import shutil
+import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -274,7 +275,9 @@ def _race(ready: Mapping[str, Implementation], seconds: float) -> dict[str, list
     def turn_of(implementation: Implementation) -> Callable[[], float]:
         call = implementation.call
         with implementation.turn():
-            durations.append(stopwatch(call, 1))
+            # The processor's time as well, so that a stall does not pass for a slow call.
+            started = time.process_time()
+            durations.append(min(stopwatch(call, 1), time.process_time() - started))
             is_slow = durations[-1] > _SLOW_SECONDS
             number = 1 if is_slow else calls_per_turn(lambda number: stopwatch(call, number))
 
