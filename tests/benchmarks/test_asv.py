@@ -68,7 +68,7 @@ print(json.dumps([skipped, latency.params[0], {name: b.version for name, b in fo
     skipped, cases, versions = json.loads(python("-c", script, cwd=tmp_path).splitlines()[-1])
     assert skipped
     assert cases == [repr(case.name) for case in tracked()]
-    assert len(versions) == 4
+    assert len(versions) == 6
     assert all(version.isdigit() for version in versions.values())
 
 

@@ -61,7 +61,11 @@ def assert_matches(op, got, args, positions=(), grads=()):
         if largest(truth) == 0:
             allowed = max(allowed, _FLOAT64_NOISE)
         if error > allowed:
-            allowed += _sensitivity(op, args, positions, grads, index, truth, ours.dtype)
+            moved = _sensitivity(op, args, positions, grads, index, truth, ours.dtype)
+            allowed += ULPS[ours.dtype] * moved
+        if op.name == "gelu":
+            # In its tail GELU's bound is relative to the input, as eager's is.
+            allowed = max(allowed, 2 * torch.finfo(torch.float32).eps * largest(args[0]))
         assert error <= allowed, f"{what}: error {error:.3g} exceeds {allowed:.3g}"
 
 

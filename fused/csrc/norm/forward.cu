@@ -47,7 +47,9 @@ FUSED_EXPORT const char* fused_run(const Args* args, const Context* context) {
   const bool packed =
       all_suit_packs(args->x, args->residual, args->input_bias, args->weight, args->bias, args->out,
                      args->sum, args->width, args->x_stride, args->residual_stride);
-  return Tiles<16>::choose(packed, [&](auto tile) {
+  // Parameters wider than the elements take registers that a second pack would need.
+  constexpr int kHeld = sizeof(Parameter) > sizeof(Element) ? 8 : 16;
+  return Tiles<kHeld>::choose(packed, [&](auto tile) {
     using T = decltype(tile);
     const RowGrid grid = RowGrid::whole<T>(args->rows, args->width);
     return launch(args->residual ? norm_forward<T, true> : norm_forward<T, false>, grid.geometry(),
