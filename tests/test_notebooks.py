@@ -47,7 +47,8 @@ def test_is_stored_without_outputs_and_defines_no_logic(path):
 @each_notebook
 def test_runs_and_draws(path):
     outputs = execute(nbformat.read(path, 4))
-    assert any(each.get("data", {}).get(FIGURE, {}).get("data") for each in outputs)
+    shown = [each.get("data", {}) for each in outputs]
+    assert any(data.get(FIGURE, {}).get("data") or data.get("image/svg+xml") for data in shown)
 
 
 def test_your_results_needs_only_its_path_changed_and_exports_for_offline_use(tmp_path):

@@ -7,7 +7,6 @@ import shlex
 import shutil
 import subprocess
 import sys
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -88,7 +87,6 @@ def _compile(name: str, command: list[str], library: Path) -> None:
     print(f"fused: compiling {name} (first use only)", file=sys.stderr, flush=True)
     for left_by_a_kill in library.parent.glob(f".{library.name}.*"):
         left_by_a_kill.unlink(missing_ok=True)
-    started = time.monotonic()
     with replacing(library) as partial:
         done = subprocess.run(
             [*command, "-o", str(partial)], capture_output=True, text=True, errors="replace"
@@ -96,7 +94,6 @@ def _compile(name: str, command: list[str], library: Path) -> None:
         if done.returncode != 0:
             output = "\n".join(done.stderr.splitlines()[:_ERROR_LINES])
             raise KernelUnavailableError(
-                f"{command[0]} failed on {name} (status {done.returncode} after "
-                f"{time.monotonic() - started:.0f} s); set CXX to g++ 11 or clang++ 14 or later"
-                f"\n{output}"
+                f"{command[0]} failed on {name} (status {done.returncode}); "
+                f"`fused doctor` checks the compilers; set CXX to choose the C++ one\n{output}"
             )
