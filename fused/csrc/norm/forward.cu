@@ -24,8 +24,9 @@ FUSED_INLINE Summed<T> read_sum(const Args& args, int64_t row, T tile) {
   return {x};
 }
 
+// Asking for one block stops ptxas from spilling to fit a second.
 template <class T, bool adds>
-__global__ void __launch_bounds__(kMaxTeam)
+__global__ void __launch_bounds__(kMaxTeam, 1)
     norm_forward(Args args, RowGrid grid, float per_element) {
   for_each_row<T>(grid, [&](int64_t row, Walk<T> walk) {
     auto held = hold(walk, [&](T tile) { return read_sum<adds>(args, row, tile); });
@@ -47,9 +48,7 @@ FUSED_EXPORT const char* fused_run(const Args* args, const Context* context) {
   const bool packed =
       all_suit_packs(args->x, args->residual, args->input_bias, args->weight, args->bias, args->out,
                      args->sum, args->width, args->x_stride, args->residual_stride);
-  // Parameters wider than the elements take registers that a second pack would need.
-  constexpr int kHeld = sizeof(Parameter) > sizeof(Element) ? 8 : 16;
-  return Tiles<kHeld>::choose(packed, [&](auto tile) {
+  return Tiles<16>::choose(packed, [&](auto tile) {
     using T = decltype(tile);
     const RowGrid grid = RowGrid::whole<T>(args->rows, args->width);
     return launch(args->residual ? norm_forward<T, true> : norm_forward<T, false>, grid.geometry(),
