@@ -26,7 +26,7 @@ from fused.ops.engine.layout import Operand, Output, dense_strides
 from fused.ops.engine.plan import Plan
 
 # c10::ScalarType, whose numbers are part of torch's file format.
-_SCALAR_TYPES = {torch.float16: 5, torch.float32: 6, torch.bfloat16: 15}
+_SCALAR_TYPES = {torch.int64: 4, torch.float16: 5, torch.float32: 6, torch.bfloat16: 15}
 # For each kind of device that queues its work: the address of its StreamGetter (see shortcut.cpp).
 STREAM_GETTERS: dict[str, Callable[[], int | None]] = {"cuda": functools.cache(cuda.stream_getter)}
 
