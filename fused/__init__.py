@@ -4,13 +4,28 @@ Public names resolve on first use, so importing this package does not import tor
 """
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fused import graph as graph
+    from fused import measure as measure
+    from fused import ops as ops
+    from fused import perf as perf
+    from fused import runtime as runtime
+    from fused.graph import explain as explain
+    from fused.graph import export_onnx as export_onnx
+    from fused.graph import fuse as fuse
+    from fused.measure.racing import race as race
+    from fused.measure.revisions import compare as compare
+    from fused.runtime import optimize as optimize
 
 __version__ = "0.1.0"
 
 _SUBPACKAGES = ("graph", "measure", "ops", "perf", "runtime")
 # Public name -> the module that defines it.
 _EXPORTS: dict[str, str] = {
+    "FusedError": "fused.errors",
+    "IncompleteError": "fused.errors",
     "UsageError": "fused.errors",
     "bench": "fused.benchmarks.runner",
     "explain": "fused.graph",
@@ -20,6 +35,7 @@ _EXPORTS: dict[str, str] = {
     "optimize": "fused.runtime.optimized",
     "race": "fused.measure.racing",
 }
+__all__ = [*_SUBPACKAGES, *_EXPORTS]
 
 
 def __getattr__(name: str) -> Any:
@@ -36,4 +52,4 @@ def load_ipython_extension(shell: Any) -> None:
 
 
 def __dir__() -> list[str]:
-    return sorted([*_SUBPACKAGES, *_EXPORTS, "__version__"])
+    return [*__all__, "__version__"]

@@ -7,12 +7,8 @@ import importlib
 from typing import Any
 
 # Public name -> the module that defines it.
-_EXPORTS = {
-    "Project": "project",
-    "compare": "revisions",
-    "measure_revision": "single",
-    "race": "racing",
-}
+_EXPORTS = {"Project": "project", "measure_revision": "single"}
+__all__ = [*_EXPORTS]
 
 
 def __getattr__(name: str) -> Any:
@@ -22,4 +18,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted(_EXPORTS)
+    return __all__

@@ -50,7 +50,7 @@ class Project:
         """Read the given file, or the one that is nearest to the given or the current folder."""
         path = Path(config_path or ".").resolve()
         path = _find_config(path) if path.is_dir() else path
-        config = _read_config(path)
+        config = read_config(path)
         return Project(path, config, *_find_repo(config.repo, path.parent))
 
     @property
@@ -125,20 +125,24 @@ def _fingerprint(path: Path) -> str:
         return f"{os.access(path, os.X_OK)} {hashlib.file_digest(file, 'sha256').hexdigest()}"
 
 
+def config_in(folder: Path) -> Path | None:
+    candidates = (folder / sub / name for sub in _USUAL_FOLDERS for name in _CONFIG_NAMES)
+    return next((path for path in candidates if path.is_file()), None)
+
+
 def _find_config(start: Path) -> Path:
     for folder in (start, *start.parents):
-        for candidate in (folder / sub / name for sub in _USUAL_FOLDERS for name in _CONFIG_NAMES):
-            if candidate.is_file():
-                return candidate
+        if found := config_in(folder):
+            return found
         if (folder / ".git").exists():
             break
     raise UsageError(
         f"no asv.conf.json in or above {start}; run this inside an asv project, name the file "
-        "with --config, or create one with `asv quickstart`"
+        "with --config, or create one with `fused init`"
     )
 
 
-def _read_config(path: Path) -> Any:
+def read_config(path: Path) -> Any:
     import json5
     from asv.config import Config
 

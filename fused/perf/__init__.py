@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fused.perf import figures as figures
+    from fused.perf.comparison import Comparison as Comparison
     from fused.perf.findings import analyse as analyse
     from fused.perf.loading import load as load
     from fused.perf.notebook import embed_plotly as embed_plotly
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 
 # Public name -> the module that defines it.
 _EXPORTS = {
+    "Comparison": "comparison",
+    "UnreadableFileWarning": "loading",
     "analyse": "findings",
     "change_points": "steps",
     "compare": "stored",
@@ -24,6 +27,7 @@ _EXPORTS = {
     "explore": "notebook",
     "load": "loading",
 }
+__all__ = [*_EXPORTS, "figures"]
 
 
 def __getattr__(name: str) -> Any:
@@ -35,4 +39,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted([*_EXPORTS, "figures"])
+    return __all__

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from enum import StrEnum
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fused.errors import ExitStatus
@@ -183,6 +184,13 @@ class Comparison:
         from fused.perf.render.stored import from_json
 
         return from_json(text)
+
+    @staticmethod
+    def load(path: str | Path) -> Comparison:
+        """From a file that `--save` wrote, gzipped or not."""
+        from fused.perf.render.stored import from_file
+
+        return from_file(Path(path).expanduser())
 
     def plot(self) -> Any:
         """A plotly figure of the speed-ups with their intervals."""

@@ -15,6 +15,7 @@ from fused.perf.git import try_git
 from fused.perf.readers import FORMATS, Reader
 from fused.perf.readers.documents import UnreadableError, resembles_results
 from fused.perf.render.escape import plain
+from fused.perf.render.units import count
 from fused.perf.table import TableBuilder
 
 # Hidden folders are passed over, except where asv and pytest-benchmark store results by default.
@@ -78,7 +79,7 @@ def load_quietly(
 
 
 def list_problems(problems: tuple[str, ...] | list[str]) -> str:
-    lines = [f"{len(problems)} unreadable file{'s' * (len(problems) != 1)}:"]
+    lines = [f"{count(len(problems), 'unreadable file')}:"]
     lines += problems[:_LISTED_PROBLEMS]
     if len(problems) > _LISTED_PROBLEMS:
         lines.append(f"and {len(problems) - _LISTED_PROBLEMS} more")

@@ -8,10 +8,6 @@ from fused.perf.findings import Analysis, Failure, Finding, Suspect
 from fused.perf.render.units import format_change, format_speedup, format_value
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
 def difference(before: float, after: float, unit: str, as_factor: bool | None = None) -> str:
     """`+12.0%`; from a doubling on, `6.84×`; and from zero, which has no ratio, `+3 KiB`."""
     if before <= 0 or after < 0:

@@ -6,10 +6,10 @@ from fused.perf.stored import compare_stored
 from tests.perf.results import asv_history, commit_hash, noisy, pytest_file, write
 
 
-def two_files(folder, before, after, pattern=None, **options):
+def two_files(folder, before, after, pattern=(), **options):
     base = write(folder / "before.json", pytest_file(before, **options))
     head = write(folder / "after.json", pytest_file(after, **options))
-    return compare_stored(str(base), str(head), pattern=pattern)
+    return compare_stored(str(base), str(head), bench=pattern)
 
 
 def verdicts(comparison):

@@ -11,6 +11,7 @@ from fused.measure.bisection.search import Search
 from fused.measure.history.commits import merge_base, require_whole_history
 from fused.perf.comparison import Comparison, Verdict
 from fused.perf.git import resolve_commit
+from fused.perf.render.units import count
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Bisection:
     def summary(self) -> str:
         ends = f"{self.ends.base.label} and {self.ends.head.label}"
         if self.culprits:
-            return f"{len(self.culprits)} culprit{'s' * (len(self.culprits) > 1)} between {ends}"
+            return f"{count(len(self.culprits), 'culprit')} between {ends}"
         if self.ends.having(Verdict.SLOWER):
             return f"No culprit: the difference between {ends} did not repeat"
         if self.ends.exit_status is not ExitStatus.OK:

@@ -10,7 +10,7 @@ from fused.measure.bisection.outcome import Bisection
 from fused.perf.comparison import Comparison, Row
 from fused.perf.render.escape import escape_markdown, plain
 from fused.perf.render.layout import verdict_word
-from fused.perf.render.units import format_change, format_value
+from fused.perf.render.units import count, format_change, format_value
 
 _FORMAT, _VERSION = "fused-bisection", 1
 _SHOWN_CASES = 10
@@ -35,7 +35,7 @@ def describe_comparison(comparison: Comparison) -> str:
         outcome = f"{verdict_word(rows[0])}: {rows[0].note or describe_effect(rows[0])}"
     else:
         counts = Counter(map(verdict_word, rows)).items()
-        outcome = ", ".join(f"{count} {verdict}" for verdict, count in counts) or "no such case"
+        outcome = ", ".join(f"{n} {verdict}" for verdict, n in counts) or "no such case"
     return plain(f"{comparison.base.label}..{comparison.head.label} {outcome}")
 
 
@@ -107,8 +107,7 @@ def to_json(bisection: Bisection) -> str:
 
 
 def _headline(bisection: Bisection) -> str:
-    count = bisection.comparisons
-    effort = f"{count} paired run{'s' * (count != 1)}, {bisection.seconds:.0f} s"
+    effort = f"{count(bisection.comparisons, 'paired run')}, {bisection.seconds:.0f} s"
     return f"{bisection.summary} ({effort})"
 
 

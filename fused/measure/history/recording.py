@@ -10,6 +10,7 @@ from fused.measure.history.lab import Deadline, Lab, OutOfTimeError, silent
 from fused.measure.history.records import Catalogue, Job, Record, Slot, Status
 from fused.measure.history.store import Store
 from fused.measure.sweeps import Progress
+from fused.perf.render.units import count
 
 # If this many commits cannot import the suite, the fault is the suite's or the environment's.
 _DISCOVERY_TRIES = 5
@@ -29,7 +30,7 @@ class Standing:
     def __str__(self) -> str:
         total = len(self.working) + len(self.failures)
         if not self.failures:
-            return f"{total} case{'s' * (total != 1)}" if total else "every case was skipped"
+            return count(total, "case") if total else "every case was skipped"
         name, why = next(iter(self.failures.items()))
         if self.is_broken:
             return f"broken: {why}".removesuffix(": ")
@@ -50,8 +51,7 @@ class Tally:
         return ExitStatus.OK if is_whole else ExitStatus.INCOMPLETE
 
     def __str__(self) -> str:
-        count = len(self.measured)
-        parts = [f"{count} commit{'s' * (count != 1)} measured"]
+        parts = [f"{count(len(self.measured), 'commit')} measured"]
         parts += [f"{len(self.failed)} of them with failures"] * bool(self.failed)
         parts += [f"{len(self.left)} left for want of time"] * bool(self.left)
         parts += [f"{len(self.stored)} already"] * bool(self.stored)

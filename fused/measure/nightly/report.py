@@ -8,15 +8,14 @@ from pathlib import Path
 
 from markupsafe import Markup
 
-from fused.errors import UsageError
-from fused.files import write_text
+from fused.files import check_replaceable, write_text
 from fused.measure.bisection.culprit import Culprit
 from fused.measure.bisection.render import culprit_data, effects, markdown_item, text_item
 from fused.measure.nightly.night import Night
 from fused.perf.comparison import Comparison
 from fused.perf.render.escape import escape_markdown, plain, plain_lines
+from fused.perf.render.units import count
 from fused.perf.report.page import page_style, page_template
-from fused.perf.wording import count
 
 _FORMAT, _VERSION = "fused-nightly", 1
 _FILES = ("index.html", "summary.md", "nightly.json")
@@ -143,12 +142,7 @@ def to_json(night: Night) -> str:
 
 
 def check_output(folder: Path) -> None:
-    """Refuse to replace files that an earlier night did not write, such as a site's own index."""
-    if folder.exists() and not folder.is_dir():
-        raise UsageError(f"{folder} is a file; give a folder for the report")
-    for path in (folder / name for name in _FILES):
-        if path.is_dir() or (path.exists() and _FORMAT.encode() not in _start_of(path)):
-            raise UsageError(f"{path} is not from a nightly run; choose another folder with -o")
+    check_replaceable(folder, _FORMAT, _FILES)
 
 
 def write_night(night: Night, folder: Path, has_history: bool) -> None:
@@ -159,8 +153,3 @@ def write_night(night: Night, folder: Path, has_history: bool) -> None:
 
 def _items(culprits: Iterable[Culprit]) -> list[Item]:
     return [Item(culprit.title, effects(culprit.comparison)) for culprit in culprits]
-
-
-def _start_of(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return file.read(300)

@@ -14,8 +14,8 @@ from fused.perf.findings import Analysis, analyse
 from fused.perf.histories import Commit, History
 from fused.perf.readers.run import Role
 from fused.perf.render.escape import escape_plotly
-from fused.perf.render.units import format_change, format_speedup, format_value, scale_for
-from fused.perf.wording import count, describe_change, kind_of, short_names, size_of, split_name
+from fused.perf.render.units import count, format_change, format_speedup, format_value, scale_for
+from fused.perf.wording import describe_change, kind_of, short_names, size_of, split_name
 
 _HEATMAP_COMMITS = 600
 

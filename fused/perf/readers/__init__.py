@@ -45,7 +45,7 @@ class Reader:
             if tool.recognise(document):
                 runs: list[Run] = tool.read(document, self.catalogue)
                 return runs
-        is_report = document.get("format") == "fused-report"
+        is_report = str(document.get("format")).startswith("fused-")
         is_config = "project" in document and "repo" in document
         if is_report or is_config or asv.is_index(document) or asv.is_machine(document):
             return []

@@ -6,6 +6,7 @@ import math
 import types
 from enum import Enum
 from functools import cache
+from pathlib import Path
 from typing import Any, get_args, get_origin, get_type_hints
 
 from fused.errors import UsageError
@@ -28,6 +29,15 @@ def from_json(text: str) -> Comparison:
         return from_dict(json.loads(text))
     except (json.JSONDecodeError, RecursionError) as error:
         raise UsageError(f"not a comparison: the text is not valid JSON ({error})") from None
+
+
+def from_file(path: Path) -> Comparison:
+    from fused.perf.readers.documents import read_documents
+
+    try:
+        return from_dict(read_documents(path)[-1])
+    except UsageError as error:
+        raise UsageError(f"cannot read {path}: {error}") from None
 
 
 def from_dict(data: object) -> Comparison:

@@ -66,3 +66,7 @@ def format_factor(ratio: float) -> str:
 def higher_is_better(unit: str) -> bool:
     """Whether a unit names a rate or a score. `bytes/op` and `seconds per item` do not."""
     return bool(_RATE.search(unit))
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

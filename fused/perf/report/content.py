@@ -11,9 +11,9 @@ from fused.perf.comparison import DEFAULT_MIN_EFFECT, Comparison, Verdict
 from fused.perf.findings import Analysis, Finding, analyse
 from fused.perf.histories import lanes_of
 from fused.perf.levels import MIN_RUN
-from fused.perf.render.units import format_change
+from fused.perf.render.units import count, format_change
 from fused.perf.stored import compare
-from fused.perf.wording import count, size_of
+from fused.perf.wording import size_of
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from fused.perf.figures import theme
 from fused.perf.findings import Analysis, Finding
 from fused.perf.histories import History
 from fused.perf.render.escape import escape_html, plain
-from fused.perf.render.units import format_value, scale_for
+from fused.perf.render.units import count, format_value, scale_for
 from fused.perf.report.content import Report
 
 _ASSETS = files(__package__) / "assets"
@@ -43,6 +43,7 @@ def to_page(report: Report) -> str:
         sections=report.sections,
         commits=analysis.commits,
         wording=wording,
+        count=count,
         version=fused.__version__,
         link=_link,
         confirmation=lambda finding: _confirmation(finding, analysis),

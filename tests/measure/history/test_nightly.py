@@ -225,5 +225,5 @@ def test_the_report_keeps_text_as_text_and_spares_other_files(world, night, tmp_
     stored = json.loads((folder / "nightly.json").read_text())
     assert (stored["version"], stored["new"][0]["commit"]) == (1, slow)
     (folder / "index.html").write_text("<h1>Our site</h1>")
-    with pytest.raises(UsageError, match="not from a nightly run"):
+    with pytest.raises(UsageError, match="not from an earlier run"):
         report.check_output(folder)
