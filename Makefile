@@ -8,7 +8,7 @@ bench: .venv/has-core
 	$(BIN)/fused bench
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile --benchmark-disable
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

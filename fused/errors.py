@@ -33,5 +33,17 @@ def require_extra(extra: str, *modules: str) -> None:
         if importlib.util.find_spec(module) is None:
             raise UsageError(
                 f"{module} is not installed; it comes with fused-bench's '{extra}' extra: "
-                f"run `pip install '.[{extra}]'` in a checkout"
+                f"run `pip install {_packages_of(extra)}`"
             )
+
+
+def _packages_of(extra: str) -> str:
+    """By their own names, which serves whether this came from a wheel, a URL or a checkout."""
+    from importlib import metadata
+
+    try:
+        entries = [text.partition(";") for text in metadata.requires("fused-bench") or ()]
+    except metadata.PackageNotFoundError:
+        entries = []
+    packages = [name.strip() for name, _, marker in entries if extra in marker]
+    return " ".join(f"'{name}'" for name in packages or [f".[{extra}]"])

@@ -1,10 +1,43 @@
+import os
+import sys
+from typing import NamedTuple
+
 import pytest
 from hypothesis.internal.conjecture import providers
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # Before torch loads. Its idle threads would spin on the core that the other worker needs.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
 @pytest.fixture(scope="session", autouse=True)
 def _same_examples_whatever_is_imported():
-    """Hypothesis mixes in literals from every imported module, even when derandomised."""
+    """Hypothesis mixes in literals from every imported module, even when derandomised.
+
+    It has no setting for that. Should this private name go, the examples vary and no more.
+    """
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(providers, "_get_local_constants", providers.Constants)
+        if hasattr(providers, "_get_local_constants"):
+            patch.setattr(providers, "_get_local_constants", providers.Constants)
         yield
+
+
+class Printed(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Runs `fused ARGUMENTS` in this process."""
+    from fused.cli.app import main
+
+    def run(*arguments):
+        with monkeypatch.context() as patch, pytest.raises(SystemExit) as stop:  # noqa: PT012
+            patch.setattr(sys, "argv", ["fused", *map(str, arguments)])
+            patch.setattr("signal.signal", lambda *_: None)
+            main()
+        return Printed(stop.value.code, *capsys.readouterr())
+
+    return run

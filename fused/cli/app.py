@@ -13,10 +13,14 @@ from fused.cli.compare import compare
 from fused.cli.doctor import doctor
 from fused.cli.explain import explain
 from fused.cli.export import export
+from fused.cli.help import Command
 from fused.cli.history import history
+from fused.cli.init import init
 from fused.cli.nightly import nightly
+from fused.cli.process import forgiving
 from fused.cli.report import report
 from fused.errors import ExitStatus, FusedError
+from fused.perf.render.escape import plain_lines
 
 # Help is plain text: importing rich to draw it would double the time of `fused --help`.
 app = typer.Typer(
@@ -24,6 +28,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
+    context_settings={"help_option_names": ["--help", "-h"]},
 )
 
 
@@ -41,26 +46,33 @@ def _root(
 ) -> None:
     """Fused PyTorch kernels, and benchmarks whose verdicts hold on a noisy machine.
 
+    Example: fused bench
+
     Exit status: 0 fine, 1 regression, 2 wrong use or set-up, 3 incomplete.
     """
 
 
-app.command(short_help="Time unfused code beside the fused kernels.")(bench)
-app.command(short_help="Say what got faster or slower between two revisions.")(compare)
-app.command(short_help="Measure a range of commits.")(history)
-app.command(short_help="Name the commit behind a slowdown.")(bisect)
-app.command(short_help="Measure new commits, confirm, bisect and report.")(nightly)
-app.command(short_help="List what fuses in a model, and what does not.")(explain)
-app.command(short_help="Write a model as ONNX, with single-node ops.")(export)
-app.command(short_help="Write an offline HTML report of stored results.")(report)
-app.command(short_help="Check the compilers, the GPU, the cache and the noise.")(doctor)
+for command, summary in (
+    (bench, "Time unfused code beside the fused kernels."),
+    (init, "Add a starter benchmark and the notebooks to your project."),
+    (compare, "Say what got faster or slower between two revisions."),
+    (history, "Measure a range of commits."),
+    (bisect, "Name the commit behind a slowdown."),
+    (nightly, "Measure new commits, confirm, bisect and report."),
+    (report, "Write an offline HTML report of stored results."),
+    (explain, "List what fuses in a model, and what does not."),
+    (export, "Write a model as ONNX, with single-node ops."),
+    (doctor, "Check the compilers, the GPU, the cache and the noise."),
+):
+    app.command(cls=Command, short_help=summary)(command)
 
 
 def main() -> None:
+    sys.stdout, sys.stderr = forgiving(sys.stdout), forgiving(sys.stderr)
     try:
         app(prog_name="fused")
     except (FusedError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(plain_lines(f"error: {error}"), file=sys.stderr)
         sys.exit(error.status if isinstance(error, FusedError) else ExitStatus.INCOMPLETE)
     except Exception:
         # Python's own status for a crash is 1, which a CI gate would read as a regression.

@@ -1,29 +1,14 @@
 """`fused bench`: the unfused code beside the fused kernels, on this machine."""
 
-import json
-import os
-import sys
-from datetime import UTC, datetime
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import fused
-from fused.cli.explain import InputOption
-from fused.cli.options import (
-    Device,
-    DeviceOption,
-    Format,
-    FormatOption,
-    ThreadsOption,
-    parse_duration,
-    progress_bar,
-)
+from fused.cli import options
+from fused.cli.output import file_to_save, print_cases, show_and_save
+from fused.cli.progress import progress_bar
 from fused.errors import UsageError
-from fused.files import write_text
-
-_SAVE_FOLDER = Path("results/bench")
 
 
 def bench(
@@ -45,7 +30,7 @@ def bench(
             help="Time fused.optimize on this model, which is named as for `fused explain`.",
         ),
     ] = None,
-    inputs: InputOption = None,
+    inputs: options.Inputs = None,
     peers: Annotated[
         bool,
         typer.Option(
@@ -53,40 +38,28 @@ def bench(
             help="Also time torch.compile, ONNX Runtime, and a copy or, for models, OpenVINO.",
         ),
     ] = False,
-    threads: ThreadsOption = 1,
-    device: DeviceOption = Device.CPU,
-    seconds: Annotated[
-        float | None,
-        typer.Option(
-            "--time",
-            parser=parse_duration,
-            metavar="TIME",
-            show_default="1s, down to 0.15s for many cases",
-            help="The least time spent timing each case.",
-        ),
-    ] = None,
-    output_format: FormatOption = Format.TERMINAL,
-    save: Annotated[
-        bool, typer.Option("--save", help=f"Also store the run as JSON in {_SAVE_FOLDER}/.")
-    ] = False,
-    list_only: Annotated[
-        bool, typer.Option("--list", help="Name the matching cases, and run nothing.")
-    ] = False,
+    threads: options.Threads = 1,
+    device: options.OnDevice = options.Device.CPU,
+    seconds: options.OptionalTime = None,
+    output_format: options.OutputFormat = options.Format.TERMINAL,
+    save: options.Save = None,
+    list_only: options.ListOnly = False,
 ) -> None:
     """Time unfused code beside the fused kernels: latency, speed-up and memory.
 
     Example: fused bench sweep layer_norm float32 forward --peers --threads 2
-    """
-    from fused.perf.render import show
 
+    Exit status: 0 fine, 2 wrong use or set-up, 3 a case failed or none was measured.
+    """
     words = " ".join(pattern or ())
     if list_only and model is not None:
         raise UsageError("--list names the built-in cases; leave out --model")
     if list_only:
-        _list_cases(words, output_format)
+        from fused.benchmarks.catalogue import select
+
+        print_cases([case.name for case in select(words)], output_format)
         return
-    if save:
-        _check_can_save()
+    path = file_to_save(save)
     with progress_bar() as report:
         report("loading torch", 0)
         comparison = fused.bench(
@@ -99,32 +72,5 @@ def bench(
             device=device,
             progress=report,
         )
-    try:
-        show(comparison, output_format)
-    finally:
-        if save:
-            path = _SAVE_FOLDER / f"{datetime.now(UTC):%Y%m%d-%H%M%S-%f}.json"
-            write_text(path, comparison.to_json())
-            print(f"saved {path}", file=sys.stderr)
+    show_and_save(comparison, output_format, path)
     raise typer.Exit(comparison.exit_status)
-
-
-def _check_can_save() -> None:
-    """Before the run, so that it is not wasted."""
-    nearest = next(path for path in (_SAVE_FOLDER, *_SAVE_FOLDER.parents) if path.exists())
-    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-        raise UsageError(
-            f"cannot save in {_SAVE_FOLDER}: {nearest.absolute()} is not a writable folder; "
-            "run from another folder, or redirect --format json"
-        )
-
-
-def _list_cases(pattern: str, output_format: Format) -> None:
-    from fused.benchmarks.catalogue import select
-
-    names = [case.name for case in select(pattern)]
-    if output_format is Format.JSON:
-        print(json.dumps({"format": "fused-cases", "version": 1, "cases": names}, indent=1))
-    else:
-        line = "- `{}`" if output_format is Format.MARKDOWN else "{}"
-        print("\n".join(map(line.format, names)))

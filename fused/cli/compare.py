@@ -7,19 +7,10 @@ from typing import Annotated
 
 import typer
 
-from fused.cli.options import (
-    BenchOption,
-    BudgetOption,
-    ConfigOption,
-    Device,
-    DeviceOption,
-    Format,
-    FormatOption,
-    MinEffectOption,
-    ThreadsOption,
-    exit_on_signals,
-    progress_bar,
-)
+from fused.cli import options
+from fused.cli.output import file_to_save, print_cases, show_and_save
+from fused.cli.process import exit_on_signals
+from fused.cli.progress import progress_bar
 from fused.errors import ExitStatus, UsageError
 
 
@@ -31,49 +22,38 @@ def compare(
         str | None,
         typer.Argument(metavar="HEAD", help="Likewise.", show_default="the working tree"),
     ] = None,
-    bench: BenchOption = None,
-    min_effect: MinEffectOption = 0.02,
-    budget: BudgetOption = None,
-    threads: ThreadsOption = 1,
-    device: DeviceOption = Device.CPU,
-    output_format: FormatOption = Format.TERMINAL,
-    save: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Also write the comparison here, as JSON.")
-    ] = None,
-    config: ConfigOption = None,
-    results: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="FOLDER",
-            help="Run nothing: BASE and HEAD are commits or machines in these stored results.",
-        ),
-    ] = None,
-    list_only: Annotated[
-        bool, typer.Option("--list", help="Print the names of HEAD's cases, and stop.")
-    ] = False,
+    bench: options.Bench = None,
+    min_effect: options.MinEffect = 0.02,
+    budget: options.Budget = None,
+    threads: options.Threads = 1,
+    device: options.OnDevice = options.Device.CPU,
+    output_format: options.OutputFormat = options.Format.TERMINAL,
+    save: options.Save = None,
+    config: options.Config = None,
+    results: options.Results = None,
+    list_only: options.ListOnly = False,
 ) -> None:
     """Say which benchmarks of an asv project got faster or slower between two revisions.
 
     Both are timed in turns, so the verdicts hold on a busy machine. The checkout is left alone.
+    With --results nothing runs: BASE and HEAD are commits or machines that are stored there.
 
     Example: fused compare main -b layer_norm --format markdown
 
     Exit status: 0 fine, 1 regression, 2 wrong use or set-up, 3 incomplete.
     """
-    from fused.files import write_text
-    from fused.perf.render import show
-
     exit_on_signals()
-    if save and (save.is_dir() or (save.exists() and not save.is_file())):
-        raise UsageError(f"--save takes the name of a file, and {save} is not one")
+    path = file_to_save(save)
+    is_stored = results or _names_files(base, head)
+    if list_only and is_stored:
+        raise UsageError("--list names a revision's cases; for stored ones, use `fused report`")
     if list_only:
-        raise typer.Exit(_list(head, config, bench or []))
-    if results or _names_files(base, head):
+        raise typer.Exit(_list(head, config, bench or [], output_format))
+    if is_stored:
         from fused.perf.stored import compare_stored
 
-        pattern = "|".join(bench or ()) or None
         comparison = compare_stored(
-            base, head, results=results, pattern=pattern, min_effect=min_effect
+            base, head, results=results, bench=bench or (), min_effect=min_effect
         )
     else:
         from fused.measure.revisions import compare as compare_revisions
@@ -90,9 +70,7 @@ def compare(
                 device=device,
                 progress=progress,
             )
-    show(comparison, output_format)
-    if save:
-        write_text(save, comparison.to_json())
+    show_and_save(comparison, output_format, path)
     raise typer.Exit(comparison.exit_status)
 
 
@@ -100,21 +78,22 @@ def _names_files(base: str, head: str | None) -> bool:
     """A revision wins over a file of the same name. A mistyped file is still taken for a file."""
     from fused.perf.git import find_commit
 
-    is_stored = os.path.exists if head else os.path.isfile
+    exists = os.path.exists if head else os.path.isfile
     return any(
-        (is_stored(name) or name.endswith((".json", ".gz"))) and not find_commit(Path(), name)
+        (exists(name) or name.endswith((".json", ".gz"))) and not find_commit(Path(), name)
         for name in filter(None, (base, head))
     )
 
 
-def _list(revision: str | None, config: Path | None, bench: list[str]) -> ExitStatus:
+def _list(
+    revision: str | None, config: Path | None, bench: list[str], output_format: options.Format
+) -> ExitStatus:
     from fused.measure.project import Project
     from fused.measure.single import list_cases
-    from fused.perf.render.escape import plain, plain_lines
+    from fused.perf.render.escape import plain_lines
 
     names, broken = list_cases(revision, Project.load(config), bench)
-    for name in names:
-        print(plain(name))
+    print_cases(names, output_format)
     for part, error in broken.items():
         print(plain_lines(f"error: {part}: {error}\n{error.traceback}"), file=sys.stderr)
     return ExitStatus.INCOMPLETE if broken else ExitStatus.OK

@@ -10,31 +10,15 @@ from typing import Annotated, Any
 
 import typer
 
+from fused.cli import options
 from fused.errors import UsageError
 from fused.files import write_text
 
-ModelArgument = Annotated[
-    str,
-    typer.Argument(
-        metavar="MODEL",
-        help="A .pt2 file, module:callable, file.py:callable, or a Hugging Face name or folder. "
-        "The callable returns (model, args), (model, args, kwargs), or a model for --input.",
-    ),
-]
-InputOption = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--input",
-        metavar="SHAPE",
-        help="A random example input, such as 8x128 or 8x128:int64. May be repeated.",
-    ),
-]
-
 
 def explain(
-    model: ModelArgument,
-    inputs: InputOption = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print versioned JSON.")] = False,
+    model: options.Model,
+    inputs: options.Inputs = None,
+    output_format: options.OutputFormat = options.Format.TERMINAL,
     picture: Annotated[
         Path | None,
         typer.Option(metavar="FILE.svg", dir_okay=False, help="Draw a block before and after."),
@@ -42,7 +26,7 @@ def explain(
     block: Annotated[
         str | None,
         typer.Option(
-            metavar="PATH", show_default="the first repeated one", help="The module to draw."
+            metavar="MODULE", show_default="the first repeated one", help="The module to draw."
         ),
     ] = None,
     arena: Annotated[
@@ -57,18 +41,21 @@ def explain(
     """
     if block is not None and picture is None:
         raise UsageError("--block chooses what --picture draws; add --picture block.svg")
+    if picture is not None and picture.suffix != ".svg":
+        raise UsageError(f"the picture's name must end in .svg, unlike {picture}")
     from fused.graph import loading, report
-    from fused.perf.render.escape import plain_lines
+    from fused.perf.render.escape import markdown_block, plain_lines
 
     with redirect_stdout(sys.stderr):  # The model's own code may print.
         example = loading.load(model, inputs or ())
         found = report.explain(example.model, example.args, example.kwargs)
         sizes, line = _plan_arena(example) if arena else (None, "")
     width = max(shutil.get_terminal_size().columns, 40)
-    if as_json:
+    text = plain_lines("\n".join([found.to_text(width), *textwrap.wrap(line, width)]))
+    if output_format is options.Format.JSON:
         print(json.dumps(json.loads(found.to_json()) | {"arena": sizes}, indent=2))
     else:
-        print(plain_lines("\n".join([found.to_text(width), *textwrap.wrap(line, width)])))
+        print(markdown_block(text) if output_format is options.Format.MARKDOWN else text)
     if picture is not None:
         write_text(picture, found.picture(block).svg)
 

@@ -4,22 +4,9 @@ from typing import Annotated
 
 import typer
 
-from fused.cli.options import (
-    BenchOption,
-    ConfigOption,
-    ThreadsOption,
-    exit_on_signals,
-    progress_bar,
-)
-from fused.cli.series_options import (
-    MachineOption,
-    ProcessesOption,
-    ResultsOption,
-    SchedulerOption,
-    TimeOption,
-    TotalBudgetOption,
-    log_record,
-)
+from fused.cli import options
+from fused.cli.process import exit_on_signals
+from fused.cli.progress import log_record, progress_bar
 from fused.errors import ExitStatus, IncompleteError
 
 
@@ -30,19 +17,19 @@ def history(
             metavar="RANGE", help="OLD..NEW, COMMIT^! for one commit, or a branch for all of it."
         ),
     ],
-    bench: BenchOption = None,
+    bench: options.Bench = None,
     steps: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Only N commits, spread over the range.")
     ] = None,
     retry: Annotated[bool, typer.Option("--retry", help="Run again what failed before.")] = False,
-    budget: TotalBudgetOption = None,
-    threads: ThreadsOption = 1,
-    processes: ProcessesOption = 3,
-    time: TimeOption = 0.1,
-    config: ConfigOption = None,
-    results: ResultsOption = None,
-    machine: MachineOption = None,
-    scheduler: SchedulerOption = None,
+    budget: options.Budget = None,
+    threads: options.Threads = 1,
+    processes: options.Processes = 3,
+    time: options.Time = 0.1,
+    config: options.Config = None,
+    results: options.Results = None,
+    machine: options.Machine = None,
+    scheduler: options.Scheduler = None,
 ) -> None:
     """Measure the commits of an asv project that its results folder lacks.
 

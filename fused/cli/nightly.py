@@ -5,24 +5,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fused.cli.options import (
-    BenchOption,
-    ConfigOption,
-    MinEffectOption,
-    ThreadsOption,
-    exit_on_signals,
-    progress_bar,
-)
-from fused.cli.series_options import (
-    MachineOption,
-    ProcessesOption,
-    ResultsOption,
-    SchedulerOption,
-    TimeOption,
-    TotalBudgetOption,
-    log_comparison,
-    log_record,
-)
+from fused.cli import options
+from fused.cli.process import exit_on_signals
+from fused.cli.progress import log_comparison, log_record, progress_bar
 from fused.errors import UsageError
 
 if TYPE_CHECKING:
@@ -34,27 +19,25 @@ _REPORT_SHARE, _REPORT_SECONDS = 0.1, 60
 
 def nightly(
     revision: Annotated[
-        str, typer.Argument(metavar="[BRANCH]", help="The branch or commit to follow.")
+        str, typer.Argument(metavar="BRANCH", help="The branch or commit to follow.")
     ] = "HEAD",
-    output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="DIR", help="The folder for the report.")
-    ] = Path("fused-nightly"),
-    bench: BenchOption = None,
+    output: options.Output = Path("fused-nightly"),
+    bench: options.Bench = None,
     since: Annotated[
         str | None,
         typer.Option(
             metavar="COMMIT", help="The baseline.", show_default="where the last run ended"
         ),
     ] = None,
-    min_effect: MinEffectOption = 0.02,
-    budget: TotalBudgetOption = 7200,
-    threads: ThreadsOption = 1,
-    processes: ProcessesOption = 3,
-    time: TimeOption = 0.1,
-    config: ConfigOption = None,
-    results: ResultsOption = None,
-    machine: MachineOption = None,
-    scheduler: SchedulerOption = None,
+    min_effect: options.MinEffect = 0.02,
+    budget: options.Budget = 7200,
+    threads: options.Threads = 1,
+    processes: options.Processes = 3,
+    time: options.Time = 0.1,
+    config: options.Config = None,
+    results: options.Results = None,
+    machine: options.Machine = None,
+    scheduler: options.Scheduler = None,
     accept: Annotated[
         str | None,
         typer.Option(metavar="COMMIT", help="Measure nothing: accept this commit's regression."),
@@ -65,7 +48,7 @@ def nightly(
 
     A regression raises one alert, and is then listed as known until it is fixed or accepted.
 
-    Example: fused nightly main --budget 1h -o report
+    Example: fused nightly main --budget 1h
 
     Exit status: 0 nothing new, 1 a new regression, 2 wrong use or set-up, 3 incomplete.
     """

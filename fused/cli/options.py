@@ -1,12 +1,8 @@
-"""Options and terminal furniture that several commands share."""
+"""Every flag that several commands share is defined once, so it means the same in each."""
 
-import signal
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -47,20 +43,62 @@ def parse_duration(text: str) -> float:
     return seconds
 
 
-FormatOption = Annotated[
-    Format, typer.Option("--format", help="Markdown suits a pull request; JSON is versioned.")
-]
-ThreadsOption = Annotated[int, typer.Option("--threads", min=1, help="Threads for each side.")]
-DeviceOption = Annotated[
-    Device, typer.Option("--device", help="Measure on the CPU, or on the GPU.")
-]
-BenchOption = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--bench", "-b", metavar="REGEX", help="Only cases whose name matches. May be repeated."
+def _time(flag: str, help_text: str) -> Any:
+    return typer.Option(flag, parser=parse_duration, metavar="TIME", help=help_text)
+
+
+Model = Annotated[
+    str,
+    typer.Argument(
+        metavar="MODEL",
+        help="A .pt2 file, module:callable, file.py:callable, or a Hugging Face name or folder. "
+        "The callable returns (model, args), (model, args, kwargs), or a model for --input.",
     ),
 ]
-MinEffectOption = Annotated[
+Inputs = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--input",
+        metavar="SHAPE",
+        help="A random example input, such as 8x128 or 8x128:int64. May be repeated.",
+    ),
+]
+OutputFormat = Annotated[
+    Format,
+    typer.Option(
+        "--format",
+        metavar="FORMAT",
+        help="terminal, markdown (for a pull request) or json (versioned).",
+    ),
+]
+Output = Annotated[
+    Path, typer.Option("--output", "-o", metavar="FOLDER", help="Where to write the report.")
+]
+Save = Annotated[
+    str | None,
+    typer.Option(
+        "--save",
+        metavar="PATH",
+        help="Also store the result, in a .json or .json.gz file, or under the date in a FOLDER/.",
+    ),
+]
+ListOnly = Annotated[
+    bool, typer.Option("--list", help="Name the matching cases, and time nothing.")
+]
+Threads = Annotated[
+    int, typer.Option("--threads", min=1, metavar="N", help="Threads for the code that is timed.")
+]
+OnDevice = Annotated[Device, typer.Option("--device", metavar="DEVICE", help="cpu or cuda.")]
+Bench = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--bench",
+        "-b",
+        metavar="PATTERN",
+        help="Only cases whose name holds this text or regular expression. May be repeated.",
+    ),
+]
+MinEffect = Annotated[
     float,
     typer.Option(
         "--min-effect",
@@ -70,58 +108,37 @@ MinEffectOption = Annotated[
         help="The smallest change that matters.",
     ),
 ]
-BudgetOption = Annotated[
+Budget = Annotated[
     float | None,
+    _time("--budget", "Stop after this long, such as 90s or 2h, with what has been found."),
+]
+_TIME = _time("--time", "The least time for which a process times a case, such as 0.5s.")
+Time = Annotated[float, _TIME]
+OptionalTime = Annotated[float | None, _TIME]
+Processes = Annotated[
+    int,
     typer.Option(
-        "--budget",
-        parser=parse_duration,
-        metavar="TIME",
-        help="The most time to spend measuring, such as 90s or 5m.",
+        "--processes", min=1, max=100, metavar="N", help="Processes that time a case at a commit."
     ),
 ]
-ConfigOption = Annotated[
+Config = Annotated[
     Path | None,
+    typer.Option("--config", metavar="FILE", help="The asv.conf.json, if not the nearest one."),
+]
+Results = Annotated[
+    Path | None, typer.Option("--results", metavar="FOLDER", help="Where results are stored.")
+]
+Machine = Annotated[
+    str | None,
     typer.Option(
-        "--config", metavar="FILE", help="The asv.conf.json.", show_default="the nearest one"
+        "--machine", metavar="NAME", help="The series to add to, if not this hardware's own."
     ),
 ]
-
-
-def exit_on_signals() -> None:
-    """Make a cancelled CI job or a closed terminal an exception, to be cleaned up like Ctrl-C."""
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) is signal.SIG_DFL:
-            signal.signal(number, lambda received, _: sys.exit(128 + received))
-
-
-@contextmanager
-def progress_bar(log_steps: bool = False) -> Iterator[Callable[[str, float | None], None]]:
-    """Yield `report(what, fraction_done)`, which draws on standard error if that is a terminal.
-
-    With `log_steps`, a log gets a line for each report that has no fraction, such as a build.
-    """
-    from rich.console import Console
-    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
-
-    from fused.perf.render.escape import plain
-
-    console = Console(stderr=True)
-    columns = BarColumn(20), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
-    # It draws only when told to, since a refreshing thread would disturb the timings.
-    with Progress(
-        *columns,
-        console=console,
-        transient=True,
-        auto_refresh=False,
-        redirect_stdout=False,
-        disable=not console.is_terminal,
-    ) as bar:
-        task = bar.add_task("", total=1)
-
-        def report(what: str, fraction: float | None = None) -> None:
-            if log_steps and fraction is None and not console.is_terminal:
-                print(plain(what), file=sys.stderr)
-            description = plain(what)[: max(console.width - 32, 10)]
-            bar.update(task, description=description, completed=fraction, refresh=True)
-
-        yield report
+Scheduler = Annotated[
+    str | None,
+    typer.Option(
+        "--scheduler",
+        metavar="ADDRESS",
+        help="Measure on this Dask cluster, such as tcp://HOST:8786. Needs the cluster extra.",
+    ),
+]

@@ -6,11 +6,11 @@ from typing import Annotated
 
 import typer
 
-from fused.cli.options import MinEffectOption
+from fused.cli import options
 from fused.errors import UsageError
 
 # Folders with these names say nothing about whose results they hold.
-_GENERIC = ("results", "asv", ".asv", ".benchmarks", "bench", "pytest")
+_GENERIC = ("results", "asv", ".asv", ".benchmarks", "benchmarks", "bench", "pytest")
 
 
 def report(
@@ -22,21 +22,21 @@ def report(
             "hyperfine, pyperf or fused.",
         ),
     ],
-    output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="DIR", help="The folder to write.")
-    ] = Path("fused-report"),
-    min_effect: MinEffectOption = 0.02,
+    output: options.Output = Path("fused-report"),
+    min_effect: options.MinEffect = 0.02,
     repo: Annotated[
         Path | None,
         typer.Option(
-            metavar="DIR",
+            metavar="FOLDER",
             help="The git checkout that orders the commits and gives their subjects.",
             show_default="the one that holds PATH",
         ),
     ] = None,
     commit_url: Annotated[
         str | None,
-        typer.Option(metavar="URL", help="Links commits: https://github.com/OWNER/NAME/commit/"),
+        typer.Option(
+            metavar="URL", help="Links commits, as https://github.com/OWNER/NAME/commit/ does."
+        ),
     ] = None,
     title: Annotated[
         str | None,
@@ -53,7 +53,7 @@ def report(
 
     A Markdown summary, JSON and CSV are written beside it.
 
-    Example: fused report results/asv -o report
+    Example: fused report results/asv --min-effect 5%
     """
     from fused.perf.loading import list_problems, load_quietly
     from fused.perf.report import build_report, check_folder, write_report

@@ -47,15 +47,15 @@ def export_onnx(
     kwargs: Keywords = None,
     *,
     ort_ops: bool = False,
-    check: bool = True,
+    verify: bool = True,
 ) -> OnnxExport:
     """Write `model` as ONNX, with dynamic axes wherever the model allows them.
 
     Each GELU, layer norm and RMS norm is one standard node, however it was written. `ort_ops`
-    also uses BiasGelu, FastGelu and the skip norms, which only ONNX Runtime has. With `check`,
+    also uses BiasGelu, FastGelu and the skip norms, which only ONNX Runtime has. With `verify`,
     the file is written only if ONNX Runtime agrees with eager on the example inputs.
     """
-    require_extra("onnx", "onnx", "onnxscript", *(["onnxruntime"] if check else []))
+    require_extra("onnx", "onnx", "onnxscript", *(["onnxruntime"] if verify else []))
     path = Path(path)
     if path.is_dir():
         raise UsageError(f"{path} is a folder; name the file to write, such as model.onnx")
@@ -63,7 +63,7 @@ def export_onnx(
         args, kwargs = model.example_inputs or ((), {})
     args, kwargs = examples(args, kwargs)
     module = capture(model, args, kwargs)
-    expected = _run_eagerly(module, args, kwargs) if check else None
+    expected = _run_eagerly(module, args, kwargs) if verify else None
     rewrite(module, onnx_lowering.stages(ort_ops))
     onnx_lowering.lower(module, ort_ops)
     program, opset = _convert(module, args, kwargs)
@@ -174,7 +174,7 @@ def _quiet_exporter() -> Iterator[None]:
 def _check(file: Path, inputs: list[torch.Tensor], expected: list[torch.Tensor]) -> float:
     import onnxruntime
 
-    skip = "Nothing was written; check=False (--no-check) writes the file as it is."
+    skip = "Nothing was written; verify=False (--no-verify) writes the file as it is."
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     try:

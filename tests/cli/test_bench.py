@@ -1,25 +1,18 @@
+import gzip
 import json
-import sys
+from functools import partial
 
 import pytest
 
-from fused.cli.app import main
 from fused.perf.comparison import Comparison
 
 CASE = "layer_norm 1x768 float32"
 
 
 @pytest.fixture
-def bench(monkeypatch, capsys, tmp_path):
+def bench(monkeypatch, command, tmp_path):
     monkeypatch.chdir(tmp_path)
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["fused", "bench", "--time", "0.001", *arguments])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code, *capsys.readouterr()
-
-    return run
+    return partial(command, "bench", "--time", "0.001")
 
 
 def test_the_table_stands_under_a_line_about_the_machine(bench, tmp_path):
@@ -35,18 +28,25 @@ def test_markdown(bench):
 
 
 def test_json_is_alone_on_standard_output_and_is_what_is_saved(bench, tmp_path):
-    _, out, err = bench(CASE, "--format", "json", "--save")
+    _, out, err = bench(CASE, "--format", "json", "--save", "results/bench/")
     (saved,) = (tmp_path / "results" / "bench").iterdir()
     assert saved.read_text() == out
     assert saved.name in err
     assert [row.name for row in Comparison.from_json(out).rows] == [CASE]
 
 
-def test_a_folder_that_cannot_be_made_stops_the_run_first(bench, tmp_path):
+def test_a_gzipped_run_opens_again(bench, tmp_path):
+    out = bench(CASE, "--format", "json", "--save", "run.json.gz").out
+    assert gzip.decompress((tmp_path / "run.json.gz").read_bytes()).decode() == out
+    assert Comparison.load("run.json.gz").to_json() == out
+
+
+@pytest.mark.parametrize("path", ["results/bench/", "results/a.json", "results", "gelu"])
+def test_a_path_that_cannot_be_saved_to_stops_the_run_first(bench, tmp_path, path):
     (tmp_path / "results").touch()
-    status, out, err = bench(CASE, "--save")
+    status, out, err = bench(CASE, "--save", path)
     assert (status, out) == (2, "")
-    assert "results" in err
+    assert "--save" in err
 
 
 def test_list(bench):

@@ -85,7 +85,7 @@ def test_module_names_stay_text():
 )
 def test_explain_takes_each_form_of_model(run, tmp_path, model):
     torch.export.save(torch.export.export(PyTextGelu(), randn((4, 8))), "saved.pt2")
-    found = json.loads(run("explain", *model, "--json", "--picture", "block.svg"))
+    found = json.loads(run("explain", *model, "--format=json", "--picture", "block.svg"))
     assert [fusion["op"] for fusion in found["fused"]] == ["fused.gelu"]
     assert (found["version"], found["before"]["intermediate_bytes"]) == (1, 1024)
     assert "fused.gelu" in (tmp_path / "block.svg").read_text()
@@ -103,7 +103,7 @@ def test_explain_takes_a_hugging_face_folder(run):
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "image_size": 32}
     config = transformers.ViTConfig(**sizes, num_hidden_layers=1)
     transformers.ViTModel(config).save_pretrained("vit")
-    found = json.loads(run("explain", "vit", "--json"))
+    found = json.loads(run("explain", "vit", "--format=json"))
     rules = sorted(fusion["rule"] for fusion in found["fused"])
     assert rules == ["bias_gelu", "layer_norm", *["linear_add_layer_norm"] * 2]
 
@@ -127,6 +127,7 @@ def test_export_writes_the_file(run, tmp_path):
         ("explain my_model.py:PyTextGelu --input 4,8", "written like 8x128"),
         ("explain my_model.py:PyTextGelu --input 999999x999999", "elements"),
         ("explain my_model.py:with_inputs --block a", "add --picture"),
+        ("explain my_model.py:with_inputs --picture my_model.py", "must end in .svg"),
         ("export gelu.onnx my_model.py", "must end in .onnx"),
     ],
 )

@@ -1,10 +1,8 @@
 import csv
 import json
-import sys
 
 import pytest
 
-from fused.cli.app import main
 from fused.perf import load
 from fused.perf.report import build_report, write_report
 from tests.browser import offline_page
@@ -37,14 +35,12 @@ def written(results, tmp_path_factory):
 
 
 @pytest.fixture
-def run(monkeypatch, capsys):
-    def command(*arguments):
-        monkeypatch.setattr(sys, "argv", ["fused", "report", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stopped:
-            main()
-        return stopped.value.code, "".join(capsys.readouterr())
+def run(command):
+    def report(*arguments):
+        status, out, err = command("report", *arguments)
+        return status, out + err
 
-    return command
+    return report
 
 
 def test_json(written):
@@ -124,6 +120,13 @@ def test_an_empty_folder_is_incomplete_and_writes_nothing(run, tmp_path):
     status, output = run(tmp_path, "-o", tmp_path / "report")
     assert (status, list(tmp_path.iterdir())) == (3, [])
     assert "pytest-benchmark" in output
+
+
+def test_a_page_put_in_place_of_an_earlier_report_is_kept(run, results, tmp_path):
+    run(results, "-o", tmp_path)
+    (tmp_path / "index.html").write_text("my site")
+    assert run(results, "-o", tmp_path)[0] == 2
+    assert (tmp_path / "index.html").read_text() == "my site"
 
 
 def test_wrong_use(run, results, tmp_path):

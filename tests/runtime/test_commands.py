@@ -31,7 +31,10 @@ def run(*words):
 def test_explain_shows_the_arena_beside_its_bound(model):
     text = run("explain", model, "--input", "8x16")
     assert "arena 2 KiB (lower bound 2 KiB, without reuse 2 KiB)" in text.replace(".00", "")
-    assert json.loads(run("explain", model, "--input", "4x16", "--json"))["arena"]["size"] == 1024
+    assert (
+        json.loads(run("explain", model, "--input", "4x16", "--format=json"))["arena"]["size"]
+        == 1024
+    )
     assert "arena" not in run("explain", model, "--input", "4x16", "--no-arena")
 
 

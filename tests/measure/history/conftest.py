@@ -1,8 +1,5 @@
-import sys
-
 import pytest
 
-from fused.cli.app import main
 from tests.measure.history.simulation import World
 
 
@@ -12,16 +9,12 @@ def world(tmp_path):
 
 
 @pytest.fixture
-def fused(monkeypatch, capsys):
+def fused(monkeypatch, command):
     """Run the command in a folder. Returns its exit status, and all that it printed."""
 
     def run(folder, *arguments):
         monkeypatch.chdir(folder)
-        monkeypatch.setattr(sys, "argv", ["fused", *map(str, arguments)])
-        monkeypatch.setattr("signal.signal", lambda *_: None)
-        with pytest.raises(SystemExit) as stop:
-            main()
-        printed = capsys.readouterr()
-        return stop.value.code, printed.err + printed.out
+        status, out, err = command(*arguments)
+        return status, err + out
 
     return run

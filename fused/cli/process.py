@@ -1,0 +1,32 @@
+"""How a command meets signals, closed pipes and narrow encodings."""
+
+import io
+import signal
+import sys
+from typing import Any, TextIO
+
+
+def exit_on_signals() -> None:
+    """Make a cancelled CI job or a closed terminal an exception, to be cleaned up like Ctrl-C."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is signal.SIG_DFL:
+            signal.signal(number, lambda received, _: sys.exit(128 + received))
+
+
+class _Pipe(io.FileIO):
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except BrokenPipeError:
+            return len(data)
+
+
+def forgiving(stream: TextIO) -> TextIO:
+    """The process's own stream, made to outlive its reader and to print any character.
+
+    At a closed pipe typer and rich exit 1, so `fused compare | head` would report a regression.
+    """
+    if stream is None or stream not in (sys.__stdout__, sys.__stderr__):
+        return stream
+    pipe = io.BufferedWriter(_Pipe(stream.fileno(), "w", closefd=False))
+    return io.TextIOWrapper(pipe, stream.encoding, "replace", line_buffering=True)

@@ -1,0 +1,113 @@
+"""The files that `fused init` gives a project.
+
+All but the configuration go under `benchmarks/`. Any other new folder at the top, such as
+`notebooks/`, would stop setuptools from finding the package of a project with a flat layout.
+"""
+
+import json
+import os
+import re
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fused.errors import UsageError
+from fused.measure.project import config_in, read_config
+from fused.perf.git import find_commit, try_git
+
+_HERE = Path(__file__).parent
+_SAMPLE = "sample-results"
+# The line of a notebook that says which results it opens, as it stands in the file's JSON.
+_RESULTS_LINE = re.compile(r'"RESULTS = \\"[^"]*\\"')
+
+
+@dataclass(frozen=True)
+class Plan:
+    files: dict[Path, bytes]
+    sample: dict[Path, bytes]  # results for the notebooks to open, if the project has none
+    benchmark: Path
+    notebooks: Path
+    has_commit: bool
+
+
+def plan_for(folder: Path) -> Plan:
+    if not folder.is_dir():
+        raise UsageError(f"{folder} is not a folder; give your project's, or create it first")
+    folder = folder.resolve()
+    files = {}
+    if config_path := config_in(folder):
+        settings = vars(read_config(config_path))
+    else:
+        config_path, settings = folder / "asv.conf.json", _settings_for(folder)
+        files[config_path] = (json.dumps(settings, indent=4) + "\n").encode()
+    suite, results = (
+        config_path.parent / settings[f"{key}_dir"] for key in ("benchmark", "results")
+    )
+    benchmark, notebooks = suite / "starter.py", suite / "notebooks"
+    for needed in (suite, notebooks):
+        if needed.exists() and not needed.is_dir():
+            raise UsageError(f"{needed} is a file, where a folder is needed; rename it")
+    files |= {suite / "__init__.py": b"", benchmark: (_HERE / "starter.py.txt").read_bytes()}
+
+    theirs = os.path.relpath(results, notebooks)
+    line, sample = f"RESULTS = {theirs!r}", {}
+    if not any(results.glob("*/*.json")):
+        line = (
+            f"RESULTS = {_SAMPLE!r}  # fused-bench's own; `fused history` puts yours in {theirs!r}"
+        )
+        source = _shipped("results/asv")
+        sample = {
+            notebooks / _SAMPLE / path.relative_to(source): path.read_bytes()
+            for path in source.rglob("*.json")
+        }
+    for path in sorted(_shipped("notebooks").glob("*.ipynb")):
+        text = _RESULTS_LINE.sub(lambda _: json.dumps(line)[:-1], path.read_text(encoding="utf-8"))
+        files[notebooks / path.name] = text.encode()
+    return Plan(files, sample, benchmark, notebooks, bool(find_commit(folder, "HEAD")))
+
+
+def write_new(path: Path, content: bytes) -> bool:
+    """False, with nothing written, if something of that name is there."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with path.open("xb") as file:
+            file.write(content)
+    except FileExistsError:
+        return False
+    except OSError:
+        path.unlink(missing_ok=True)  # Or the next run would keep half a file.
+        raise
+    return True
+
+
+def _shipped(name: str) -> Path:
+    """The wheel carries these folders here, and a checkout has them at its top."""
+    return next(path for path in (_HERE / name, _HERE.parents[1] / name) if path.is_dir())
+
+
+def _settings_for(folder: Path) -> dict[str, Any]:
+    top = try_git(folder, "rev-parse", "--show-toplevel") or folder
+    within = {"repo_subdir": os.path.relpath(folder, top)} if Path(top) != folder else {}
+    # asv imports every module of a suite, so other scripts there must stay outside it.
+    suite = "benchmarks/suite" if any(folder.glob("benchmarks/*.py")) else "benchmarks"
+    return {
+        "version": 1,
+        "project": _declared_name(folder) or folder.name,
+        "repo": os.path.relpath(top, folder),
+        **within,
+        "branches": ["HEAD"],
+        "environment_type": "virtualenv",
+        "benchmark_dir": suite,
+        "results_dir": "benchmarks/results",
+        "env_dir": ".asv/env",
+        "html_dir": ".asv/html",
+    }
+
+
+def _declared_name(folder: Path) -> str | None:
+    try:
+        text = (folder / "pyproject.toml").read_text(encoding="utf-8")
+        return str(tomllib.loads(text)["project"]["name"])
+    except (OSError, ValueError, LookupError, TypeError):
+        return None
