@@ -1,0 +1,93 @@
+"""Files that the first release wrote. Never edit or regenerate them: add a folder for a version."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from fused import perf
+from fused.measure.history.result_file import ResultFile
+from fused.measure.nightly.accepted import read_accepted
+from fused.measure.nightly.ledger import Ledger
+from tests.measure.projects import Repo
+from tests.perf.results import asv_history, noisy
+
+V1 = Path(__file__).parent / "v1"
+SUITE = "def track_bytes(): return pkg.N\ntrack_bytes.unit = 'bytes'"
+
+
+def fields(value, path=""):
+    """Every key, by its path."""
+    if isinstance(value, list):
+        return {field for item in value for field in fields(item, path)}
+    if isinstance(value, dict):
+        return {path}.union(*(fields(item, f"{path}/{key}") for key, item in value.items()))
+    return {path}
+
+
+def assert_keeps(name, text):
+    old, new = json.loads((V1 / name).read_text()), json.loads(text)
+    assert (new["format"], new["version"]) == (old["format"], old["version"])
+    # The keys of these are data.
+    wanted = {f for f in fields(old) if not any(k in f for k in ("/versions/", "/recent/"))}
+    assert wanted - fields(new) == set()
+
+
+@pytest.mark.parametrize("name", ["bench.json", "compare.json"])
+def test_a_comparison_opens_with_all_that_it_holds(name):
+    stored = json.loads((V1 / name).read_text())
+    comparison = perf.Comparison.load(V1 / name)
+    assert_keeps(name, comparison.to_json())
+    (row,), (old,) = comparison.rows, stored["rows"]
+    assert (row.name, row.verdict, row.ratio.estimate) == (
+        old["name"],
+        old["verdict"],
+        old["ratio"]["estimate"],
+    )
+    assert sorted(perf.load(V1 / name).value) == sorted(old[s]["value"] for s in ("base", "head"))
+
+
+def test_a_history_opens_and_can_be_added_to():
+    table = perf.load(V1 / "results")
+    assert (sorted(table.value), set(table.unit)) == ([100, 200], {"bytes"})
+    for path in V1.glob("results/*/*-*.json"):
+        document = json.loads(path.read_text())
+        stored = ResultFile(json.loads(path.read_text()))
+        assert not stored.is_from_the_future
+        assert json.loads(json.dumps(stored.to_document())) == document
+
+
+def test_the_nightly_state_remembers_its_alert():
+    ledger = Ledger.load(V1 / "results/.fused/nightly.state")
+    (regression,) = ledger.regressions
+    assert (regression.alerted, regression.remaining) == (True, ("suite.track_bytes",))
+    assert (regression.culprit.good.hash, regression.culprit.bad.hash) == (
+        ledger.origin,
+        ledger.checked,
+    )
+    assert read_accepted(V1 / "accepted-regressions.toml") == {ledger.checked: "A larger buffer"}
+
+
+def test_what_programs_read_of_a_project_keeps_its_fields(command, tmp_path, monkeypatch):
+    monkeypatch.setenv("FUSED_CACHE_DIR", str(tmp_path / "cache"))
+    repo = Repo(tmp_path / "project", SUITE)
+    monkeypatch.chdir(repo.path)
+    repo.commit(N=100), repo.commit(N=200)
+    assert_keeps("bisect.json", command("bisect", "HEAD~", "--format=json").out)
+    assert_keeps("cases.json", command("compare", "HEAD", "--list", "--format=json").out)
+    command("nightly", "--since=HEAD~", "--processes=1")
+    assert_keeps("nightly.json", Path("fused-nightly/nightly.json").read_text())
+
+
+def test_a_report_keeps_its_fields_and_is_not_taken_for_results(command, tmp_path):
+    asv_history(tmp_path, {"time_a": noisy(steps=[(20, 1.5)])})
+    for name in ("report", "nightly", "bisect", "explain", "cases"):
+        shutil.copy(V1 / f"{name}.json", tmp_path)
+    assert command("report", tmp_path, "-o", tmp_path / "report").err == ""
+    assert_keeps("report.json", (tmp_path / "report/report.json").read_text())
+
+
+def test_an_explanation_keeps_its_fields(command):
+    model = "fused.benchmarks.networks:PyTextGelu"
+    assert_keeps("explain.json", command("explain", model, "--input=4x8", "--format=json").out)
