@@ -1,17 +1,67 @@
-"""x times a transposed weight, by whichever of torch's libraries is faster here."""
+"""x times a transposed weight, by whichever is fastest here: a library of torch's, or `dots`."""
 
 import functools
-from collections.abc import Sequence
+import math
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fused.ops.engine import tracing
-from fused.ops.engine.layout import span
+from fused.ops.engine import cpu, launch, settings, tracing
+from fused.ops.engine.kernel import Kernel
+from fused.ops.engine.layout import Operand, Output, span
+from fused.ops.engine.op import Op
+from fused.ops.engine.plan import Fields
+from fused.ops.engine.shortcut import Shortcut
 
 # Below this many multiplications oneDNN's cost per call outweighs its speed.
 _ONEDNN_FROM = 1 << 20
+# Up to this many rows, a library spends too much of its time rearranging the weight.
+_FEW_ROWS = 32
+# Reading the weight is all the work, so that instructions for half types gain nothing.
+_ONE_TILE = 3
+_HALF_INSTRUCTIONS = {
+    torch.float16: ("avx512_fp16", "amx_fp16", "fp16_arith"),
+    torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"),
+}
+
+
+class Dots(Op):
+    """The product on the CPU. It has no gradient, and no place in `torch.ops`."""
+
+    name, returns, autocast_devices = "dots", 1, ()
+
+    def __init__(self) -> None:
+        self.shortcut = Shortcut("fused::dots", follows_autocast=True)
+
+    def reference(self, x: Tensor, weight: Tensor) -> Tensor:
+        return F.linear(x, weight)
+
+    def kernel(self, x: Tensor, weight: Tensor) -> Kernel | None:
+        return Kernel.for_tensors("dots", "forward", x, weight)
+
+    def outputs(self, x: Tensor, weight: Tensor) -> Sequence[Output]:
+        return [Output((*x.shape[:-1], len(weight)), x.dtype)]
+
+    def fields(self, out: Operand, x: Operand, weight: Operand) -> Fields:
+        columns, depth = weight.shape
+        rows, stride = x.as_rows(x.shape, 1)
+        sizes = {"rows": x.size // depth, "columns": columns, "depth": depth, "x_stride": stride}
+        return {"x": rows, "weight": weight.contiguous(), "out": out, **sizes}
+
+    def __call__(self, *args: Any, out: Any = None) -> Any:
+        return launch.compute(self, args) if out is None else launch.compute_into(self, args, out)
+
+
+DOTS = Dots()
+
+
+@functools.cache
+def _features() -> Mapping[str, Any]:
+    return torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
 
 
 @functools.cache
@@ -19,26 +69,63 @@ def _onednn_is_faster() -> bool:
     """MKL, which F.linear calls, runs at half speed on AMD processors with AVX-512."""
     has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
     # SSE4a is a feature that only AMD has.
-    features = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
-    return bool(has_both and features.get("sse4a") and features.get("avx512_f"))
+    return bool(has_both and _features().get("sse4a") and _features().get("avx512_f"))
+
+
+@functools.cache
+def _most_rows_for_dots(dtype: torch.dtype) -> float:
+    if sys.platform == "darwin":  # Accelerate has Apple's matrix unit to itself.
+        return 0
+    if dtype not in _HALF_INSTRUCTIONS:
+        return _FEW_ROWS if dtype == torch.float32 else 0
+    emulated = _features() and not any(map(_features().get, _HALF_INSTRUCTIONS[dtype]))
+    return math.inf if emulated else _ONE_TILE
+
+
+def _is_plain_product(x: Tensor, weight: Tensor) -> bool:
+    """Whether it may be computed on the CPU behind torch's back."""
+    return (
+        not tracing.needs_gradients((x, weight))
+        and tracing.is_eager((x, weight))
+        and x.is_cpu
+        and weight.is_cpu
+        and x.dtype == weight.dtype
+        and weight.dim() == 2
+        and x.shape[-1:] == weight.shape[1:]
+        and weight.is_contiguous()
+        and not torch._C._is_any_autocast_enabled()
+    )
+
+
+def _suits_dots(x: Tensor, weight: Tensor) -> bool:
+    backend = settings.backend_for(x.device)
+    return (
+        isinstance(backend, cpu.CpuBackend)
+        and backend.name != "scalar"
+        and 0 < x.numel() <= weight.shape[1] * _most_rows_for_dots(x.dtype)
+        and weight.numel() > 0
+    )
+
+
+def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
+    return (
+        _onednn_is_faster()
+        and torch.backends.mkldnn.enabled
+        and x.dtype == torch.float32
+        and x.dim() > 1
+        and x.numel() * weight.shape[0] >= _ONEDNN_FROM
+    )
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
-    if (
-        type(x) is Tensor
-        and x.numel() * weight.shape[0] >= _ONEDNN_FROM
-        and x.is_cpu
-        and x.dtype == weight.dtype == torch.float32
-        and x.dim() > 1
-        and x.shape[-1:] == weight.shape[1:]
-        and _onednn_is_faster()
-        and torch.backends.mkldnn.enabled
-        and weight.is_contiguous()
-        and tracing.is_eager([x, weight])
-        and not tracing.needs_gradients([x, weight])
-        and not torch.is_autocast_enabled("cpu")
-    ):
-        return torch.ops.mkldnn._linear_pointwise.default(x, weight, None, "none", [], "")
+    product = DOTS.shortcut.call((x, weight), None, True)
+    if product is not None and product is not True:
+        return product
+    if _is_plain_product(x, weight):
+        if _suits_dots(x, weight):
+            return DOTS(x, weight)
+        if _suits_onednn(x, weight):
+            return torch.ops.mkldnn._linear_pointwise.default(x, weight, None, "none", [], "")
     return F.linear(x, weight)
 
 
@@ -52,6 +139,10 @@ def linear_into(
         return None
     if any(_may_overlap(out, tensor) for tensor in still_needed):
         return None
+    if DOTS.shortcut.call((x, weight), out, True) is not None:
+        return out
+    if _is_plain_product(x, weight) and _suits_dots(x, weight):
+        return DOTS(x, weight, out=out)
     rows = out.view(-1, len(weight))
     torch.mm(x.reshape(len(rows), weight.shape[1]), weight.t(), out=rows)
     return out

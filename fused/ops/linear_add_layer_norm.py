@@ -1,4 +1,4 @@
-"""`linear_add_layer_norm`: a library GEMM, then one pass over its result in place."""
+"""`linear_add_layer_norm`: a GEMM, then one pass over its result in place."""
 
 from typing import Any
 

@@ -39,6 +39,19 @@ def test_linear(pack):
         assert_like(got, UNARY[activation](wanted, 1.0).float(), 1e-5)
 
 
+def test_threads_that_share_a_product_compute_all_of_it(pack):
+    x, weight = randn(100, 24), randn(130, 24)
+    packed = pack(weight)
+    results = []
+    for threads in (1, 2, 5):
+        torch.set_num_threads(threads)
+        with settings.parallel_threshold(0):
+            results.append(LINEAR(x, packed, None, 130, "scale"))
+    torch.set_num_threads(2)
+    assert_like(results[0], x @ weight.T, 1e-5)
+    assert all(torch.equal(result, results[0]) for result in results)
+
+
 def test_linear_on_scattered_rows(pack):
     weight = randn(5, 4)
     for x in (randn(4, 3, 2, 4).transpose(0, 2), randn(4, 6).T, randn(4).expand(3, 4)):

@@ -1,7 +1,7 @@
 // Attention that reads its heads where the projection left them and keeps only a few rows of
 // scores. Keys come in blocks, with a running maximum and sum for each query (online softmax).
 // Keys past the last one that a tile of queries may see, as with padding or causality, are skipped.
-#include "../cpu/parallel.h"
+#include "../cpu/stealing.h"
 #include "../linear/tile.h"
 #include "../simd/math.h"
 #include "../simd/transpose.h"
@@ -194,12 +194,10 @@ FUSED_EXPORT const char* fused_run(const Args* args, const Context* context) {
   const EvenParts chunks(args->queries, kMaxQueries);
   const int64_t work = 2 * chunks.size(0) * args->keys * args->width;
   const Workers workers(*context, kParallelThreshold);
-  workers.for_ranges(args->batch * args->heads * chunks.parts, work, [&](int64_t i, int64_t end) {
-    for (; i < end; ++i) {
-      const int64_t chunk = i % chunks.parts, head = i / chunks.parts;
-      Head(*args, head / args->heads, head % args->heads, chunks.begin(chunk), chunks.size(chunk))
-          .attend();
-    }
+  for_items(workers, args->batch * args->heads * chunks.parts, work, [&](int64_t item, bool) {
+    const int64_t chunk = item % chunks.parts, head = item / chunks.parts;
+    Head(*args, head / args->heads, head % args->heads, chunks.begin(chunk), chunks.size(chunk))
+        .attend();
   });
   return nullptr;
 }

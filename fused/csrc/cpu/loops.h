@@ -13,6 +13,8 @@ constexpr int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
 constexpr int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return divide_up(a, b) * b; }
 
+constexpr int64_t kCacheLine = 64;
+
 // How many rows to take through each pass together. One narrow row is a single chain of dependent
 // instructions; several overlap.
 constexpr int64_t kMaxRowGroup = 8;

@@ -21,6 +21,11 @@ class Workers {
     return one;
   }
 
+  // How many threads `count` items of `elements` each can keep busy.
+  int64_t threads_for(int64_t count, int64_t elements) const {
+    return max(1, min(min(threads_, count), 2 * count * elements / max(threshold_, 1)));
+  }
+
   // Calls body(begin, end) on ranges that cover `count` items of `elements` each.
   template <class Body>
   void for_ranges(int64_t count, int64_t elements, Body body) const {

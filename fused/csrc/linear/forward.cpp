@@ -1,7 +1,7 @@
 // A linear layer on a packed weight. Weights rarely fit in cache, and with few rows the time to
 // read them is as long as the arithmetic. So each block of the weight is fetched, evenly, while
 // the block before it is in use. Bias and activation are applied while a tile is still in cache.
-#include "../cpu/parallel.h"
+#include "../cpu/stealing.h"
 #include "activation.h"
 #include "args.h"
 #include "tile.h"
@@ -10,13 +10,16 @@ namespace fused::linear {
 namespace {
 
 // A block of x, a block of the weight and the next one share the second-level cache.
-constexpr int64_t kBlockTiles = 40, kBlockDepth = 768;
+constexpr int64_t kBlockTiles = 40, kBlockDepth = 384;
+// With fewer tiles in a group, reading the weight again for each costs more than an idle thread.
+constexpr int64_t kFewestTiles = 8, kItemsPerThread = 8;
 constexpr int64_t kParallelThreshold = 1 << 17;  // multiplications
 
 // Some tiles of rows, against one panel.
 struct Strip {
   const float* const* rows;  // the start in x of each row, from that of the first tile
   int64_t first_tile, end_tile, panel;
+  bool more_follow;  // whether this thread goes on with the weights that lie next in memory
 };
 
 void multiply_strip(const Args& args, const EvenParts& tiles, const EvenParts& blocks,
@@ -42,11 +45,17 @@ void multiply_strip(const Args& args, const EvenParts& tiles, const EvenParts& b
         tile.out = args.out + row * args.columns + column;
         tile.start = !is_first ? tile.out : args.bias ? args.bias + column : nullptr;
         tile.start_stride = is_first ? 0 : args.columns;
-        for (owed += kLinesPerUnroll, tile.lines_ahead = 0; owed >= count; owed -= count) {
-          ++tile.lines_ahead;
+        for (owed += kLinesPerUnroll, tile.streams = 0; owed >= count; owed -= count) {
+          ++tile.streams;
+        }
+        if (is_last && !strip.more_follow) tile.streams = 0;
+        for (int r = 0; r < rows; ++r) {
+          for (int64_t i = 0; i < kPanel; i += kCacheLine / sizeof(float)) {
+            prefetch(tile.out, r * args.columns + i);
+          }
         }
         multiply(tile, rows);
-        tile.ahead += tile.lines_ahead * (tile.depth / kUnroll) * kCacheLine;
+        tile.ahead += tile.streams * tile.stream_bytes();
         if (is_last && args.activation != kScale) {
           kActivations[args.activation](tile.out, tile.out, rows, tile.width, args.columns);
         }
@@ -64,32 +73,31 @@ void find_rows(const Args& args, int64_t begin, int64_t end, const float** rows)
   }
 }
 
+// As many as fit in cache, unless that leaves the threads too few items to share evenly.
+int64_t tiles_in_a_group(int64_t tiles, int64_t panels, int64_t threads) {
+  const bool is_even = panels % threads == 0 || panels >= kItemsPerThread * threads;
+  const int64_t groups = is_even ? 1 : round_up(divide_up(kItemsPerThread * threads, panels), 2);
+  return min(kBlockTiles, max(divide_up(tiles, groups), min(tiles, kFewestTiles)));
+}
+
 }  // namespace
 
 FUSED_EXPORT const char* fused_run(const Args* shared, const Context* context) {
   const Args args = *shared;
   const EvenParts tiles(args.outer * args.middle * args.inner, kTileRows);
-  const EvenParts groups(tiles.parts, kBlockTiles), blocks(args.run, kBlockDepth);
+  const EvenParts blocks(args.run, kBlockDepth);
   const int64_t panels = divide_up(args.columns, kPanel);
   const int64_t work = kTileRows * kPanel * args.segments * args.run;
-  // An item is one tile against one panel, numbered by group of tiles, then panel, then tile.
-  // So threads share out the weight when rows are few, and the rows when they are many.
   const Workers workers(*context, kParallelThreshold);
-  workers.for_ranges(tiles.parts * panels, work, [&](int64_t begin, int64_t end) {
+  // An item is a group of tiles against one panel, numbered by group and then panel. So threads
+  // share out the weight when rows are few, and the rows when they are many.
+  const int64_t threads = workers.threads_for(tiles.parts * panels, work);
+  const EvenParts groups(tiles.parts, tiles_in_a_group(tiles.parts, panels, threads));
+  for_items(workers, groups.parts * panels, groups.size(0) * work, [&](int64_t item, bool more) {
+    const int64_t first = groups.begin(item / panels), end = first + groups.size(item / panels);
     const float* rows[kBlockTiles * kTileRows];
-    for (int64_t group = 0; group < groups.parts; ++group) {
-      const int64_t first = groups.begin(group), size = groups.size(group);
-      int64_t item = max(begin - first * panels, 0);
-      const int64_t last = min(end - first * panels, size * panels);
-      if (item >= last) continue;
-      find_rows(args, tiles.begin(first), tiles.begin(first + size), rows);
-      while (item < last) {
-        const int64_t tile = first + item % size, count = min(size - item % size, last - item);
-        const int64_t skipped = tiles.begin(tile) - tiles.begin(first);
-        multiply_strip(args, tiles, blocks, {rows + skipped, tile, tile + count, item / size});
-        item += count;
-      }
-    }
+    find_rows(args, tiles.begin(first), tiles.begin(end), rows);
+    multiply_strip(args, tiles, blocks, {rows, first, end, item % panels, more});
   });
   return nullptr;
 }

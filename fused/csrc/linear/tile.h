@@ -10,7 +10,6 @@ constexpr int kTileRows = 6;
 constexpr int kTileVectors = kLanes == 8 ? 2 : 4;
 constexpr int64_t kPanel = kTileVectors * kLanes;
 
-constexpr int64_t kCacheLine = 64;
 constexpr int64_t kUnroll = 4;
 
 // out = start + rows * panel
@@ -23,67 +22,75 @@ struct TileProduct {
   int64_t start_stride;
   float* out;
   int64_t out_stride;
-  // Memory to fetch meanwhile: this many lines for each kUnroll of depth.
+  // Memory to fetch meanwhile: this many adjacent streams, a line of each for each kUnroll of
+  // depth. One core reads several streams at once a fifth faster than one.
   uintptr_t ahead;
-  int64_t lines_ahead;
+  int64_t streams;
+
+  int64_t stream_bytes() const { return uint64_t(depth) / kUnroll * kCacheLine; }
 };
 
 template <int rows, int vectors>
+FUSED_INLINE void add_step(Vec (&sums)[rows][vectors], const float* const (&row)[rows], int64_t k,
+                           const float* panel) {
+  Vec weights[vectors];
+#pragma GCC unroll 4
+  for (int v = 0; v < vectors; ++v) weights[v] = load_all(panel + v * kLanes);
+#pragma GCC unroll 8
+  for (int r = 0; r < rows; ++r) {
+    const Vec x = splat(row[r][k]);
+#pragma GCC unroll 4
+    for (int v = 0; v < vectors; ++v) sums[r][v] = multiply_add(x, weights[v], sums[r][v]);
+  }
+}
+
+template <int rows, int vectors, class Lanes>
+FUSED_INLINE void finish_tile(const TileProduct& tile, Vec (&sums)[rows][vectors], Lanes last) {
+  constexpr int kLast = vectors - 1;
+  const int64_t start_stride = tile.start_stride, out_stride = tile.out_stride;
+  if (const float* start = tile.start) {
+#pragma GCC unroll 8
+    for (int r = 0; r < rows; ++r, start += start_stride) {
+#pragma GCC unroll 4
+      for (int v = 0; v < kLast; ++v) sums[r][v] += load_all(start + v * kLanes);
+      sums[r][kLast] += load(start + kLast * kLanes, last);
+    }
+  }
+  float* out = tile.out;
+#pragma GCC unroll 8
+  for (int r = 0; r < rows; ++r, out += out_stride) {
+#pragma GCC unroll 4
+    for (int v = 0; v < kLast; ++v) store_all(out + v * kLanes, sums[r][v]);
+    store(out + kLast * kLanes, sums[r][kLast], last);
+  }
+}
+
+template <int rows, int vectors>
 FUSED_HOT void multiply_tile(const TileProduct& tile) {
-  const int last_lanes = tile.width - (vectors - 1) * kLanes;
-  const auto is_whole = [&](int vector) { return vector < vectors - 1 || last_lanes == kLanes; };
   Vec sums[rows][vectors];
   const float* row[rows];
 #pragma GCC unroll 8
   for (int r = 0; r < rows; ++r) {
     row[r] = tile.rows[r];
 #pragma GCC unroll 4
-    for (int v = 0; v < vectors; ++v) {
-      sums[r][v] = Vec{};
-      __builtin_prefetch(tile.out + r * tile.out_stride + v * kLanes, 1, 3);
-    }
+    for (int v = 0; v < vectors; ++v) sums[r][v] = Vec{};
   }
-
   const float* panel = tile.panel;
-  const auto step = [&](int64_t k) {
-    Vec weights[vectors];
-#pragma GCC unroll 4
-    for (int v = 0; v < vectors; ++v) weights[v] = load_all(panel + v * kLanes);
-    panel += kPanel;
-#pragma GCC unroll 8
-    for (int r = 0; r < rows; ++r) {
-      const Vec x = splat(row[r][k]);
-#pragma GCC unroll 4
-      for (int v = 0; v < vectors; ++v) sums[r][v] = multiply_add(x, weights[v], sums[r][v]);
-    }
-  };
-  const int64_t depth = tile.depth, bytes_ahead = tile.lines_ahead * kCacheLine;
-  uintptr_t ahead = tile.ahead;
+  const int64_t depth = tile.depth, stream = tile.stream_bytes();
+  const uintptr_t fetch_end = tile.ahead + tile.streams * stream;
   int64_t k = 0;
-  for (; k + kUnroll <= depth; k += kUnroll) {
-    for (const uintptr_t end = ahead + bytes_ahead; ahead < end; ahead += kCacheLine) {
-      __builtin_prefetch((const void*)ahead, 0, 2);
+  for (uintptr_t ahead = tile.ahead; k + kUnroll <= depth; k += kUnroll, ahead += kCacheLine) {
+    for (uintptr_t line = ahead; line < fetch_end; line += stream) {
+      __builtin_prefetch((const void*)line, 0, 2);
     }
 #pragma GCC unroll 4
-    for (int i = 0; i < kUnroll; ++i) step(k + i);
+    for (int i = 0; i < kUnroll; ++i, panel += kPanel) add_step(sums, row, k + i, panel);
   }
 #pragma GCC unroll 1
-  for (; k < depth; ++k) step(k);
-
-  const float* const start = tile.start;
-  float* const out = tile.out;
-  const int64_t start_stride = tile.start_stride, out_stride = tile.out_stride;
-#pragma GCC unroll 8
-  for (int r = 0; r < rows; ++r) {
-#pragma GCC unroll 4
-    for (int v = 0; v < vectors; ++v) {
-      const auto finish = [&](auto lanes) {
-        if (start) sums[r][v] += load(start + r * start_stride + v * kLanes, lanes);
-        store(out + r * out_stride + v * kLanes, sums[r][v], lanes);
-      };
-      is_whole(v) ? finish(AllLanes{}) : finish(FirstLanes{last_lanes});
-    }
-  }
+  for (; k < depth; ++k, panel += kPanel) add_step(sums, row, k, panel);
+  const int last_lanes = tile.width - (vectors - 1) * kLanes;
+  if (last_lanes == kLanes) return finish_tile(tile, sums, AllLanes{});
+  finish_tile(tile, sums, FirstLanes{last_lanes});
 }
 
 template <int rows = kTileRows, int vectors = kTileVectors>

@@ -60,6 +60,14 @@ FUSED_INLINE void emit(T* to, Vec x, FirstLanes lanes) {
   store(to, x, lanes);
 }
 
+// Keeps the compiler from reading x from memory again for each instruction that uses it.
+FUSED_INLINE Vec in_register(Vec x) {
+#if defined(__AVX2__) && !defined(FUSED_SCALAR)
+  asm("" : "+v"(x));
+#endif
+  return x;
+}
+
 FUSED_INLINE Vec lane_indices() {
   static constexpr float kIndices[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return load_all(kIndices);

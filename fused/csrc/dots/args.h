@@ -1,0 +1,19 @@
+#pragma once
+
+#include "../abi.h"
+
+namespace fused {
+
+// out = x * weight^T. weight is a contiguous (columns, depth), and out a contiguous (rows,
+// columns).
+struct Args {
+  const Element* x;
+  const Element* weight;
+  Element* out;
+  int64_t rows;
+  int64_t columns;
+  int64_t depth;
+  int64_t x_stride;
+};
+
+}  // namespace fused
