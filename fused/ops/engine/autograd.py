@@ -34,6 +34,8 @@ def function_for(op: "Op") -> Callable[..., Any]:
     name = "Fused" + op.name.title().replace("_", "")
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     function: Any = type(name, (torch.autograd.Function,), methods)
+    # What the engine calls. It would look `backward` up on every call.
+    function._backward_cls.apply = backward
     # Function.apply only adds handling for functorch transforms, which take the reference.
     return super(torch.autograd.Function, function).apply
 
