@@ -297,20 +297,29 @@ PyObject* call_op(PyObject* self, PyObject* const* argv, Py_ssize_t) try {
   Py_RETURN_NONE;
 }
 
-// Reads the flat list of integers that shortcut.py describes a plan with.
-std::shared_ptr<const Plan> read_plan(PyObject* words) {
+// Reads the flat lists of integers that shortcut.py describes things with.
+struct Words {
+  PyObject* list;
   Py_ssize_t position = 0;
-  auto next = [&] { return int64_t(PyLong_AsLongLong(PyList_GetItem(words, position++))); };
-  auto next_list = [&] {
-    std::vector<int64_t> list(next());
-    for (int64_t& item : list) item = next();
-    return list;
-  };
+
+  int64_t next() { return PyLong_AsLongLong(PyList_GetItem(list, position++)); }
+
+  std::vector<int64_t> next_list() {
+    std::vector<int64_t> items(next());
+    for (int64_t& item : items) item = next();
+    return items;
+  }
+
+  Output next_output() { return {next() != 0, next_list(), next_list(), c10::ScalarType(next())}; }
+};
+
+std::shared_ptr<const Plan> read_plan(Words words) {
+  auto next = [&] { return words.next(); };
   auto plan = std::make_shared<Plan>();
   plan->run = reinterpret_cast<decltype(plan->run)>(next());
   plan->workspace = next();
   plan->bypass_cache = next();
-  plan->args = next_list();
+  plan->args = words.next_list();
   if (const auto getter = reinterpret_cast<Accelerator::StreamGetter>(next())) {
     const auto* sample = reinterpret_cast<const c10::TensorImpl*>(next());
     const c10::Device device = sample->device();
@@ -322,7 +331,7 @@ std::shared_ptr<const Plan> read_plan(PyObject* words) {
     plan->pointers.push_back({size_t(next()), size_t(next()), next(), next() != 0, next() != 0});
   }
   for (int64_t count = next(); count > 0; --count) {
-    plan->outputs.push_back({next() != 0, next_list(), next_list(), c10::ScalarType(next())});
+    plan->outputs.push_back(words.next_output());
   }
   const bool fits =
       plan->args.size() <= kMaxArgsWords && plan->pointers.size() <= kMaxArgsWords / 2;
@@ -336,7 +345,7 @@ PyObject* remember(PyObject* self, PyObject* const* argv, Py_ssize_t) try {
   if (!call.read(argv[0], argv[1])) Py_RETURN_NONE;
   if (table.plans.size() >= kMaxPlans) table.plans.clear();
   auto& plan = table.plans[std::string(call.key())];
-  if (argv[2] != Py_None) plan = read_plan(argv[2]);
+  if (argv[2] != Py_None) plan = read_plan({argv[2]});
   Py_RETURN_NONE;
 } catch (const std::exception& error) {
   return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
@@ -378,8 +387,15 @@ PyObject* recycle(PyObject*, PyObject* limit) {
   return PyErr_Occurred() ? nullptr : PyLong_FromSize_t(fused::recycling::shelf.limit(bytes));
 }
 
-PyMethodDef kMethods[] = {{"recycle", recycle, METH_O, nullptr},
+// empty(an output's words): a CPU tensor in recycled memory.
+PyObject* empty(PyObject*, PyObject* words) try {
+  return THPVariable_Wrap(allocate(Words{words}.next_output(), std::nullopt));
+} catch (const std::exception& error) {
+  return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
+}
 
+PyMethodDef kMethods[] = {{"recycle", recycle, METH_O, nullptr},
+                          {"empty", empty, METH_O, nullptr},
                           {"table", new_table, METH_VARARGS, nullptr},
                           {"attach", attach, METH_VARARGS, nullptr},
                           {}};

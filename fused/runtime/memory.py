@@ -8,11 +8,11 @@ from functools import partial
 
 import torch
 
+from fused.ops.engine import shortcut
 from fused.runtime.steps import Layout
 
 HUGE_PAGE = 2 << 20
 _HAS_HUGE_PAGES = hasattr(mmap, "MADV_HUGEPAGE")
-_libc = ctypes.CDLL(None)
 
 
 def allocate(size: int, device: torch.device) -> torch.Tensor:
@@ -33,17 +33,11 @@ def allocator(layout: Layout, device: torch.device) -> Callable[[], torch.Tensor
     sizes = layout.shape, layout.strides
     if device.type != "cpu":
         return partial(torch.empty_strided, *sizes, dtype=layout.dtype, device=device)
+    is_large = layout.span >= 4 * HUGE_PAGE
+    if is_large and (recycled := shortcut.recycling_allocator(*sizes, layout.dtype)):
+        return recycled
     # What torch.compile's code calls. It skips the dispatcher, and so takes half the time.
-    empty = partial(torch._C._dynamo.guards._empty_strided_cpu, *sizes, layout.dtype)  # type: ignore[attr-defined]
-    is_large = _HAS_HUGE_PAGES and layout.span >= 4 * HUGE_PAGE
-    return (lambda: _on_huge_pages(empty())) if is_large else empty
-
-
-def _on_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
-    skipped = -tensor.data_ptr() % HUGE_PAGE
-    start, size = tensor.data_ptr() + skipped, (tensor.nbytes - skipped) & -HUGE_PAGE
-    _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
-    return tensor
+    return partial(torch._C._dynamo.guards._empty_strided_cpu, *sizes, layout.dtype)  # type: ignore[attr-defined]
 
 
 class Arena(dict[torch.dtype, torch.Tensor]):

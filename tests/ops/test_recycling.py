@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+import fused
 from fused import ops
 from fused.ops.engine import shortcut
 
@@ -34,6 +35,17 @@ def test_a_freed_result_is_reused_and_a_live_one_never(mebibytes):
     assert again.data_ptr() == address != another.data_ptr()
     assert torch.equal(again, expected)
     assert torch.equal(view, expected[5:])
+
+
+def test_an_optimized_model_reuses_only_outputs_that_were_freed():
+    model, x = torch.nn.Linear(2, 2048).requires_grad_(False), torch.randn(1024, 2)
+    fast = fused.optimize(model, (x,))
+    kept, freed = fast(x), fast(x)
+    address = freed.data_ptr()
+    del freed
+    again, another = fast(2 * x), fast(-x)
+    assert again.data_ptr() == address
+    torch.testing.assert_close((kept, again, another), (model(x), model(2 * x), model(-x)))
 
 
 def test_what_is_kept_is_bounded_in_blocks_and_bytes():

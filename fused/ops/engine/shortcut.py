@@ -89,6 +89,16 @@ def limit_recycling(max_bytes: int) -> None:
     recycled_bytes()
 
 
+def recycling_allocator(
+    shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
+) -> Callable[[], torch.Tensor] | None:
+    """Makes CPU tensors in the memory of freed ones, where that is possible."""
+    module = extension() if dtype in _SCALAR_TYPES else None
+    if module is None:
+        return None
+    return functools.partial(module.empty, _describe_output(shape, strides, dtype))
+
+
 def _decline(args: tuple[Any, ...], out: Any, outermost: bool) -> None:
     return None
 
@@ -135,14 +145,11 @@ def describe(
 ) -> list[int] | None:
     """A plan as read_plan in shortcut.cpp takes it, or None if it cannot be replayed."""
 
-    def counted(items: Sequence[int]) -> list[int]:
-        return [len(items), *items]
-
     def is_plain_copy(copy: Operand) -> bool:
         return copy.shape == slots[copy.slot].shape and copy.strides == dense_strides(copy.shape)
 
     address = ctypes.cast(library.run, ctypes.c_void_p).value or 0
-    words = [address, library.workspace_bytes(plan), plan.bypass_cache, *counted(plan.words)]
+    words = [address, library.workspace_bytes(plan), plan.bypass_cache, *_counted(plan.words)]
     device = slots[0].device
     if device.type not in STREAM_GETTERS:
         words.append(0)
@@ -161,6 +168,13 @@ def describe(
         if output is None:
             words += [False, 0, 0, 0]
         else:
-            words += [True, *counted(output.shape), *counted(output.strides)]
-            words.append(_SCALAR_TYPES[output.dtype])
+            words += _describe_output(output.shape, output.strides, output.dtype)
     return words
+
+
+def _counted(items: Sequence[int]) -> list[int]:
+    return [len(items), *items]
+
+
+def _describe_output(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> list[int]:
+    return [True, *_counted(shape), *_counted(strides), _SCALAR_TYPES[dtype]]
