@@ -110,7 +110,7 @@ def _suits_dots(x: Tensor, weight: Tensor) -> bool:
 def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
     return (
         _onednn_is_faster()
-        and torch.backends.mkldnn.enabled
+        and bool(torch.backends.mkldnn.enabled)
         and x.dtype == torch.float32
         and x.dim() > 1
         and x.numel() * weight.shape[0] >= _ONEDNN_FROM
