@@ -14,10 +14,14 @@ struct Normaliser {
 
 // The sum of exp(x - max). Meanwhile it fetches the elements `ahead` of x.
 FUSED_INLINE double sum_exponentials(const Element* x, int64_t n, float max, int64_t ahead) {
-  return sum_of(n, [&](int64_t i, auto lanes) {
-    prefetch(x, ahead + i);
-    return exp_nonpositive(load(x + i, lanes) - max);
-  });
+  const auto fetching = [&](auto fetch) {
+    return sum_of(n, [&](int64_t i, auto lanes) {
+      fetch(i);
+      return exp_nonpositive(load(x + i, lanes) - max);
+    });
+  };
+  if (n < Workers::kRowChunk) return fetching([&](int64_t i) { prefetch(x, ahead + i); });
+  return fetching([&](int64_t i) { prefetch_halves(x, ahead, n, i); });
 }
 
 inline Normaliser merge(Normaliser a, Normaliser b) {
