@@ -17,8 +17,8 @@ from torch.utils import _pytree as pytree
 from .case import Builder, Implementation, UnavailableError
 from .peers import compiled, onnx_options, with_the_cores_to_itself
 
-# Attention and norms stay elementary ops, which the session fuses as it sees fit.
-_ONNX_OPSET = 18
+# The first with attention as one op, which is faster than what ONNX Runtime's optimisers fuse.
+_ONNX_OPSET = 23
 
 
 def tensors_of(result: Any) -> list[Tensor]:
@@ -68,11 +68,20 @@ class ModelPeers:
 
     @cached_property
     def _onnx_file(self) -> Path:
+        from onnxscript import optimizer
+
         path = Path(self._folder.name) / "model.onnx"
         trace = importlib.import_module("fused.graph.capture").trace
         with warnings.catch_warnings(action="ignore"), redirect_stdout(sys.stderr):
             program = trace(self._flat, self._example, {}).program
-            torch.onnx.export(program, f=path, opset_version=_ONNX_OPSET, verbose=False)
+            exported: Any = torch.onnx.export(
+                program, opset_version=_ONNX_OPSET, optimize=False, verbose=False
+            )
+            # The exporter's other rewrites take quadratic time, and the session does as well alone.
+            optimizer.inline(exported.model)
+            optimizer.fold_constants(exported.model)
+            optimizer.remove_unused_nodes(exported.model)
+            exported.save(path)
         return path
 
     def _onnx_runtime(self, inputs: Sequence[Tensor]) -> Implementation:
