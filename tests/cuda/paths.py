@@ -72,4 +72,9 @@ PATHS = [
     Path("rows_in_pieces", "sum-mean_of_rows", 2, 70000),
     Path("parts_in_two_rounds", "cross_entropy-weights", 9001, 2),
     Path("probabilities", "cross_entropy-probabilities", 7, 1000),
+    *(
+        Path(name, label, rows, width)
+        for label, example in EXAMPLES.items()
+        for name, rows, width in example.cuda_paths
+    ),
 ]

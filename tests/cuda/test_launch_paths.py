@@ -58,7 +58,7 @@ def test_the_paths_launch_every_cuda_function_that_is_compiled(host, dtype):
     launched = {launch.kernel for path in PATHS for launch in checked_launches(host, path, dtype)}
     for kernel in all_kernels(dtype):
         functions = host.backend.functions(kernel)
-        assert len(functions) >= 2
+        assert functions
         assert [name for address, name in functions.items() if address not in launched] == []
 
 

@@ -54,15 +54,21 @@ def reports(nvcc, request):
         }
 
 
+def _text_of(kernel):
+    return "".join(path.read_text() for path in kernel.source(".cu").parent.glob("*.cu*"))
+
+
 def _is_build(item):
     return getattr(item, "function", None) is test_cuda_kernels_compile_without_spills
 
 
 @pytest.mark.parametrize("build", BUILDS, ids=lambda build: f"{build[0]}, {build[1]}")
 def test_cuda_kernels_compile_without_spills(reports, build):
-    hot = [function for function in reports[build].result() if function.is_hot]
-    assert hot
-    assert [function for function in hot if function.local_bytes] == []
+    functions = reports[build].result()
+    hot = [function for function in functions if function.is_hot]
+    # A source that gathers has no 128-bit path, and then none of its functions may spill.
+    assert hot if "Tiles" in _text_of(build[0]) else functions
+    assert [function for function in hot or functions if function.local_bytes] == []
     assert all(function.packed_loads for function in hot)
 
 

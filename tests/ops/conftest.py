@@ -1,6 +1,10 @@
 import pytest
 import torch
 
+from fused import ops
+from fused.ops.engine.settings import using_backend
+from tests.ops.backends import TARGETS
+
 
 @pytest.fixture
 def threads():
@@ -13,3 +17,17 @@ def threads():
 @pytest.fixture(autouse=True)
 def _one_thread_by_default(threads):
     threads(1)
+
+
+@pytest.fixture(scope="module", params=TARGETS, ids=lambda target: target.name)
+def _target(request):
+    if request.param.missing:
+        pytest.skip(request.param.missing)
+    return request.param
+
+
+@pytest.fixture
+def anywhere(_target):
+    """Runs a test on each target in backends.py, with no falling back to a reference."""
+    with using_backend(_target.backend, _target.device), ops.require_kernels():
+        yield _target

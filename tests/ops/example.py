@@ -19,8 +19,11 @@ class Example:
     args: Callable
     # One of many that differ only in a formula, which tests of layouts and the like skip.
     variant: bool = False
-    # With out=, what it may allocate: copies of operands that the kernel cannot walk.
+    # It may allocate more than its results: scratch memory, or copies of operands that the kernel
+    # cannot walk.
     copies: bool = False
+    # (name, rows, width) of calls that between them launch each of the op's CUDA functions.
+    cuda_paths: tuple = ()
 
     @property
     def op(self):

@@ -67,6 +67,19 @@ struct Builtin {
 constexpr Builtin threadIdx = device::kThreadIdx, blockIdx = device::kBlockIdx;
 constexpr Builtin blockDim = device::kBlockDim, gridDim = device::kGridDim;
 
+// Threads give way only at barriers and shuffles, so every update is atomic.
+template <class T>
+T atomicAdd(T* address, T value) {
+  const T before = *address;
+  *address = before + value;
+  return before;
+}
+inline unsigned atomicMax(unsigned* address, unsigned value) {
+  const unsigned before = *address;
+  *address = value > before ? value : before;
+  return before;
+}
+
 #define __syncthreads device::barrier
 #define __shfl_xor_sync device::shuffle_xor
 #define __uint_as_float(bits) __builtin_bit_cast(float, uint32_t(bits))
