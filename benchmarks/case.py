@@ -72,6 +72,8 @@ class Case:
     groups: frozenset[str]
     prepare: Callable[["Case", torch.device], Contest]
     baseline: str = EAGER
+    # (name, value) of further parameters for the results table, such as an axis to plot against.
+    parameters: tuple[tuple[str, str], ...] = ()
 
     @property
     def size(self) -> str:

@@ -161,6 +161,7 @@ def _parameters(case: Case) -> dict[str, str]:
         "elements": str(math.prod(case.shape)),
         "dtype": case.dtype,
         "mode": case.mode.value,
+        **dict(case.parameters),
     }
 
 

@@ -11,10 +11,10 @@ from tests.perf.results import asv_file, asv_history, noisy, write
 MARKUP = "<b>x</b> %{y} $a$"
 
 
-def race(name="sum"):
+def race(name="sum", late="parallel"):
     rows = []
     for size in (10, 100, 1000, 10_000):
-        times = {"one worker": size * 1e-6, "fused": size * 5e-7, "parallel": 1.5e-4 + size * 5e-7}
+        times = {"one worker": size * 1e-6, "fused": size * 5e-7, late: 1.5e-4 + size * 5e-7}
         row = paired_row(
             f"{name} {size}",
             {impl: [[time * jitter] for jitter in (0.99, 1, 1.01)] for impl, time in times.items()},
@@ -50,6 +50,12 @@ def test_scaling_marks_the_crossover():
     figure = figures.scaling(race())
     assert list(traces(figure)["one worker"].y) == pytest.approx([1e-5, 1e-4, 1e-3, 1e-2])
     assert 200 < figure.layout.shapes[0].x0 < 500  # the lines cross at 300
+
+
+def test_scaling_marks_the_crossover_of_any_two_rivals():
+    figure = figures.scaling(race(late="dense"), rivals=("one worker", "dense"))
+    assert "dense wins from about" in figure.layout.annotations[0].text
+    assert not figures.scaling(race(late="dense")).layout.shapes
 
 
 def test_memory_and_samples():

@@ -18,7 +18,7 @@ from fused.perf.wording import short_names
 _SIZE_NAMES = ("elements", "size", "n", "arg1")
 _MAX_PANELS, _MAX_LINES, _COLOURS = 8, 16, len(theme.PALETTE)
 # The rivals in `fused bench crossover`.
-_SERIAL, _PARALLEL = "one worker", "parallel"
+_WORKERS = ("one worker", "parallel")
 
 
 def scaling(
@@ -26,12 +26,13 @@ def scaling(
     benchmark: str | None = None,
     *,
     x: str | None = None,
+    rivals: tuple[str, str] = _WORKERS,
     machine: str | None = None,
     commit: str | None = None,
 ) -> go.Figure:
     """Values against the numeric parameter `x`: a panel per benchmark, a line per implementation.
 
-    Where one worker and parallel workers were both timed, it marks where the latter start to win.
+    Where both `rivals` were timed, it marks where the second starts to win.
     """
     rows = snapshot(source, benchmark, machine, commit)
     parameters = [p for p in rows.attrs.get("parameters", ()) if rows[p].notna().any()]
@@ -68,9 +69,12 @@ def scaling(
         figure.update_xaxes(axis | {"title": escape_plotly(x)}, **cell)
         figure.update_yaxes(theme.log_axis(panel["value"], panel["unit"].iloc[0]), **cell)
         text = f"<b>{escape_plotly(theme.shorten(title, 44))}</b>"
-        if size := crossover(panel):
+        if size := crossover(panel, rivals):
             figure.add_vline(size, line={"color": theme.MUTED, "width": 1, "dash": "dot"}, **cell)
-            text += f"<br>parallel wins from about {_count(float(f'{size:.1g}'))}"
+            # No finer than the sizes that were timed can place it.
+            digits = 2 if (np.diff(np.log(np.unique(panel["size_"]))) < 1).all() else 1
+            rounded = _count(float(f"{size:.{digits}g}"))
+            text += f"<br>{escape_plotly(rivals[1])} wins from about {rounded}"
         corner = {"xref": "x domain", "yref": "y domain", "x": 0.01, "y": 1, "align": "left"}
         figure.add_annotation(text=text, showarrow=False, bgcolor="white", **corner, **cell)
     beside = {"orientation": "v", "x": 1.01, "xanchor": "left", "y": 1, "yanchor": "top"}
@@ -78,12 +82,12 @@ def scaling(
     return figure
 
 
-def crossover(panel: pd.DataFrame) -> float | None:
-    """The size above which parallel workers always beat one, interpolated on a log scale."""
-    if "impl" not in panel or not {_SERIAL, _PARALLEL} <= set(panel["impl"]):
+def crossover(panel: pd.DataFrame, rivals: tuple[str, str] = _WORKERS) -> float | None:
+    """The size above which the second rival always beats the first, interpolated on a log scale."""
+    if "impl" not in panel or not set(rivals) <= set(panel["impl"]):
         return None
     times = panel.pivot_table(index="size_", columns="impl", values="value", observed=True)
-    gains = np.log(times[_SERIAL] / times[_PARALLEL]).dropna()
+    gains = np.log(times[rivals[0]] / times[rivals[1]]).dropna()
     for (larger, gain), (smaller, loss) in pairwise(gains[::-1].items()):
         if gain <= 0:
             return None
