@@ -1,0 +1,71 @@
+"""`HashedLinear`, the module around `hashed_linear`."""
+
+import torch
+from torch import Tensor, nn
+
+from fused.ops import csr
+from fused.ops.engine.errors import ArgumentError
+from fused.ops.hashed_linear import checked_seed, hashed_linear
+
+
+class HashedLinear(nn.Module):
+    """A linear layer over any number of sparse features, with only `buckets` weights.
+
+    With `terms`, each virtual weight is a learned mix of that many buckets. The seed is part of the
+    architecture: a state dict means the same only to a layer with the same seed.
+    """
+
+    def __init__(
+        self,
+        out_features: int,
+        buckets: int,
+        terms: int | None = None,
+        bias: bool = True,
+        *,
+        seed: int = 0,
+        sparse_grad: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        for name, size in (("out_features", out_features), ("buckets", buckets), ("terms", terms)):
+            if size is not None and not 1 <= size <= csr.MAX_SIZE:
+                raise ArgumentError(
+                    f"HashedLinear: {name} must be 1 to {csr.MAX_SIZE}, but is {size}"
+                )
+        checked_seed(seed)
+        self.out_features, self.buckets, self.terms = out_features, buckets, terms
+        self.seed, self.sparse_grad = seed, sparse_grad
+
+        def parameter(size: int) -> nn.Parameter:
+            return nn.Parameter(torch.empty(size, device=device, dtype=dtype))
+
+        self.weight = parameter(buckets)
+        self.mixing = None if terms is None else parameter(terms)
+        self.bias = parameter(out_features) if bias else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """A key's row of the virtual matrix starts at about unit length."""
+        nn.init.normal_(self.weight, std=self.out_features**-0.5)
+        if self.mixing is not None:
+            nn.init.constant_(self.mixing, len(self.mixing) ** -0.5)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+    def forward(self, input: Tensor | csr.Parts) -> Tensor:
+        result = hashed_linear(
+            input,
+            self.weight,
+            self.out_features,
+            self.mixing,
+            seed=self.seed,
+            sparse_grad=self.sparse_grad,
+        )
+        return result if self.bias is None else result + self.bias
+
+    def extra_repr(self) -> str:
+        return (
+            f"out_features={self.out_features}, buckets={self.buckets}, terms={self.terms}, "
+            f"bias={self.bias is not None}, seed={self.seed}, sparse_grad={self.sparse_grad}"
+        )
