@@ -11,7 +11,7 @@ from fused.benchmarks.memory import MemoryUse, probe_memory
 from fused.benchmarks.process import CPU, measuring_with
 
 # Whole models and graphs have no rows to drop, and some download their weights.
-OP_GROUPS = {"sweep", "floor", "paddle", "crossover"}
+OP_GROUPS = {"sweep", "floor", "paddle", "crossover", "sparse"}
 UNTRACKED = [case for case in all_cases() if case.groups & OP_GROUPS and case not in tracked()]
 
 
