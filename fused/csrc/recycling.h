@@ -34,7 +34,8 @@ struct Block {
   }
 
   static Block create(size_t bytes) {
-    const Block block{static_cast<char*>(c10::alloc_cpu(kHeader + bytes)) + kHeader};
+    void* const start = bytes < kReclaimableBlock ? c10::alloc_cpu(kHeader + bytes) : map(bytes);
+    const Block block{static_cast<char*>(start) + kHeader};
     block.capacity() = bytes;
 #ifdef MADV_HUGEPAGE
     block.advise(MADV_HUGEPAGE);
@@ -43,7 +44,21 @@ struct Block {
   }
 
   void destroy() {
-    if (data) c10::free_cpu(std::exchange(data, nullptr) - kHeader);
+    if (size() >= kReclaimableBlock) {
+      munmap(data - kHeader, kHeader + capacity());
+    } else if (data) {
+      c10::free_cpu(data - kHeader);
+    }
+    data = nullptr;
+  }
+
+  // malloc may give small pages that are already in use, and marking those as reclaimable after
+  // every call takes as long as filling them.
+  static void* map(size_t bytes) {
+    void* const start =
+        mmap(nullptr, kHeader + bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    TORCH_CHECK(start != MAP_FAILED, "not enough memory: cannot allocate ", bytes, " bytes");
+    return start;
   }
 };
 

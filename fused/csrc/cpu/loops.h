@@ -26,12 +26,10 @@ FUSED_INLINE void prefetch(const T* base, int64_t index) {
   __builtin_prefetch((const void*)(uintptr_t(base) + index * sizeof(T)), 0, 3);
 }
 
-// Over a loop of i to n, fetches n elements from `start` as two streams: faster, if each has pages.
+// As far as the second-level cache.
 template <class T>
-FUSED_INLINE void prefetch_halves(const T* base, int64_t start, int64_t n, int64_t i) {
-  const uintptr_t first = uintptr_t(base) + start * sizeof(T) + i * (sizeof(T) / 2);
-  __builtin_prefetch((const void*)first, 0, 2);
-  __builtin_prefetch((const void*)(first + n * (sizeof(T) / 2)), 0, 2);
+FUSED_INLINE void prefetch_far(const T* base, int64_t index) {
+  __builtin_prefetch((const void*)(uintptr_t(base) + index * sizeof(T)), 0, 2);
 }
 
 template <class Body>

@@ -21,7 +21,11 @@ FUSED_INLINE double sum_exponentials(const Element* x, int64_t n, float max, int
     });
   };
   if (n < Workers::kRowChunk) return fetching([&](int64_t i) { prefetch(x, ahead + i); });
-  return fetching([&](int64_t i) { prefetch_halves(x, ahead, n, i); });
+  // As two streams, which come from memory faster than one.
+  return fetching([&](int64_t i) {
+    prefetch_far(x, ahead + (i >> 1));
+    prefetch_far(x, ahead + ((n + i) >> 1));
+  });
 }
 
 inline Normaliser merge(Normaliser a, Normaliser b) {
@@ -60,6 +64,8 @@ struct SoftmaxRows {
 template <class Finisher>
 FUSED_HOT void staged_softmax(SoftmaxRows rows, int64_t begin, int64_t end, Finisher finisher) {
   const int64_t width = rows.width, pitch = round_up(width, kLanes), group = row_group(width);
+  // From memory, half of a later row is fetched in each of the two long passes.
+  const int64_t ahead = 2 * group * rows.x_stride;
   alignas(64) float staged[kStagedWidth];
   for (int64_t first = begin; first < end; first += group) {
     const int64_t count = min(group, end - first);
@@ -70,18 +76,24 @@ FUSED_HOT void staged_softmax(SoftmaxRows rows, int64_t begin, int64_t end, Fini
       const Element* x = rows.x + (first + k) * rows.x_stride;
       const float row_max = max[k];
       inverse[k] = 1.f / float(sum_of(width, [&](int64_t i, auto lanes) {
-                     prefetch(x, group * rows.x_stride + i);
-                     if (!rows.uncached) prefetch(rows.out, (first + k) * width + i);
+                     if (rows.uncached) {
+                       prefetch_far(x, ahead + (i >> 1));
+                     } else {
+                       prefetch(x, group * rows.x_stride + i);
+                       prefetch(rows.out, (first + k) * width + i);
+                     }
                      const Vec exponential = exp_nonpositive(load(x + i, lanes) - row_max);
                      store_all(staged + k * pitch + i, exponential);
                      return exponential;
                    }));
     }
     for (int64_t k = 0; k < count; ++k) {
+      const Element* x = rows.x + (first + k) * rows.x_stride;
       Element* out = rows.out + (first + k) * width;
       const auto finish = finisher(first + k);
       const float scale = inverse[k];
       for_each_output(out, width, rows.uncached, [&](int64_t i, auto lanes) {
+        if (rows.uncached) prefetch_far(x, ahead + ((width + i) >> 1));
         emit(out + i, finish(load(staged + k * pitch + i, lanes) * scale, i, lanes), lanes);
       });
     }
