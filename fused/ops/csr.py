@@ -19,6 +19,9 @@ from fused.ops.engine.plan import Fields
 Parts = tuple[Tensor, Tensor, Tensor]
 # Kernels index with 32-bit lanes.
 MAX_SIZE = 2**31 - 1
+# Set while a compiled function runs. torch.compile leaves a frame with a sparse tensor alone, but
+# would trace what that frame calls, and fails on the parts of the sparse tensor.
+compiler_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
 
 
 class StructureError(ArgumentError, IndexError):

@@ -1,6 +1,7 @@
 """`hashed_linear`: a sparse input times a virtual matrix that is hashed into one short vector."""
 
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import torch
@@ -207,6 +208,11 @@ def hashed_linear(
     is a CSR or COO matrix, or `(crow_indices, keys, values)` with any integers as keys. With
     `sparse_grad`, the gradient of `weight` is a sparse tensor.
     """
+    if isinstance(input, Tensor) and csr.compiler_callback():
+        eager = torch.compiler.disable(hashed_linear)
+        return eager(
+            input, weight, out_features, mixing, seed=seed, sparse_grad=sparse_grad, out=out
+        )
     width: int | None
     if isinstance(input, Tensor) and input.is_sparse:
         (offsets, keys, values), width = _compress(input), input.shape[1]
@@ -216,10 +222,10 @@ def hashed_linear(
     return HASHED_LINEAR(*layer, sparse_grad, out=out)
 
 
-def checked_seed(seed: int) -> int:
-    if not isinstance(seed, int) or not -(2**63) <= seed < 2**64:
+def checked_seed(seed: Any) -> int:
+    if not isinstance(seed, Integral) or not -(2**63) <= int(seed) < 2**64:
         raise HASHED_LINEAR.error(f"seed must be an integer of at most 64 bits, but is {seed!r}")
-    return hashing.as_signed(seed)
+    return hashing.as_signed(int(seed))
 
 
 def _compress(matrix: Tensor) -> csr.Parts:

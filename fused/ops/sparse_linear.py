@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fused.ops import csr
 from fused.ops.elementwise import UNARY, elementwise
+from fused.ops.engine import tracing
 from fused.ops.engine.autograd import Saved, gradients_of
 from fused.ops.engine.kernel import Kernel
 from fused.ops.engine.layout import Operand, Output, contiguous
@@ -115,6 +116,9 @@ class SparseLinearOp(Op):
         result = super().with_gradients(*linear, "none")
         if activation == "none":
             return result
+        if not tracing.is_unobserved(result):
+            # Checking a broadcast would tie the trace to sizes other than 1.
+            return UNARY[activation](result, 1.0)
         return elementwise(result, result.new_ones(()), ("mul", activation))
 
     def save(self, result: Tensor, *args: Any) -> Saved:
@@ -183,6 +187,8 @@ def sparse_linear(
 
     The weight is a CSR tensor, or its `(crow_indices, col_indices, values)`.
     """
+    if isinstance(weight, Tensor) and csr.compiler_callback():
+        return torch.compiler.disable(sparse_linear)(x, weight, bias, activation, out=out)
     (offsets, columns, values), width = csr.unpack(SPARSE_LINEAR, "weight", weight)
     if width is not None and x.shape[-1:] != (width,):
         raise SPARSE_LINEAR.error(
@@ -191,7 +197,10 @@ def sparse_linear(
         )
     if torch._C._is_any_autocast_enabled():
         x, values, bias = _narrowed(x), _narrowed(values), _narrowed(bias)
-    activation = "none" if activation is None else activation
+    if activation is None:
+        activation = "none"
+    else:
+        SPARSE_LINEAR.check_activation(activation)
     return SPARSE_LINEAR(x, offsets, columns, values, bias, activation, out=out)
 
 

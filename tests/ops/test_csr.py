@@ -117,6 +117,15 @@ def test_parts_that_do_not_fit_together(spoil, message):
         ops.hashed_linear(parts, torch.ones(7), 3)
 
 
+def test_a_compiled_function_may_pass_a_sparse_tensor():
+    def both(x, matrix):
+        return ops.sparse_linear(x + 1, matrix) * 2, ops.hashed_linear(matrix, x[0], 3) * 2
+
+    matrix = torch.sparse_csr_tensor(*sound_parts(), (ROWS, WIDTH), check_invariants=True)
+    x = torch.randn(2, WIDTH)
+    torch.testing.assert_close(torch.compile(both, backend="eager")(x, matrix), both(x, matrix))
+
+
 def test_offsets_for_another_number_of_rows():
     matrix = torch.sparse_csr_tensor(*sound_parts(), (ROWS + 1, WIDTH), check_invariants=False)
     with pytest.raises(IndexError, match="must have 7 elements, but has 6"):

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import fused
 from fused import ops
 from fused.ops.elementwise import UNARY
 from fused.ops.sparse_linear import ACTIVATIONS
@@ -138,6 +139,15 @@ def test_a_module_exports_with_any_number_of_rows():
     torch.testing.assert_close(exported(x), layer(x))
 
 
+@pytest.mark.filterwarnings("error:the original model ran instead")
+def test_an_optimised_module_serves_one_row_too():
+    model = torch.nn.Sequential(ops.SparseLinear(30, 7, 0.25, activation="gelu")).eval()
+    x = torch.randn(4, 30)
+    optimised = fused.optimize(model, (x,))
+    for rows in (x, x[:1]):
+        torch.testing.assert_close(optimised(rows), model(rows))
+
+
 def test_a_module_refuses_an_index_that_int32_would_hide():
     weight = pruned().to_sparse_csr()
     weight.col_indices()[0] += 2**32
@@ -154,6 +164,7 @@ def test_a_module_refuses_an_index_that_int32_would_hide():
         (lambda w: {"x": torch.ones(4, 51)}, "weight has 50 columns"),
         (lambda w: {"x": torch.ones(())}, "weight has 50 columns"),
         (lambda w: {"bias": torch.ones(36)}, r"bias has shape \(36,\), but weight has 37 rows"),
+        (lambda w: {"activation": torch.relu}, "activation must be None or one of"),
         (lambda w: {"activation": "scale"}, "activation must be None or one of"),
     ],
 )

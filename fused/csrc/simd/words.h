@@ -5,6 +5,8 @@
 
 namespace fused {
 
+static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "parts of integers are read in place");
+
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 
 FUSED_INLINE Words lane_numbers() {

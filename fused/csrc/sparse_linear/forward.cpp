@@ -8,13 +8,21 @@ namespace fused::sparse {
 namespace {
 
 // Shorter lines pay more for each entry, and of longer ones fewer are found in the nearest cache.
-constexpr int kMostVectors = kLanes == 16 ? 4 : 8;
+constexpr int kMostVectors = kLanes == 16 || kLanes == 1 ? 4 : 8;
 constexpr int64_t kParallelThreshold = 1 << 14;  // multiplications
 
 void activate_in_place(const Args& args, Vec* sums, int64_t count) {
   float* floats = reinterpret_cast<float*>(sums);
   if (args.activation != kScale)
     kActivations[args.activation](floats, floats, 1, count * kLanes, 0);
+}
+
+FUSED_HOT void finish_row(const Args& args, const Vec (&products)[kLanes], int64_t first,
+                          int count) {
+  Vec sums = sum_each(products);
+  if (args.bias) sums += load_first(args.bias + first, count);
+  activate_in_place(args, &sums, 1);
+  store_first(args.out + first, sums, count);
 }
 
 template <int window, class Index>
@@ -24,10 +32,7 @@ FUSED_HOT void multiply_row(const Args& args, Entries<Index> entries, const floa
   for (int64_t first = begin; first < end; first += kLanes) {
     const int count = min(kLanes, end - first);
     for (int i = 0; i < count; ++i) products[i] = products_of<window>(entries, first + i, x);
-    Vec sums = sum_each(products);
-    if (args.bias) sums += load_first(args.bias + first, count);
-    activate_in_place(args, &sums, 1);
-    store_first(args.out + first, sums, count);
+    finish_row(args, products, first, count);
   }
   entries.report(complaint);
 }
@@ -38,6 +43,7 @@ FUSED_INLINE void add_entries(Entries<Index>& entries, int64_t begin, int64_t en
                               Vec* line) {
   // Short lines take several entries at once, or each addition would wait for the one before.
   constexpr int kAbreast = vectors == 1 ? 4 : vectors <= 4 ? 2 : 1;
+  constexpr int kUnroll = vectors == 1 ? 8 : vectors <= 4 ? 4 : 2;
   Vec sums[kAbreast][vectors] = {};
   const auto add = [&](int chain, int64_t entry) {
     const Vec* inputs = in_register(tile + entries.column(entry) * vectors);
@@ -46,11 +52,12 @@ FUSED_INLINE void add_entries(Entries<Index>& entries, int64_t begin, int64_t en
     for (int v = 0; v < vectors; ++v)
       sums[chain][v] = multiply_add(value, inputs[v], sums[chain][v]);
   };
-  for (; begin + 8 <= end; begin += 8) {
-    entries.fetch_ahead_of(begin);
+  for (; begin + kUnroll <= end; begin += kUnroll) {
+    if (vectors <= 2) entries.fetch_ahead_of(begin);  // longer lines leave time enough without
 #pragma GCC unroll 8
-    for (int i = 0; i < 8; ++i) add(i % kAbreast, begin + i);
+    for (int i = 0; i < kUnroll; ++i) add(i % kAbreast, begin + i);
   }
+#pragma GCC unroll 1
   for (; begin < end; ++begin) add(0, begin);
 #pragma GCC unroll 8
   for (int v = 0; v < vectors; ++v) {

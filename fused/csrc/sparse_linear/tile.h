@@ -19,13 +19,14 @@ struct Rows {
                                                      int64_t columns, Vec* lines) {
   const int64_t vectors = divide_up(rows.count, kLanes);
   for (int64_t vector = 0; vector < vectors; ++vector) {
+    const Element* from = rows.data + vector * kLanes * rows.stride + first;
+    const int64_t count = min(kLanes, rows.count - vector * kLanes);
     Vec square[kLanes];
-#pragma GCC unroll 16
-    for (int i = 0; i < kLanes; ++i) {
-      const int64_t row = vector * kLanes + i;
-      const Element* from = rows.data + min(row, rows.count - 1) * rows.stride + first;
-      square[i] = columns == kLanes ? load_all(from) : load_first(from, columns);
-      if (row >= rows.count) square[i] = Vec{};
+#pragma GCC unroll 1
+    for (int i = 0; i < kLanes; ++i, from += rows.stride) {
+      square[i] = i >= count          ? Vec{}
+                  : columns == kLanes ? load_all(from)
+                                      : load_first(from, columns);
     }
     transpose(square);
 #pragma GCC unroll 16
@@ -42,11 +43,10 @@ struct Rows {
 #pragma GCC unroll 16
     for (int i = 0; i < kLanes; ++i) square[i] = lines[i * vectors + vector];
     transpose(square);
-#pragma GCC unroll 16
-    for (int i = 0; i < kLanes; ++i) {
-      const int64_t row = vector * kLanes + i;
-      if (row >= rows.count) break;
-      Element* to = rows.data + row * rows.stride + first;
+    Element* to = rows.data + vector * kLanes * rows.stride + first;
+    const int64_t count = min(kLanes, rows.count - vector * kLanes);
+#pragma GCC unroll 1
+    for (int i = 0; i < count; ++i, to += rows.stride) {
       columns == kLanes ? store_all(to, square[i]) : store_first(to, square[i], columns);
     }
   }

@@ -42,18 +42,18 @@ def hashed(dtype, buckets, terms, has_width):
 EXAMPLES = [
     Example(
         "sparse_linear",
-        "bias",
-        sparse(lambda r: (r,), torch.int64, "none"),
+        "gelu",
+        sparse(lambda r: (r,), torch.int64, "gelu"),
         copies=True,
         cuda_paths=(("gathered", 6, 300), ("transposed", 37, 24)),
     ),
     Example(
         "sparse_linear",
         "one_row",
-        sparse(lambda r: (min(r, 1),), torch.int32, "gelu", has_bias=False),
-        copies=True,
+        sparse(lambda r: (min(r, 1),), torch.int32, "none", has_bias=False),
+        variant=True,
     ),
-    Example("sparse_linear", "relu", sparse(lambda r: (7, r), torch.int32, "relu"), variant=True),
+    Example("sparse_linear", "batch", sparse(lambda r: (7, r), torch.int32, "none"), variant=True),
     Example(
         "hashed_linear",
         "mixed",
