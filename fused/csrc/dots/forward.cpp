@@ -14,9 +14,11 @@ constexpr int kColumns = kLanes == 16 ? 8 : min(kLanes, 4);
 constexpr int64_t kBlockDepth = 768, kBlockBytes = 512 << 10, kMaxBlockRows = 64 * kRows;
 constexpr int64_t kParallelThreshold = 1 << 16;  // multiplications
 
-// Memory to fetch meanwhile: `step` bytes for each vector of depth.
+// Memory to fetch meanwhile: adjacent streams, which advance by `step` for each vector of depth.
 struct Ahead {
-  uintptr_t address, step;
+  uintptr_t address, end, stream_bytes, step;
+  bool
+      is_near;  // into the first-level cache, which has room when no other tile needs these weights
 };
 
 template <class Weight>
@@ -45,8 +47,8 @@ FUSED_HOT void add_tile(const Element* x, int64_t x_stride, const Block<Weight>&
   Ahead ahead = fetched;
   Vec sums[rows][kColumns] = {};
   for_each_vector(block.depth, [&](int64_t k, auto lanes) {
-    for (uintptr_t byte = 0; byte < ahead.step; byte += kCacheLine) {
-      __builtin_prefetch((const void*)(ahead.address + byte), 0, 2);
+    for (uintptr_t line = ahead.address; line < ahead.end; line += ahead.stream_bytes) {
+      ahead.is_near ? prefetch((const char*)line, 0) : prefetch_far((const char*)line, 0);
     }
     ahead.address += ahead.step;
     Vec inputs[rows];
@@ -89,8 +91,12 @@ void multiply_strip(const Args& args, int64_t row, int64_t rows, int64_t column)
   const int64_t depth = args.depth, width = min(kColumns, args.columns - column);
   const Element* const weight = args.weight + column * depth;
   const int64_t tiles = divide_up(rows, kRows);
-  Ahead ahead{uintptr_t(weight + width * depth),
-              uintptr_t(divide_up(kColumns * kLanes * sizeof(Element), tiles))};
+  const uintptr_t next = uintptr_t(weight + width * depth),
+                  bytes = kColumns * depth * sizeof(Element);
+  const int64_t bytes_per_step = divide_up(kColumns * kLanes * sizeof(Element), tiles);
+  const int64_t streams = divide_up(bytes_per_step, kCacheLine);
+  Ahead ahead{next, next + bytes, uintptr_t(divide_up(bytes, streams)),
+              uintptr_t(divide_up(bytes_per_step, streams)), tiles == 1};
   Vec totals[kMaxBlockRows];
   for (int64_t r = 0; r < rows; ++r) totals[r] = Vec{};
   const int64_t step = round_up(divide_up(depth, divide_up(depth, kBlockDepth)), kLanes);
