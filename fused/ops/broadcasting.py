@@ -15,10 +15,24 @@ def result_shape(first: Sequence[int], second: Sequence[int]) -> tuple[int, ...]
     """The broadcast of two shapes, or None if they have none."""
     shape = []
     for a, b in zip_longest(reversed(first), reversed(second), fillvalue=1):
-        if a != 1 and b != 1 and a != b:
+        if _is_known(a == b) or _is_known(b == 1):
+            shape.append(a)
+        elif _is_known(a == 1):
+            shape.append(b)
+        elif a != 1 and b != 1 and a != b:
             return None
-        shape.append(b if a == 1 else a)
+        else:
+            shape.append(b if a == 1 else a)
     return tuple(reversed(shape))
+
+
+def _is_known(condition: bool) -> bool:
+    """True whatever the sizes. Asking a symbolic condition would tie a trace to its answer."""
+    if isinstance(condition, bool):
+        return condition
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(condition)
 
 
 def is_reducible(shape: Sequence[int], full: Sequence[int]) -> bool:

@@ -215,3 +215,14 @@ def test_gradients_and_transforms_are_refused():
         torch.vmap(fast)(randn(4, 2, 3))
     with torch.no_grad():
         assert_like(fast(x.clone().requires_grad_()), model(x))
+
+
+@pytest.mark.filterwarnings("error::fused.runtime.FallbackWarning")
+@pytest.mark.parametrize("op", ["elementwise", "add_layer_norm"])
+def test_a_model_that_calls_a_broadcasting_op_serves_a_batch_of_one(op):
+    def model(x):
+        rest = {"elementwise": ("add", "relu"), "add_layer_norm": (8,)}[op]
+        return getattr(fused.ops, op)(x, x * 2, rest)
+
+    fast, single = fused.optimize(model, (torch.randn(3, 8),)), torch.randn(1, 8)
+    torch.testing.assert_close(fast(single), model(single))
