@@ -27,19 +27,6 @@ struct Block {
   int64_t depth;
 };
 
-// Lane i of the result is a part of the sum of sums[i % kColumns].
-FUSED_INLINE Vec fold(Vec (&sums)[kColumns]) {
-#pragma GCC unroll 4
-  for (int half = kColumns / 2; half > 0; half /= 2) {
-#pragma GCC unroll 4
-    for (int i = 0; i < half; ++i) {
-      const Interleaved pair = interleave(sums[i], sums[i + half]);
-      sums[i] = pair.low + pair.high;
-    }
-  }
-  return sums[0];
-}
-
 template <int rows, class Weight>
 FUSED_HOT void add_tile(const Element* x, int64_t x_stride, const Block<Weight>& shared,
                         Ahead& fetched, Vec* totals) {
@@ -63,7 +50,7 @@ FUSED_HOT void add_tile(const Element* x, int64_t x_stride, const Block<Weight>&
   });
   fetched = ahead;
 #pragma GCC unroll 8
-  for (int r = 0; r < rows; ++r) totals[r] += fold(sums[r]);
+  for (int r = 0; r < rows; ++r) totals[r] += sum_each(sums[r]);
 }
 
 template <int rows = kRows, class Weight>

@@ -1,4 +1,4 @@
-// Transposing a square of kLanes vectors in registers.
+// Moving values between the lanes of several vectors, in registers.
 #pragma once
 
 #include "vec.h"
@@ -41,6 +41,24 @@ FUSED_INLINE void transpose(Vec (&rows)[kLanes]) {
 #pragma GCC unroll 16
     for (int i = 0; i < kLanes; ++i) rows[i] = next[i];
   }
+}
+
+// Lane i of the result is the sum of the lanes of vectors[i]. With fewer vectors than lanes, each
+// sum is left in parts that lie `count` lanes apart.
+template <int count>
+FUSED_INLINE Vec sum_each(const Vec (&vectors)[count]) {
+  Vec sums[count];
+#pragma GCC unroll 16
+  for (int i = 0; i < count; ++i) sums[i] = vectors[i];
+#pragma GCC unroll 4
+  for (int half = count / 2; half > 0; half /= 2) {
+#pragma GCC unroll 8
+    for (int i = 0; i < half; ++i) {
+      const Interleaved pair = interleave(sums[i], sums[i + half]);
+      sums[i] = pair.low + pair.high;
+    }
+  }
+  return sums[0];
 }
 
 }  // namespace fused

@@ -38,22 +38,6 @@ FUSED_INLINE Vec products_of(Entries<Index>& entries, int64_t output, const floa
   return sum;
 }
 
-// Lane i of the result is the sum of the lanes of vectors[i].
-FUSED_INLINE Vec sum_each(const Vec (&vectors)[kLanes]) {
-  Vec sums[kLanes];
-#pragma GCC unroll 16
-  for (int i = 0; i < kLanes; ++i) sums[i] = vectors[i];
-#pragma GCC unroll 4
-  for (int count = kLanes / 2; count > 0; count /= 2) {
-#pragma GCC unroll 8
-    for (int i = 0; i < count; ++i) {
-      const Interleaved pair = interleave(sums[i], sums[i + count]);
-      sums[i] = pair.low + pair.high;
-    }
-  }
-  return sums[0];
-}
-
 // Calls body with the narrowest window that nearly every vector of entries will fit, or with 0.
 template <class Body>
 FUSED_INLINE void with_window(const Args& args, Body body) {
