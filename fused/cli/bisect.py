@@ -6,7 +6,7 @@ import typer
 
 from fused.cli import options
 from fused.cli.process import exit_on_signals
-from fused.cli.progress import log_comparison, progress_bar
+from fused.cli.progress import log_comparison, log_culprit, progress_bar
 
 
 def bisect(
@@ -37,7 +37,7 @@ def bisect(
     exit_on_signals()
     deadline, project = Deadline(budget), Project.load(config)
     with open_lab(project, Settings(threads), scheduler) as lab, progress_bar() as progress:
-        referee = Referee(lab, min_effect, deadline, progress, log_comparison)
+        referee = Referee(lab, min_effect, deadline, progress, log_comparison, log_culprit)
         bisection = outcome.bisect(project.repo, good, bad, referee, bench or ())
     if output_format is options.Format.TERMINAL:
         print_comparison(bisection.ends)

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from fused.measure.bisection.culprit import Culprit
     from fused.measure.history.commits import Commit
     from fused.measure.history.records import Record
     from fused.perf.comparison import Comparison
@@ -60,3 +61,10 @@ def log_comparison(comparison: "Comparison") -> None:
     from fused.measure.bisection.render import describe_comparison
 
     print(describe_comparison(comparison), file=sys.stderr)
+
+
+def log_culprit(culprit: "Culprit") -> None:
+    """At once, since ruling out a second one can take far longer than finding the first."""
+    from fused.perf.render.escape import plain
+
+    print(plain(f"found {culprit.title}"), file=sys.stderr)

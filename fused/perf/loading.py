@@ -53,7 +53,10 @@ def load_quietly(
     """As `load`, for callers that show the problems themselves."""
     root = Path(path).expanduser()
     if not root.exists():
-        raise UsageError(f"{plain(str(root))} does not exist; give a results file or folder")
+        raise UsageError(
+            f"{plain(str(root))} does not exist; give a results file or folder, or store some "
+            "with `fused history`"
+        )
     is_folder = root.is_dir()
     checkout = _checkout(repo) if repo else _enclosing_checkout(root)
     reader = Reader()

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 
-from fused.measure.bisection.culprit import is_measured
+from fused.measure.bisection.culprit import Culprit, is_measured
 from fused.measure.history.lab import Deadline, Lab, OutOfTimeError, Pairing, silent
 from fused.measure.selection import NoMatchError
 from fused.measure.sweeps import Progress
@@ -26,6 +26,7 @@ class Referee:
     deadline: Deadline
     progress: Progress = silent
     on_compared: Callable[[Comparison], object] = lambda comparison: None
+    on_found: Callable[[Culprit], object] = lambda culprit: None
     comparisons: int = field(default=0, init=False)
     ran_out: bool = field(default=False, init=False)
 

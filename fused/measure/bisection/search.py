@@ -54,6 +54,8 @@ class Search:
             for blamed in _blame(bracket.line, step, Unsplit.BROKEN)
             for culprit in self._look_inside(blamed)
         ]
+        for culprit in found:
+            self._referee.on_found(culprit)
         missed = not _alike(step, only(ends, [lead.name])).rows
         try:
             for culprit in self._look_around(ends, step, lead.name, misses + missed):

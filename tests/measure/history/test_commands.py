@@ -60,6 +60,7 @@ def test_bisect_and_nightly(make_repo, fused):
     larger = repo.commit(N=2)
     status, text = fused(repo.path, "bisect", good)
     assert status == 1
+    assert f"found {larger[:8]} A commit\n" in text
     assert text.endswith(f"{larger[:8]} A commit\n  suite.track_n: +100% (exact), 1 → 2\n")
     status, text = fused(repo.path, "nightly", *QUICK)
     assert (status, "1 new regression" in text) == (1, True)
