@@ -105,17 +105,42 @@ def _convert(module: GraphModule, args: Any, kwargs: Any) -> tuple[Any, int]:
         exported = trace(module, args, kwargs).program
         try:
             program = torch.onnx.export(
-                exported, opset_version=_OPSET, output_names=_output_names(exported), verbose=False
+                exported,
+                opset_version=_OPSET,
+                output_names=_output_names(exported),
+                optimize=False,
+                verbose=False,
             )
         except torch.onnx.OnnxExporterError as error:
             cause: BaseException = error
             while cause.__cause__ is not None:
                 cause = cause.__cause__
             raise IncompleteError(f"torch cannot convert the model: {summary(cause)}") from error
-    assert program is not None
+        assert program is not None
+        _simplify(program.model)
     program.rename_axes(_axis_names(program.model.graph.inputs))
     _admit_rms_norms(program.model)
     return program, program.model.opset_imports[""]
+
+
+def _simplify(model: Any) -> None:
+    """torch's own clean-up, less its pattern rewrites, whose time is quadratic in the depth."""
+    from onnx_ir.passes import common
+    from onnxscript import optimizer
+
+    optimizer.inline(model)
+    optimizer.fold_constants(model, onnx_shape_inference=True)
+    for step in (
+        common.RemoveUnusedNodesPass(),
+        common.RemoveUnusedOpsetsPass(),
+        common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
+        common.LiftSubgraphInitializersToMainGraphPass(),
+        common.DeduplicateInitializersPass(),
+        common.CommonSubexpressionEliminationPass(),
+        common.OutputFixPass(),
+        common.NameFixPass(),
+    ):
+        step(model)
 
 
 def _admit_rms_norms(model: Any) -> None:
