@@ -2,13 +2,21 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: bench test lint lab
+.PHONY: bench test test-all pytest lint lab
 
 bench: .venv/has-core
 	$(BIN)/fused bench
 
-test: lint
-	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile --benchmark-disable
+# Side by side, since mypy alone would leave a core idle for a minute.
+test: .venv/has-dev
+	$(MAKE) --no-print-directory --jobs=2 lint pytest MARKS="not exhaustive"
+
+test-all: .venv/has-dev
+	$(MAKE) --no-print-directory --jobs=2 lint pytest
+
+# A file stays with one worker, whose fixtures compile its kernels once.
+pytest: .venv/has-dev
+	$(BIN)/pytest -m "$(MARKS)" -n auto --maxprocesses=4 --dist=loadfile --benchmark-disable
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

@@ -12,6 +12,15 @@ from tests.perf.results import pytest_file, write
 FOLDER = Path(__file__).parent.parent / "notebooks"
 FIGURE = "application/vnd.plotly.v1+json"
 LOGIC = (ast.FunctionDef, ast.ClassDef, ast.For, ast.While, ast.Try)
+# Of the cases that a notebook chooses, the smallest few, in the fewest rounds.
+BRIEFLY = """
+import math
+from fused.benchmarks import runner
+def briefly(cases, device, run=runner.run_cases, **options):
+    few = sorted(cases, key=lambda case: math.prod(case.shape))[:4]
+    return run(few, device, **options | {"seconds": 0})
+runner.run_cases = briefly
+"""
 
 each_notebook = pytest.mark.parametrize(
     "path", sorted(FOLDER.glob("*.ipynb")), ids=lambda p: p.stem
@@ -46,7 +55,10 @@ def test_is_stored_without_outputs_and_defines_no_logic(path):
 
 @each_notebook
 def test_runs_and_draws(path):
-    outputs = execute(nbformat.read(path, 4))
+    notebook = nbformat.read(path, 4)
+    if any("fused.bench(" in cell.source for cell in code_cells(notebook)):
+        notebook.cells.insert(0, nbformat.v4.new_code_cell(BRIEFLY))
+    outputs = execute(notebook)
     shown = [each.get("data", {}) for each in outputs]
     assert any(data.get(FIGURE, {}).get("data") or data.get("image/svg+xml") for data in shown)
 

@@ -18,7 +18,12 @@ from tests.ops.oracle import assert_identical, assert_matches, differentiable, e
 from tests.ops.test_contract import Setup
 from tools.cuda_resources import all_kernels
 
-each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=lambda dtype: str(dtype)[6:])
+# The half types take the same paths as each other, and the contract test has their conversions.
+each_dtype = pytest.mark.parametrize(
+    "dtype",
+    [pytest.param(d, marks=[pytest.mark.exhaustive] * (d == torch.float16)) for d in DTYPES],
+    ids=lambda dtype: str(dtype)[6:],
+)
 
 
 @contextmanager

@@ -18,12 +18,18 @@ ARCHITECTURES = ("sm_80", "sm_90", "newest")
 
 
 def _builds():
-    """Each source meets every architecture and every dtype, in three builds instead of nine."""
+    """Each source meets every architecture and every dtype, in three builds instead of nine.
+
+    `make test` takes one of the three, and so meets all nine pairs among the sources.
+    """
     for turn, source in enumerate(all_kernels(torch.float32)):
         for index, architecture in enumerate(ARCHITECTURES):
-            yield Kernel(source.family, source.direction, DTYPES[(turn + index) % 3]), architecture
+            kernel = Kernel(source.family, source.direction, DTYPES[(turn + index) % 3])
+            is_further = index != turn // 3 % 3
+            yield pytest.param((kernel, architecture), marks=[pytest.mark.exhaustive] * is_further)
     for direction in ("forward", "backward"):
-        yield Kernel("norm", direction, torch.bfloat16, float32_parameters=True), "sm_90"
+        kernel = Kernel("norm", direction, torch.bfloat16, float32_parameters=True)
+        yield pytest.param((kernel, "sm_90"), marks=pytest.mark.exhaustive)
 
 
 BUILDS = list(_builds())

@@ -65,4 +65,14 @@ def _cuda():
     yield Target("cuda-gpu", cuda.CudaBackend, device="cuda", missing=no_gpu)
 
 
+def is_routine(target, dtype):
+    """Whether `make test` runs every op so. Otherwise it runs one, and `make test-all` the rest.
+
+    Kernels share their loads and stores, which are most of what a half type changes.
+    """
+    if target.name in (cpu.usable_instruction_sets()[0], "cuda-gpu"):
+        return True
+    return dtype == torch.float32 and target.name != "scalar"
+
+
 TARGETS = [*_native(), *_emulated_neon(), _sanitized(), *_cuda()]

@@ -3,7 +3,20 @@ import torch
 
 from fused import ops
 from fused.ops.engine.settings import using_backend
-from tests.ops.backends import TARGETS
+from tests.ops.backends import TARGETS, is_routine
+
+# The op that stands for all of them outside the routine pairs. It is the quickest to compile.
+_WITNESS = "softmax"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        if "on" in params and not (
+            is_routine(*params["on"]) or params["example"].op_name == _WITNESS
+        ):
+            item.add_marker(pytest.mark.exhaustive)
 
 
 @pytest.fixture

@@ -1,8 +1,5 @@
 """What every op promises, on every target in backends.py. Ops join through examples/."""
 
-import os
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
@@ -10,8 +7,6 @@ from hypothesis import strategies as st
 
 from fused import ops
 from fused.ops.engine import launch
-from fused.ops.engine.build import SOURCES
-from fused.ops.engine.kernel import Kernel
 from fused.ops.engine.op import BackwardOp
 from fused.ops.engine.settings import using_backend
 from fused.ops.engine.tracing import tensors_in
@@ -61,23 +56,8 @@ def on(request):
     target, dtype = request.param
     if target.missing:
         pytest.skip(target.missing)
-    families = [header.parent for header in SOURCES.glob("*/args.h")]
-    used = {launch_family(example) for example in EXAMPLES}
-    kernels = [
-        Kernel(family.name, source.stem, dtype)
-        for family in families
-        for source in family.glob("*.cpp")
-        if family.name in used
-    ]
-    with ThreadPoolExecutor(os.cpu_count()) as compilers:
-        list(compilers.map(target.backend.prepare, kernels))
     with using_backend(target.backend, target.device), ops.require_kernels():
         yield Setup(target, dtype)
-
-
-def launch_family(example):
-    kernel = getattr(example.op, "kernel", None)
-    return kernel and kernel(*example.args(Maker(torch.float32), 2, 2)).family
 
 
 def test_every_op_has_an_example():

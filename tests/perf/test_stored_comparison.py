@@ -31,7 +31,7 @@ def test_one_sample_a_side_is_never_a_verdict(tmp_path):
     assert "one sample" in row.note
 
 
-@pytest.mark.parametrize("pattern", [None, "case1$"])
+@pytest.mark.parametrize("pattern", [(), "case1$"])
 @pytest.mark.parametrize(("factor", "verdict"), [(1.25, "inconclusive"), (2, "slower")])
 def test_a_moderate_shift_of_every_case_may_be_the_machine(tmp_path, factor, verdict, pattern):
     names = [f"case{i}" for i in range(20)]

@@ -18,7 +18,11 @@ _CPU = [
 ]
 
 
-@pytest.fixture(params=_CPU, ids=lambda target: target.name)
+# Under the sanitizer, these unrolled kernels take as long to compile as on all other targets.
+_TARGETS = [pytest.param(t, marks=[pytest.mark.exhaustive] * (t.name == "asan")) for t in _CPU]
+
+
+@pytest.fixture(params=_TARGETS, ids=lambda target: target.name)
 def pack(request):
     target = request.param
     if target.missing:
