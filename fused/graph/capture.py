@@ -15,6 +15,7 @@ import torch
 from torch import nn
 from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.fx import GraphModule
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
@@ -113,6 +114,10 @@ def trace(
         if dynamic and any(map(_is_single, pytree.tree_leaves((args, kwargs)))):
             with suppress(Exception), _quiet_if_failing():
                 return _trace_as_pair(module, args, kwargs)
+            if torch.__version__ < "2.13":
+                # There, choosing a kernel for masked attention asks whether the batch is 1.
+                with suppress(Exception), _quiet_if_failing(), sdpa_kernel(SDPBackend.MATH):
+                    return _trace_as_pair(module, args, kwargs)
         if dynamic:
             with suppress(Exception), _quiet_if_failing():
                 return _trace_dynamic(module, args, kwargs)
