@@ -7,6 +7,7 @@ import torch
 from pytest_benchmark.utils import get_tag
 
 import fused
+from fused.measure.history.series import describe_hardware
 
 _DEFAULT_STORAGE = "file://./.benchmarks"
 
@@ -35,4 +36,6 @@ def benchmark(benchmark, pytestconfig):
 
 
 def pytest_benchmark_update_machine_info(machine_info):
+    # Named as in asv's results, since a host name changes with every runner.
+    machine_info["node"] = describe_hardware()["machine"]
     machine_info.update(torch=str(torch.__version__), isa=fused.ops.instruction_set())
