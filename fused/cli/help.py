@@ -29,5 +29,6 @@ def _row(parameter: Any) -> tuple[str, str]:
     default = parameter.show_default
     if not isinstance(default, str):
         default = None if isinstance(parameter.default, bool) else parameter.default
-    text = parameter.help + (f" Default: {default}." if default else "")
+    # Older typers lose an argument's help under newer clicks.
+    text = (parameter.help or "") + (f" Default: {default}." if default else "")
     return f"{flags} {parameter.metavar or ''}".strip(), text
