@@ -28,7 +28,7 @@ def _row(parameter: Any) -> tuple[str, str]:
     flags = ", ".join(name for name in names if name.startswith("-"))
     default = parameter.show_default
     if not isinstance(default, str):
-        default = None if isinstance(parameter.default, bool) else parameter.default
+        default = None if getattr(parameter, "is_flag", False) else parameter.default
     # Older typers lose an argument's help under newer clicks.
     text = (parameter.help or "") + (f" Default: {default}." if default else "")
     return f"{flags} {parameter.metavar or ''}".strip(), text
