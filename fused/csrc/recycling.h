@@ -16,8 +16,6 @@ namespace fused::recycling {
 
 constexpr size_t kHugePage = 2 << 20;
 constexpr size_t kSmallestBlock = 2 << 20;
-// From this size on, a kept block is one that the system may take back when it runs short.
-constexpr size_t kReclaimableBlock = 32 << 20;
 constexpr size_t kMaxBlocks = 4;
 constexpr size_t kHeader = 64;  // before a block's data: its capacity
 
@@ -34,8 +32,7 @@ struct Block {
   }
 
   static Block create(size_t bytes) {
-    void* const start = bytes < kReclaimableBlock ? c10::alloc_cpu(kHeader + bytes) : map(bytes);
-    const Block block{static_cast<char*>(start) + kHeader};
+    const Block block{static_cast<char*>(c10::alloc_cpu(kHeader + bytes)) + kHeader};
     block.capacity() = bytes;
 #ifdef MADV_HUGEPAGE
     block.advise(MADV_HUGEPAGE);
@@ -44,21 +41,7 @@ struct Block {
   }
 
   void destroy() {
-    if (size() >= kReclaimableBlock) {
-      munmap(data - kHeader, kHeader + capacity());
-    } else if (data) {
-      c10::free_cpu(data - kHeader);
-    }
-    data = nullptr;
-  }
-
-  // malloc may give small pages that are already in use, and marking those as reclaimable after
-  // every call takes as long as filling them.
-  static void* map(size_t bytes) {
-    void* const start =
-        mmap(nullptr, kHeader + bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    TORCH_CHECK(start != MAP_FAILED, "not enough memory: cannot allocate ", bytes, " bytes");
-    return start;
+    if (data) c10::free_cpu(std::exchange(data, nullptr) - kHeader);
   }
 };
 
@@ -77,11 +60,9 @@ class Shelf {
     return found;
   }
 
+  // Not marked MADV_FREE: on small pages that takes as long as filling the block, on every call.
   void keep(Block block) {
     if (block.size() <= limit_) {
-#ifdef MADV_FREE
-      if (block.size() >= kReclaimableBlock) block.advise(MADV_FREE);
-#endif
       // Newest first. Each moves down a place until one finds a gap, or the oldest falls off.
       if_free([&] {
         for (size_t i = 0; i < kMaxBlocks && block.data; ++i) std::swap(block, blocks_[i]);
