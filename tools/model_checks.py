@@ -20,8 +20,8 @@ from benchmarks.model_peers import tensors_of
 from fused.graph.loading import load
 
 _COLUMNS = (
-    *("Model", "`optimize`", "Largest error", "Allocations / outputs", "Arena", "÷ its bound"),
-    *("Eager's peak", "Packed weights", "Model's weights"),
+    *("Model", "`optimize`", "Error", "With padding", "Allocations / outputs"),
+    *("Arena", "÷ its bound", "Eager's peak", "Packed weights", "Model's weights"),
 )
 _OTHER_TEXT_SHAPES = ((1, 7), (3, 37), (2, 300))
 _OTHER_IMAGE_BATCHES = (2, 3)
@@ -49,10 +49,13 @@ def _other_inputs(model: Any, example: dict[str, Tensor]) -> Iterator[dict[str, 
         yield {**inputs, "attention_mask": inputs["attention_mask"].flip(1)}
 
 
-def _error(model: Any, fast: Any, inputs: dict[str, Tensor]) -> float:
-    """Relative to each output's largest element."""
-    pairs = zip(tensors_of(fast(**inputs)), tensors_of(model(**inputs)), strict=True)
-    return float(torch.stack([(a - b).abs().max() / b.abs().max() for a, b in pairs]).max())
+def _errors(model: Any, fast: Any, inputs: dict[str, Tensor]) -> Iterator[Tensor]:
+    """For each output, relative to its largest element: without the padding, and with it."""
+    mask = inputs.get("attention_mask")
+    for got, wanted in zip(tensors_of(fast(**inputs)), tensors_of(model(**inputs)), strict=True):
+        error = (got - wanted).abs() / wanted.abs().max()
+        unpadded = error[mask.bool()] if mask is not None and error.dim() == 3 else error
+        yield torch.stack([unpadded.max(), error.max()])
 
 
 def _row(key: str) -> list[str]:
@@ -65,11 +68,11 @@ def _row(key: str) -> list[str]:
         outputs, plan = tensors_of(fast(**inputs)), fast.memory_plan(**inputs)
         allocations = probe_memory(lambda: fast(**inputs)).allocations
         eager_peak = probe_memory(lambda: model(**inputs)).peak_bytes
-        errors = [_error(model, fast, other) for other in _other_inputs(model, inputs)]
+        errors = [e for other in _other_inputs(model, inputs) for e in _errors(model, fast, other)]
     return [
         key,
         f"{seconds:.1f} s",
-        f"{torch.tensor(errors).max():.0e}",
+        *(f"{error:.0e}" for error in torch.stack(errors).amax(0)),
         f"{allocations} / {len(outputs)}",
         _mebibytes(plan.size),
         f"{plan.size / plan.lower_bound:.2f}",
