@@ -1,5 +1,6 @@
 """A memory plan: when each intermediate is alive, against where it lies."""
 
+import re
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -8,6 +9,9 @@ import plotly.graph_objects as go
 from fused.perf.figures import theme
 from fused.perf.render.escape import escape_plotly
 from fused.perf.render.units import format_value, scale_for
+
+# What FX adds to an op's name to make a node's.
+_NUMBERING = re.compile(r"(_default)?(_\d+)?(?= |$)")
 
 
 class _MemoryPlan(Protocol):
@@ -31,9 +35,7 @@ def lifetimes(plan: _MemoryPlan) -> go.Figure:
     divisor, symbol = scale_for(plan.size, "bytes")
     kinds: dict[str, list[Any]] = {}
     for block in plan.blocks:
-        kinds.setdefault(block.name.rstrip("_0123456789").removesuffix("_default"), []).append(
-            block
-        )
+        kinds.setdefault(_NUMBERING.sub("", block.name), []).append(block)
     for kind, blocks in sorted(kinds.items(), key=lambda item: -sum(b.size for b in item[1])):
         figure.add_bar(
             name=escape_plotly(kind),
@@ -50,4 +52,6 @@ def lifetimes(plan: _MemoryPlan) -> go.Figure:
         )
     figure.add_hline(plan.lower_bound / divisor, line={"dash": "dot", "color": theme.INK})
     figure.update_layout(barmode="overlay", xaxis_title="step", yaxis_title=f"offset, {symbol}")
+    # At the side, since a model has too many ops for one line above.
+    figure.update_layout(legend={"orientation": "v", "xanchor": "left", "yanchor": "top"})
     return figure
