@@ -1,0 +1,80 @@
+"""Scores the step detector, and comparisons of two stored runs, on real histories.
+
+Example: python -m tools.score_histories django-asv/results
+"""
+
+import argparse
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from asv.step_detect import detect_steps
+
+from fused.errors import ExitStatus, FusedError
+from fused.perf import change_points, compare
+from fused.perf.histories import History, histories_of, lanes_of
+from fused.perf.levels import Floats
+from fused.perf.loading import load_quietly
+
+_COMMITS = 120  # in a stretch
+_SIZES = (0.03, 0.05, 0.10, 0.25)
+_STRETCHES = 3  # for each history and size
+_CLOSE_ENOUGH = 2  # commits
+
+Detector = Callable[[Floats], Sequence[int]]
+_DETECTORS: dict[str, Detector] = {
+    "`change_points`": change_points,
+    "asv's `detect_steps`": lambda values: [step[0] for step in detect_steps(values.tolist())[1:]],
+}
+
+
+def _score(detector: Detector, series: Sequence[Floats]) -> list[float]:
+    """The recall at each size, then the alarms for each untouched stretch."""
+    chance = np.random.default_rng(0)
+    found = np.zeros(len(_SIZES) + 1)
+    for values in [*series] * _STRETCHES:
+        first = chance.integers(len(values) - _COMMITS, endpoint=True)
+        stretch = values[first : first + _COMMITS]
+        found[-1] += len(detector(stretch))
+        for column, size in enumerate(_SIZES):
+            place, factor = chance.integers(10, _COMMITS - 5), (1 + size) ** chance.choice((-1, 1))
+            planted = np.where(np.arange(_COMMITS) < place, stretch, stretch * factor)
+            found[column] += any(abs(step - place) <= _CLOSE_ENOUGH for step in detector(planted))
+    return list(found / (len(series) * _STRETCHES))
+
+
+def _false_alarms(table: pd.DataFrame, histories: Sequence[History]) -> Iterator[bool]:
+    """For neighbouring commits with no step between them. Each pair is compared on its own."""
+    for lane, rows in table.assign(lane=lanes_of(table)).groupby("lane", observed=True):
+        stepped = {h.orders[s.index] for h in histories if h.machine == lane for s in h.steps}
+        runs = [run for _, run in rows[rows["status"] == "ok"].groupby("order")]
+        for before, after in pairwise(runs):
+            if after["order"].iat[0] not in stepped:
+                revisions = before["revision"].iat[0], after["revision"].iat[0]
+                status = compare(pd.concat([before, after]), *revisions).exit_status
+                yield status == ExitStatus.REGRESSION
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folders", nargs="+", type=Path, help="each one project's results")
+    try:
+        tables = [load_quietly(folder) for folder in parser.parse_args().folders]
+    except FusedError as error:
+        parser.error(str(error))
+    projects = [(table, histories_of(table)) for table in tables]
+    measured = (h.values[h.values > 0] for _, histories in projects for h in histories)
+    series = [values for values in measured if len(values) >= _COMMITS]
+    print(f"{len(series)} histories have {_COMMITS} commits or more")
+    for name, detector in _DETECTORS.items() if series else ():
+        *recalls, alarms = _score(detector, series)
+        sized = ", ".join(f"{r:.2f} at {s:.0%}" for r, s in zip(recalls, _SIZES, strict=True))
+        print(f"{name}: recall {np.mean(recalls):.2f} ({sized}); {alarms:.2f} alarms a stretch")
+    alarmed = [alarm for project in projects for alarm in _false_alarms(*project)]
+    print(f"{sum(alarmed)} of {len(alarmed)} comparisons of neighbours with no step exit 1")
+
+
+if __name__ == "__main__":
+    main()
