@@ -8,7 +8,6 @@ from torch import Tensor
 
 from fused.ops import csr
 from fused.ops.elementwise import UNARY, elementwise
-from fused.ops.engine import tracing
 from fused.ops.engine.autograd import Saved, gradients_of
 from fused.ops.engine.kernel import Kernel
 from fused.ops.engine.layout import Operand, Output, contiguous
@@ -116,9 +115,6 @@ class SparseLinearOp(Op):
         result = super().with_gradients(*linear, "none")
         if activation == "none":
             return result
-        if not tracing.is_unobserved(result):
-            # Checking a broadcast would tie the trace to sizes other than 1.
-            return UNARY[activation](result, 1.0)
         return elementwise(result, result.new_ones(()), ("mul", activation))
 
     def save(self, result: Tensor, *args: Any) -> Saved:
