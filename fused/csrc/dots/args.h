@@ -4,8 +4,7 @@
 
 namespace fused {
 
-// out = x * weight^T. weight is a contiguous (columns, depth), and out a contiguous (rows,
-// columns).
+// out = x * weight^T, a contiguous (rows, columns). weight is a contiguous (columns, depth).
 struct Args {
   const Element* x;
   const Element* weight;

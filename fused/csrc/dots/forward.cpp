@@ -17,8 +17,8 @@ constexpr int64_t kParallelThreshold = 1 << 16;  // multiplications
 // Memory to fetch meanwhile: adjacent streams, which advance by `step` for each vector of depth.
 struct Ahead {
   uintptr_t address, end, stream_bytes, step;
-  bool
-      is_near;  // into the first-level cache, which has room when no other tile needs these weights
+  // Into the first-level cache, which has room when no other tile needs these weights.
+  bool is_near;
 };
 
 template <class Weight>
