@@ -26,7 +26,7 @@ def _register_machine() -> None:
     """Answer asv's first-run questions with facts that a new host name or kernel leaves alone."""
     from asv.machine import MachineCollection
 
-    from fused.measure.history.series import describe_hardware
+    from fused.measure.machines.series import describe_hardware
 
     if Path(MachineCollection.get_machine_file_path()).exists():
         return

@@ -46,7 +46,7 @@ def main() -> None:
     import torch
 
     import fused
-    from fused.measure.timer import time_in_turns
+    from fused.measure.timing.timer import time_in_turns
 
     from .networks import PyTextGelu
 

@@ -33,7 +33,7 @@ from .process import CPU, measuring_with
 from .summary import noise_warning, recycling_note, summarise
 
 if TYPE_CHECKING:
-    from fused.perf.comparison import Comparison, Row
+    from fused.perf.comparison.model import Comparison, Row
 
 _MIN_ROUNDS = 10
 # A call this long does not notice what ran before it, and is steady enough for fewer rounds.
@@ -101,8 +101,8 @@ def run_cases(
     seconds: float,
     progress: Callable[[str, float], None] | None = None,
 ) -> Comparison:
-    from fused.perf.comparison import Comparison, Kind, Row, Side, Verdict
-    from fused.perf.machine import describe_gpus, describe_machine
+    from fused.machine import describe_gpus, describe_machine
+    from fused.perf.comparison.model import Comparison, Kind, Row, Side, Verdict
 
     baselines = {case.baseline for case in cases}
     base = next(iter(baselines)) if len(baselines) == 1 else "baseline"
@@ -145,7 +145,7 @@ def run_cases(
 
 def _commit_under_test() -> str | None:
     """None for a wheel or edited code, whose results belong to no commit."""
-    from fused.perf.git import find_commit, try_git
+    from fused.git import find_commit, try_git
 
     root = Path(fused.__file__).parent.parent
     if not (root / ".git").exists() or shutil.which("git") is None:
@@ -167,7 +167,7 @@ def _parameters(case: Case) -> dict[str, str]:
 
 def _outcome(case: Case, device: torch.device, peers: bool, seconds: float) -> Row:
     """The case's row, whatever happens: one bad case does not end a sweep."""
-    from fused.perf.comparison import Row, Verdict
+    from fused.perf.comparison.model import Row, Verdict
 
     try:
         measure = _measure if device == CPU else _measure_on_gpu
@@ -181,9 +181,9 @@ def _outcome(case: Case, device: torch.device, peers: bool, seconds: float) -> R
 
 
 def _measure(case: Case, contest: Contest, peers: bool, seconds: float) -> Row:
-    from fused.perf.comparison import Memory
-    from fused.perf.comparison_rows import paired_row
-    from fused.perf.statistics import stretches
+    from fused.perf.comparison.model import Memory
+    from fused.perf.comparison.paired import stretches
+    from fused.perf.comparison.rows import paired_row
 
     ready, absent = _admit(case, contest, peers)
     rounds = _race(ready, seconds)
@@ -204,7 +204,7 @@ def _measure(case: Case, contest: Contest, peers: bool, seconds: float) -> Row:
 
 
 def _completed(row: Row, contest: Contest, absent: Mapping[str, str]) -> Row:
-    from fused.perf.comparison import Peer
+    from fused.perf.comparison.model import Peer
 
     return replace(
         row,
@@ -216,10 +216,10 @@ def _completed(row: Row, contest: Contest, absent: Mapping[str, str]) -> Row:
 
 def _measure_on_gpu(case: Case, contest: Contest, peers: bool, seconds: float) -> Row:
     """Launch times come as floors: no loop of calls can run faster than its launches."""
-    from fused.measure.timer import take_turns
-    from fused.perf.comparison import Memory
-    from fused.perf.comparison_rows import paired_row
-    from fused.perf.statistics import stretches
+    from fused.measure.timing.timer import take_turns
+    from fused.perf.comparison.model import Memory
+    from fused.perf.comparison.paired import stretches
+    from fused.perf.comparison.rows import paired_row
 
     ready, absent = _admit(case, contest, peers)
     stopwatch = GpuStopwatch(current_gpu())
@@ -268,7 +268,7 @@ def _admit(
 
 
 def _race(ready: Mapping[str, Implementation], seconds: float) -> dict[str, list[float]]:
-    from fused.measure.timer import calls_per_turn, take_turns, wall_clock
+    from fused.measure.timing.timer import calls_per_turn, take_turns, wall_clock
 
     stopwatch = wall_clock()
     durations: list[float] = []

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from .case import EAGER, FLOOR, Case, Mode
 
 if TYPE_CHECKING:
-    from fused.perf.comparison import Row
+    from fused.perf.comparison.model import Row
 
 # A kernel cannot be expected to beat a copy, so it is named only when further off than this.
 _NEAR_THE_FLOOR = 1.2
@@ -45,7 +45,7 @@ def recycling_note(kept_bytes: int) -> Iterator[str]:
 
 
 def summarise(outcomes: Sequence[tuple[Case, Row]]) -> Iterator[str]:
-    from fused.perf.render.units import format_speedup
+    from fused.text.units import format_speedup
 
     kinds: dict[tuple[str, str, str], list[_Standing]] = defaultdict(list)
     for case, row in outcomes:

@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from fused.graph import explain as explain
     from fused.graph import export_onnx as export_onnx
     from fused.graph import fuse as fuse
-    from fused.measure.racing import race as race
-    from fused.measure.revisions import compare as compare
+    from fused.measure.comparing.revisions import compare as compare
+    from fused.measure.timing.race import race as race
     from fused.runtime import optimize as optimize
 
 __version__ = "0.1.0"
@@ -31,9 +31,9 @@ _EXPORTS: dict[str, str] = {
     "explain": "fused.graph",
     "export_onnx": "fused.graph",
     "fuse": "fused.graph",
-    "compare": "fused.measure.revisions",
+    "compare": "fused.measure.comparing.revisions",
     "optimize": "fused.runtime.optimized",
-    "race": "fused.measure.racing",
+    "race": "fused.measure.timing.race",
 }
 __all__ = [*_SUBPACKAGES, *_EXPORTS]
 
@@ -48,7 +48,7 @@ def __getattr__(name: str) -> Any:
 
 def load_ipython_extension(shell: Any) -> None:
     """`%load_ext fused` adds the `%%race` cell magic."""
-    importlib.import_module("fused.measure.magic").register(shell)
+    importlib.import_module("fused.measure.timing.magic").register(shell)
 
 
 def __dir__() -> list[str]:

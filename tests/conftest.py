@@ -41,3 +41,13 @@ def command(monkeypatch, capsys):
         return Printed(stop.value.code, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def threads():
+    """Sets torch's thread count for one test."""
+    import torch
+
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

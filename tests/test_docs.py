@@ -13,7 +13,7 @@ from typer.main import get_command
 from fused import ops
 from fused.cli.app import app
 from tests.measure.projects import Repo
-from tests.perf.results import pytest_file, write
+from tests.perf.samples import pytest_file, write
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path: path.read_text() for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}

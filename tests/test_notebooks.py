@@ -7,7 +7,7 @@ from IPython.core.inputtransformer2 import TransformerManager
 from nbclient import NotebookClient
 
 from tests.browser import offline_page
-from tests.perf.results import pytest_file, write
+from tests.perf.samples import pytest_file, write
 
 FOLDER = Path(__file__).parent.parent / "notebooks"
 FIGURE = "application/vnd.plotly.v1+json"

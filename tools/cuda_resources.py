@@ -14,9 +14,9 @@ from pathlib import Path
 
 import torch
 
-from fused.ops.engine.build import SOURCES
-from fused.ops.engine.kernel import ELEMENT_TYPES, Kernel
-from fused.ops.engine.nvcc import Gpus, Nvcc, find_nvcc
+from fused.launch.build import SOURCES
+from fused.launch.kernel import ELEMENT_TYPES, Kernel
+from fused.launch.nvcc import Gpus, Nvcc, find_nvcc
 
 # An H100's. It sizes grids on the host, so registers do not depend on it.
 _MULTIPROCESSORS = 132

@@ -29,11 +29,11 @@ from fused.benchmarks.process import measuring_with
 from fused.benchmarks.runner import run_cases
 from fused.errors import ExitStatus, FusedError, UsageError
 from fused.files import write_text
-from fused.ops.engine import shortcut
-from fused.ops.engine.cuda import CudaBackend
-from fused.ops.engine.kernel import ELEMENT_TYPES
-from fused.perf.comparison import Comparison, Row, Verdict
-from fused.perf.render.terminal import print_comparison
+from fused.launch import shortcut
+from fused.launch.cuda import CudaBackend
+from fused.launch.kernel import ELEMENT_TYPES
+from fused.perf.comparison.model import Comparison, Row, Verdict
+from fused.perf.comparison.render.terminal import print_comparison
 from tools.cuda_resources import all_kernels
 
 ROOT = Path(__file__).parents[1]

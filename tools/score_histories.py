@@ -14,9 +14,9 @@ from asv.step_detect import detect_steps
 
 from fused.errors import ExitStatus, FusedError
 from fused.perf import change_points, compare
-from fused.perf.histories import History, histories_of, lanes_of
-from fused.perf.levels import Floats
-from fused.perf.loading import load_quietly
+from fused.perf.regressions.histories import History, histories_of, lanes_of
+from fused.perf.regressions.levels import Floats
+from fused.perf.results.loading import load_quietly
 
 _COMMITS = 120  # in a stretch
 _SIZES = (0.03, 0.05, 0.10, 0.25)

@@ -20,7 +20,7 @@ from fused.cli.nightly import nightly
 from fused.cli.process import forgiving
 from fused.cli.report import report
 from fused.errors import ExitStatus, FusedError
-from fused.perf.render.escape import plain_lines
+from fused.text.escape import plain_lines
 
 # Help is plain text: importing rich to draw it would double the time of `fused --help`.
 app = typer.Typer(

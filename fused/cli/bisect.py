@@ -30,9 +30,9 @@ def bisect(
     """
     from fused.measure.bisection import outcome, render
     from fused.measure.bisection.referee import Referee
-    from fused.measure.history.lab import Deadline, Settings, open_lab
-    from fused.measure.project import Project
-    from fused.perf.render.terminal import print_comparison
+    from fused.measure.machines.local import Deadline, Settings, open_lab
+    from fused.measure.project.config import Project
+    from fused.perf.comparison.render.terminal import print_comparison
 
     exit_on_signals()
     deadline, project = Deadline(budget), Project.load(config)

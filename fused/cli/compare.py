@@ -50,13 +50,13 @@ def compare(
     if list_only:
         raise typer.Exit(_list(head, config, bench or [], output_format))
     if is_stored:
-        from fused.perf.stored import compare_stored
+        from fused.perf.unpaired.sides import compare_stored
 
         comparison = compare_stored(
             base, head, results=results, bench=bench or (), min_effect=min_effect
         )
     else:
-        from fused.measure.revisions import compare as compare_revisions
+        from fused.measure.comparing.revisions import compare as compare_revisions
 
         with progress_bar(log_steps=True) as progress:
             comparison = compare_revisions(
@@ -76,7 +76,7 @@ def compare(
 
 def _names_files(base: str, head: str | None) -> bool:
     """A revision wins over a file of the same name. A mistyped file is still taken for a file."""
-    from fused.perf.git import find_commit
+    from fused.git import find_commit
 
     exists = os.path.exists if head else os.path.isfile
     return any(
@@ -88,9 +88,9 @@ def _names_files(base: str, head: str | None) -> bool:
 def _list(
     revision: str | None, config: Path | None, bench: list[str], output_format: options.Format
 ) -> ExitStatus:
-    from fused.measure.project import Project
-    from fused.measure.single import list_cases
-    from fused.perf.render.escape import plain_lines
+    from fused.measure.comparing.one_revision import list_cases
+    from fused.measure.project.config import Project
+    from fused.text.escape import plain_lines
 
     names, broken = list_cases(revision, Project.load(config), bench)
     print_cases(names, output_format)

@@ -19,8 +19,8 @@ def doctor() -> None:
 
     Exit status: 0 fine, 2 something is set up wrongly.
     """
-    from fused.cli.diagnosis import State, diagnose
-    from fused.perf.render.escape import plain_lines
+    from fused.harness.diagnosis import State, diagnose
+    from fused.text.escape import plain_lines
 
     width = max(shutil.get_terminal_size().columns - _LABEL_WIDTH, 30)
     problems = 0

@@ -43,8 +43,9 @@ def explain(
         raise UsageError("--block chooses what --picture draws; add --picture block.svg")
     if picture is not None and picture.suffix != ".svg":
         raise UsageError(f"the picture's name must end in .svg, unlike {picture}")
-    from fused.graph import loading, report
-    from fused.perf.render.escape import markdown_block, plain_lines
+    from fused.graph import loading
+    from fused.graph.explain_report import report
+    from fused.text.escape import markdown_block, plain_lines
 
     with redirect_stdout(sys.stderr):  # The model's own code may print.
         example = loading.load(model, inputs or ())
@@ -63,8 +64,8 @@ def explain(
 def _plan_arena(example: Any) -> tuple[dict[str, int] | None, str]:
     """The arena's sizes in bytes, and a line that says them or why there are none."""
     from fused.graph.capture import summary
-    from fused.perf.render.units import format_value
     from fused.runtime import optimize
+    from fused.text.units import format_value
 
     try:
         fast = optimize(example.model, example.args, example.kwargs)

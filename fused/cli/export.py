@@ -36,12 +36,13 @@ def export(
     if output.suffix != ".onnx":  # Swapped arguments must not overwrite the model.
         raise UsageError(f"the output's name must end in .onnx, unlike {output}")
     require_extra("onnx", "onnx", "onnxscript")  # Before a model is downloaded for nothing.
-    from fused.graph import loading, onnx_export
-    from fused.perf.render.escape import plain
+    from fused.graph import loading
+    from fused.graph.onnx.export import export_onnx
+    from fused.text.escape import plain
 
     with redirect_stdout(sys.stderr):  # The model's own code may print.
         example = loading.load(model, inputs or ())
-        result = onnx_export.export_onnx(
+        result = export_onnx(
             example.model, example.args, output, example.kwargs, ort_ops=ort_ops, verify=verify
         )
     fused = {op: n for op, n in result.nodes.items() if op.endswith(("Gelu", "Normalization"))}

@@ -39,13 +39,13 @@ def history(
 
     Exit status: 0 fine, 2 wrong use or set-up, 3 something failed or was left for want of time.
     """
-    from fused.measure.history.commits import coarse_to_fine, commits_in
-    from fused.measure.history.lab import Deadline, Settings, open_lab
+    from fused.git import resolve_commit
     from fused.measure.history.recording import Recorder
     from fused.measure.history.store import Store
-    from fused.measure.project import Project
-    from fused.perf.git import resolve_commit
-    from fused.perf.render.escape import plain
+    from fused.measure.machines.local import Deadline, Settings, open_lab
+    from fused.measure.project.commits import coarse_to_fine, commits_in
+    from fused.measure.project.config import Project
+    from fused.text.escape import plain
 
     exit_on_signals()
     deadline, project = Deadline(budget), Project.load(config)

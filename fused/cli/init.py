@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from fused.perf.render.escape import plain
+from fused.text.escape import plain
 
 
 def init(

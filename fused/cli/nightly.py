@@ -11,7 +11,7 @@ from fused.cli.progress import log_comparison, log_record, progress_bar
 from fused.errors import UsageError
 
 if TYPE_CHECKING:
-    from fused.measure.project import Project
+    from fused.measure.project.config import Project
 
 # Kept back from the budget for writing the report.
 _REPORT_SHARE, _REPORT_SECONDS = 0.1, 60
@@ -53,9 +53,9 @@ def nightly(
     Exit status: 0 nothing new, 1 a new regression, 2 wrong use or set-up, 3 incomplete.
     """
     from fused.measure.bisection.referee import Referee
-    from fused.measure.history.lab import Deadline, Settings, open_lab
     from fused.measure.history.store import Store
-    from fused.measure.project import Project
+    from fused.measure.machines.local import Deadline, Settings, open_lab
+    from fused.measure.project.config import Project
 
     exit_on_signals()
     deadline = Deadline(budget and budget - min(_REPORT_SHARE * budget, _REPORT_SECONDS))
@@ -89,9 +89,9 @@ def nightly(
 
 
 def _accept(project: "Project", revision: str | None, reason: str) -> None:
-    from fused.measure.history.commits import read_commit
     from fused.measure.nightly.accepted import accept, accepted_path
-    from fused.perf.render.escape import plain
+    from fused.measure.project.commits import read_commit
+    from fused.text.escape import plain
 
     if revision is None:
         raise UsageError("--reason goes with --accept COMMIT")

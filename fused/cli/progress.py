@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from fused.measure.bisection.culprit import Culprit
-    from fused.measure.history.commits import Commit
-    from fused.measure.history.records import Record
-    from fused.perf.comparison import Comparison
+    from fused.measure.machines.jobs import Record
+    from fused.measure.project.commits import Commit
+    from fused.perf.comparison.model import Comparison
 
 
 @contextmanager
@@ -21,7 +21,7 @@ def progress_bar(log_steps: bool = False) -> Iterator[Callable[[str, float | Non
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-    from fused.perf.render.escape import plain
+    from fused.text.escape import plain
 
     console = Console(stderr=True)
     columns = BarColumn(20), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
@@ -46,7 +46,7 @@ def progress_bar(log_steps: bool = False) -> Iterator[Callable[[str, float | Non
 
 
 def log_record(commit: "Commit", record: "Record") -> None:
-    from fused.perf.render.escape import plain, plain_lines
+    from fused.text.escape import plain, plain_lines
 
     print(plain(f"{commit.label} {record.seconds:5.1f} s  {commit.subject}"), file=sys.stderr)
     if failed := [each for each in record.outcomes if each.status == "failed"]:
@@ -65,6 +65,6 @@ def log_comparison(comparison: "Comparison") -> None:
 
 def log_culprit(culprit: "Culprit") -> None:
     """At once, since ruling out a second one can take far longer than finding the first."""
-    from fused.perf.render.escape import plain
+    from fused.text.escape import plain
 
     print(plain(f"found {culprit.title}"), file=sys.stderr)

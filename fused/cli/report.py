@@ -55,9 +55,9 @@ def report(
 
     Example: fused report results/asv --min-effect 5%
     """
-    from fused.perf.loading import list_problems, load_quietly
     from fused.perf.report import build_report, check_folder, write_report
     from fused.perf.report.summary import to_lines
+    from fused.perf.results.loading import list_problems, load_quietly
 
     if commit_url and not commit_url.startswith(("https://", "http://")):
         raise UsageError(f"--commit-url must begin with https://, but is {commit_url!r}")

@@ -34,7 +34,7 @@ using Element = FUSED_ELEMENT;
 using Parameter = FUSED_PARAMETER;
 #endif
 
-// Mirrored by Context in ops/engine/backend.py.
+// Mirrored by Context in launch/backend.py.
 struct Context {
   using Task = void (*)(int64_t begin, int64_t end, void* closure);
   int32_t (*parallel_for)(int64_t begin, int64_t end, int64_t grain, Task, void* closure);

@@ -7,7 +7,7 @@ import importlib
 from typing import Any
 
 # Public name -> the module that defines it.
-_EXPORTS = {"Project": "project", "measure_revision": "single"}
+_EXPORTS = {"Project": "project.config", "measure_revision": "comparing.one_revision"}
 __all__ = [*_EXPORTS]
 
 

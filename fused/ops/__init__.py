@@ -1,10 +1,10 @@
 """Fused ops. Each is also in `torch.ops.fused`, and compiles its kernel when first called."""
 
+from fused.launch.errors import ArgumentError, KernelFallbackWarning, KernelUnavailableError
+from fused.launch.settings import instruction_set, parallel_threshold, require_kernels
+from fused.launch.shortcut import limit_recycling, recycled_bytes
 from fused.ops.cross_entropy import cross_entropy
 from fused.ops.elementwise import elementwise
-from fused.ops.engine.errors import ArgumentError, KernelFallbackWarning, KernelUnavailableError
-from fused.ops.engine.settings import instruction_set, parallel_threshold, require_kernels
-from fused.ops.engine.shortcut import limit_recycling, recycled_bytes
 from fused.ops.gelu import gelu
 from fused.ops.hashed_layer import HashedLinear
 from fused.ops.hashed_linear import hashed_linear

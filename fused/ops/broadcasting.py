@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from itertools import groupby, product, zip_longest
 
-from fused.ops.engine.layout import Axis, Operand, merge_axes
-from fused.ops.engine.plan import Fields
+from fused.launch.layout import Axis, Operand, merge_axes
+from fused.launch.plan import Fields
 
 _AXES = ("outer", "middle", "inner")
 # A reduced gradient's strides along those axes, and its Reduction in csrc/elementwise/args.h.

@@ -7,13 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fused.launch.errors import ArgumentError
+from fused.launch.kernel import Kernel
+from fused.launch.layout import Operand, Output, memory_order
+from fused.launch.plan import Fields
 from fused.ops import broadcasting
-from fused.ops.engine.autograd import Saved, gradients_of
-from fused.ops.engine.errors import ArgumentError
-from fused.ops.engine.kernel import Kernel
-from fused.ops.engine.layout import Operand, Output, memory_order
-from fused.ops.engine.op import BackwardOp, Op
-from fused.ops.engine.plan import Fields
+from fused.ops.base.autograd import Saved, gradients_of
+from fused.ops.base.op import BackwardOp, Op
 
 BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {"add": torch.add, "mul": torch.mul}
 # In the order of UnaryKind in csrc/elementwise/args.h.

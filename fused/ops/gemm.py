@@ -10,12 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fused.ops.engine import cpu, launch, settings, tracing
-from fused.ops.engine.kernel import Kernel
-from fused.ops.engine.layout import Operand, Output, span
-from fused.ops.engine.op import Op
-from fused.ops.engine.plan import Fields
-from fused.ops.engine.shortcut import Shortcut
+from fused.launch import cpu, routing, settings, tracing
+from fused.launch.kernel import Kernel
+from fused.launch.layout import Operand, Output, span
+from fused.launch.plan import Fields
+from fused.launch.shortcut import Shortcut
+from fused.ops.base.op import Op
 
 # Below this many multiplications oneDNN's cost per call outweighs its speed.
 _ONEDNN_FROM = 1 << 20
@@ -53,7 +53,7 @@ class Dots(Op):
         return {"x": rows, "weight": weight.contiguous(), "out": out, **sizes}
 
     def __call__(self, *args: Any, out: Any = None) -> Any:
-        return launch.compute(self, args) if out is None else launch.compute_into(self, args, out)
+        return routing.compute(self, args) if out is None else routing.compute_into(self, args, out)
 
 
 DOTS = Dots()

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from fused.ops import csr
-from fused.ops.engine.errors import ArgumentError
+from fused.launch.errors import ArgumentError
 from fused.ops.hashed_linear import checked_seed, hashed_linear
+from fused.ops.sparse import csr
 
 
 class HashedLinear(nn.Module):

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fused.ops import csr, hashing
-from fused.ops.engine.autograd import Saved, gradients_of
-from fused.ops.engine.kernel import Kernel
-from fused.ops.engine.layout import Operand, Output, contiguous
-from fused.ops.engine.op import BackwardOp, Op
-from fused.ops.engine.plan import Fields
+from fused.launch.kernel import Kernel
+from fused.launch.layout import Operand, Output, contiguous
+from fused.launch.plan import Fields
+from fused.ops.base.autograd import Saved, gradients_of
+from fused.ops.base.op import BackwardOp, Op
+from fused.ops.sparse import csr, hashing
 
 # Sorting one share of a sparse gradient takes about as long as scanning this many buckets.
 _BUCKETS_PER_SHARE = 16

@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from fused.launch import routing, tracing
 from fused.ops import gemm
+from fused.ops.base.op import Schema
 from fused.ops.broadcasting import result_shape
-from fused.ops.engine import launch, tracing
-from fused.ops.engine.op import Schema
 from fused.ops.layer_norm import ADD_LAYER_NORM, ADD_LAYER_NORM_WITH_SUM, AddLayerNorm
 
 _ARGUMENTS = (
@@ -66,9 +66,9 @@ class LinearAddLayerNorm(Schema):
         if not is_dynamo_compiling() and tracing.is_unobserved(args[0]):
             return self._compute(args, out)
         if out is not None:
-            launch.check_out(self, tracing.tensors_in(args), out)
+            routing.check_out(self, tracing.tensors_in(args), out)
         result = self.overload(*args)
-        return result if out is None else launch.copy_out(self, result, out)
+        return result if out is None else routing.copy_out(self, result, out)
 
     def _compute(self, args: tuple[Any, ...], out: Any = None) -> Any:
         x, linear_weight, linear_bias, residual, weight, bias, eps, relu = args
@@ -89,7 +89,7 @@ class LinearAddLayerNorm(Schema):
 
     def _product_in(self, out: Any, args: tuple[Any, ...]) -> Tensor | None:
         tensors = tracing.tensors_in(args)
-        target = launch.check_out(self, tensors, out)[0]
+        target = routing.check_out(self, tensors, out)[0]
         return gemm.linear_into(target, args[0], args[1], still_needed=tensors)
 
     def _normalise(self, args: tuple[Any, ...]) -> Any:

@@ -9,12 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fused.launch.kernel import Kernel
+from fused.launch.layout import Operand, Output, contiguous
+from fused.launch.plan import Fields
+from fused.ops.base.autograd import Saved, gradients_of
+from fused.ops.base.op import BackwardOp, Op
 from fused.ops.broadcasting import result_shape
-from fused.ops.engine.autograd import Saved, gradients_of
-from fused.ops.engine.kernel import Kernel
-from fused.ops.engine.layout import Operand, Output, contiguous
-from fused.ops.engine.op import BackwardOp, Op
-from fused.ops.engine.plan import Fields
 
 Shape = int | Sequence[int]
 

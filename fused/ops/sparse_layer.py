@@ -5,8 +5,8 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from fused.ops import csr
-from fused.ops.engine.errors import ArgumentError
+from fused.launch.errors import ArgumentError
+from fused.ops.sparse import csr
 from fused.ops.sparse_linear import SPARSE_LINEAR, sparse_linear
 
 

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused.ops import csr
+from fused.launch.kernel import Kernel
+from fused.launch.layout import Operand, Output, contiguous
+from fused.launch.plan import Fields
+from fused.ops.base.autograd import Saved, gradients_of
+from fused.ops.base.op import BackwardOp, Op
 from fused.ops.elementwise import UNARY, elementwise
-from fused.ops.engine.autograd import Saved, gradients_of
-from fused.ops.engine.kernel import Kernel
-from fused.ops.engine.layout import Operand, Output, contiguous
-from fused.ops.engine.op import BackwardOp, Op
-from fused.ops.engine.plan import Fields
+from fused.ops.sparse import csr
 from fused.ops.sums import sum as fused_sum
 
 # In the order of UnaryKind in csrc/elementwise/args.h, with none in the place of scale.

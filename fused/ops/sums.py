@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused.ops.engine.autograd import Saved
-from fused.ops.engine.kernel import Kernel
-from fused.ops.engine.layout import Operand, Output, around_axes, dense_strides
-from fused.ops.engine.op import BackwardOp, Op
-from fused.ops.engine.plan import Fields
+from fused.launch.kernel import Kernel
+from fused.launch.layout import Operand, Output, around_axes, dense_strides
+from fused.launch.plan import Fields
+from fused.ops.base.autograd import Saved
+from fused.ops.base.op import BackwardOp, Op
 
 Dims = Sequence[int] | None
 _ARGUMENTS = "(Tensor x, int[]? dim=None, bool keepdim=False, bool average=False) -> Tensor"

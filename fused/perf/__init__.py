@@ -8,24 +8,24 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fused.perf import figures as figures
-    from fused.perf.comparison import Comparison as Comparison
-    from fused.perf.findings import analyse as analyse
-    from fused.perf.loading import load as load
-    from fused.perf.notebook import embed_plotly as embed_plotly
-    from fused.perf.notebook import explore as explore
-    from fused.perf.steps import change_points as change_points
-    from fused.perf.stored import compare as compare
+    from fused.perf.comparison.model import Comparison as Comparison
+    from fused.perf.notebook.display import embed_plotly as embed_plotly
+    from fused.perf.notebook.display import explore as explore
+    from fused.perf.regressions.analysis import analyse as analyse
+    from fused.perf.regressions.steps import change_points as change_points
+    from fused.perf.results.loading import load as load
+    from fused.perf.unpaired.sides import compare as compare
 
 # Public name -> the module that defines it.
 _EXPORTS = {
-    "Comparison": "comparison",
-    "UnreadableFileWarning": "loading",
-    "analyse": "findings",
-    "change_points": "steps",
-    "compare": "stored",
-    "embed_plotly": "notebook",
-    "explore": "notebook",
-    "load": "loading",
+    "Comparison": "comparison.model",
+    "UnreadableFileWarning": "results.loading",
+    "analyse": "regressions.analysis",
+    "change_points": "regressions.steps",
+    "compare": "unpaired.sides",
+    "embed_plotly": "notebook.display",
+    "explore": "notebook.display",
+    "load": "results.loading",
 }
 __all__ = [*_EXPORTS, "figures"]
 

@@ -10,11 +10,11 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from fused.runtime import memory
 from fused.runtime.kernels.linear import Packing
 from fused.runtime.lowering.pipeline import Lowered
+from fused.runtime.memory import arena
 from fused.runtime.roles import Role
-from fused.runtime.steps import leaves
+from fused.runtime.schedule import leaves
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def evaluate(lowered: Lowered, weights: Mapping[Node, Any]) -> Constants:
     shapes = {node: node.target.shape for node in nodes if isinstance(node.target, Packing)}
     # One slab in running order, so that fetching past the end of a weight fetches the next.
     sizes = [math.prod(shape) for shape in shapes.values()]
-    slab = memory.allocate(sum(sizes) * torch.float32.itemsize, torch.device("cpu"))
+    slab = arena.allocate(sum(sizes) * torch.float32.itemsize, torch.device("cpu"))
     places = dict(zip(shapes, slab.view(torch.float32).split(sizes), strict=True)) if sizes else {}
 
     values = dict(weights)

@@ -17,10 +17,11 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from fused.ops.engine import cpu
-from fused.runtime import memory, native
+from fused.launch import cpu
+from fused.runtime import native
 from fused.runtime.constants import is_strided
-from fused.runtime.steps import (
+from fused.runtime.memory.arena import allocator
+from fused.runtime.schedule import (
     Buffer,
     Call,
     Home,
@@ -171,7 +172,7 @@ class _Writer:
 
     def _allocate(self, buffer: Buffer) -> None:
         layout = buffer.layout
-        empty = self.literal(memory.allocator(layout, buffer.device))
+        empty = self.literal(allocator(layout, buffer.device))
         self.lines.append(f"{self.name(buffer)} = {empty}()")
 
     def _call(self, step: Call) -> None:

@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from fused.ops.engine import cpu, settings
-from fused.ops.engine.backend import Backend
-from fused.ops.engine.build import SOURCES, build, find_cxx
-from fused.ops.engine.errors import KernelUnavailableError
-from fused.ops.engine.layout import span
-from fused.runtime.steps import Launch, View
+from fused.launch import cpu, settings
+from fused.launch.backend import Backend
+from fused.launch.build import SOURCES, build, find_cxx
+from fused.launch.errors import KernelUnavailableError
+from fused.launch.layout import span
+from fused.runtime.schedule import Launch, View
 
 _WORD = 4
 REGION_BYTES = 3 * 8  # once encoded

@@ -11,9 +11,9 @@ from torch.utils import _pytree as pytree
 
 from fused.errors import UsageError
 from fused.graph.capture import Arguments, Keywords, Model, capture, examples
-from fused.runtime.engine import NO_AUTOCAST, NO_GRADIENTS, Engine, signature
-from fused.runtime.planner import MemoryPlan
-from fused.runtime.plans import CallPlan
+from fused.runtime.call_plans import CallPlan
+from fused.runtime.memory.planner import MemoryPlan
+from fused.runtime.state import NO_AUTOCAST, NO_GRADIENTS, Engine, signature
 
 
 def optimize(model: Model, args: Arguments = (), kwargs: Keywords = None) -> "Optimized":

@@ -16,17 +16,17 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
 from fused.graph.effects import allocates
-from fused.ops.engine import launch, settings, tracing
-from fused.ops.engine.backend import Backend
-from fused.ops.engine.op import OPS, Op
-from fused.runtime import native, torch_forms
+from fused.launch import routing, settings, tracing
+from fused.launch.backend import Backend
+from fused.ops.base.op import OPS, Op
+from fused.runtime import native, out_variants
 from fused.runtime.constants import is_strided
-from fused.runtime.kernels import small
+from fused.runtime.kernels import stand_ins
 from fused.runtime.kernels.base import RuntimeOp
 from fused.runtime.lowering.normalise import arguments
 from fused.runtime.lowering.pipeline import Lowered
 from fused.runtime.roles import Role
-from fused.runtime.steps import (
+from fused.runtime.schedule import (
     Buffer,
     Call,
     Home,
@@ -154,13 +154,13 @@ class Recorder:
         inputs = tracing.tensors_in(args)
         if not all(_is_plain(t) and t.device == self._device for t in inputs):
             return False
-        if op.kernel(*args) is None or (route := launch.find_route(op, args)) is None:
+        if op.kernel(*args) is None or (route := routing.find_route(op, args)) is None:
             return False
         outputs = op.outputs(*args)
         results = [output.allocate(self._device) for output in outputs if output]
         for result in results:
             self._adopt(node.name, result, Home.ARENA)
-        job = small.Job(launch.make_plan(op, route.kernel, args, outputs), [*inputs, *results])
+        job = stand_ins.Job(routing.make_plan(op, route.kernel, args, outputs), [*inputs, *results])
         self._launch(node.name, job, route.backend, op.error)
         self._values[node] = results[0] if len(results) == 1 else tuple(results)
         return True
@@ -171,10 +171,10 @@ class Recorder:
         tensors = [t for t in leaves((args, kwargs)) if isinstance(t, Tensor) and t.numel()]
         if not all(_is_plain(t) and t.device == self._device for t in (result, *tensors)):
             return False
-        copies = torch_forms.as_copies(node.target, result, args, kwargs)
+        copies = out_variants.as_copies(node.target, result, args, kwargs)
         job = self._stand_in(node, result, args, kwargs) if self._is_native else None
         out_form = (
-            None if copies or job else torch_forms.out_form(node.target, result, args, kwargs)
+            None if copies or job else out_variants.out_form(node.target, result, args, kwargs)
         )
         if not (copies or job or out_form):
             return False
@@ -190,30 +190,30 @@ class Recorder:
             self._steps.append(Call(node.name, out_form, operands))
         return True
 
-    def _stand_in(self, node: Node, result: Tensor, args: Any, kwargs: Any) -> small.Job | None:
+    def _stand_in(self, node: Node, result: Tensor, args: Any, kwargs: Any) -> stand_ins.Job | None:
         if node.target is aten.index.Tensor:
             known = all(self._lowered.roles[n] <= Role.SHAPE for n in leaves(node.args[1]) if n)
-            return small.fixed_index(result, *args) if known else None
-        stand_in = small.STAND_INS.get(node.target)
+            return stand_ins.fixed_index(result, *args) if known else None
+        stand_in = stand_ins.STAND_INS.get(node.target)
         is_empty = any(isinstance(arg, Tensor) and not arg.numel() for arg in args)
         return stand_in(result, *args, **kwargs) if stand_in and not is_empty else None
 
     def _copy(self, name: str, target: Tensor, source: Tensor) -> None:
-        if self._is_native and (job := small.copy(target, source)):
+        if self._is_native and (job := stand_ins.copy(target, source)):
             self._launch_small(name, job)
         else:
             target.copy_(source)
             operands = (self._view(target), self._view(source))
             self._steps.append(Call(name, Tensor.copy_, (operands, {})))
 
-    def _launch_small(self, name: str, job: small.Job) -> None:
+    def _launch_small(self, name: str, job: stand_ins.Job) -> None:
         backend = settings.backend_for(self._device)
         assert backend is not None
         # Only a look-up can refuse its data.
         self._launch(name, job, backend, lambda complaint: IndexError(f"{name}: {complaint}"))
 
     def _launch(
-        self, name: str, job: small.Job, backend: Backend, error: Callable[[str], Exception]
+        self, name: str, job: stand_ins.Job, backend: Backend, error: Callable[[str], Exception]
     ) -> None:
         plan, tensors = job.plan, []
         for pointer in plan.pointers:

@@ -11,7 +11,7 @@ from fused.graph.calls import PRIVATE_WRITE
 from fused.graph.effects import Effects
 from fused.graph.nodes import op_name, value
 from fused.runtime.kernels.linear import Packing
-from fused.runtime.steps import leaves
+from fused.runtime.schedule import leaves
 
 WRITTEN = "fused_written"
 _READ_ONLY_THE_SHAPE = {

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from fused.errors import UsageError
-from fused.measure.project import config_in, read_config
-from fused.perf.git import find_commit, try_git
+from fused.git import find_commit, try_git
+from fused.measure.project.config import config_in, read_config
 
 _HERE = Path(__file__).parent
 _SAMPLE = "sample-results"

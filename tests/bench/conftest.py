@@ -7,7 +7,7 @@ import torch
 from pytest_benchmark.utils import get_tag
 
 import fused
-from fused.measure.history.series import describe_hardware
+from fused.measure.machines.series import describe_hardware
 
 _DEFAULT_STORAGE = "file://./.benchmarks"
 

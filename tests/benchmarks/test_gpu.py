@@ -12,7 +12,7 @@ from fused.benchmarks import gpu, history, runner
 from fused.benchmarks.case import Case, Contest, Implementation, Mode, UnavailableError
 from fused.benchmarks.gpu import GpuStopwatch
 from fused.errors import UsageError
-from fused.perf.render.terminal import to_text
+from fused.perf.comparison.render.terminal import to_text
 
 CUDA = torch.device("cuda", 0)
 CYCLE = 0.5e-9

@@ -8,12 +8,12 @@ import torch
 from typer.testing import CliRunner
 
 from fused import ops
-from fused.cli import diagnosis
 from fused.cli.app import app
-from fused.cli.diagnosis import State, judge_noise
-from fused.ops.engine import cuda
-from fused.ops.engine.nvcc import Gpus
-from fused.perf.machine import describe_gpus
+from fused.harness import diagnosis
+from fused.harness.diagnosis import State, judge_noise
+from fused.launch import cuda
+from fused.launch.nvcc import Gpus
+from fused.machine import describe_gpus
 
 
 def lines_of(output):

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
+from fused.git import git
 from fused.perf import load
-from fused.perf.git import git
 
 
 def contents(folder):

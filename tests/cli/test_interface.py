@@ -11,7 +11,7 @@ import pytest
 from typer.main import get_command
 
 from fused.cli.app import app
-from tests.perf.results import pytest_file, write
+from tests.perf.samples import pytest_file, write
 
 COMMANDS = get_command(app).commands
 each_command = pytest.mark.parametrize("name", COMMANDS)

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from fused import ops
-from fused.ops.engine import cuda, nvcc, shortcut
-from fused.ops.engine.kernel import Kernel
-from fused.ops.engine.settings import using_backend
+from fused.launch import cuda, nvcc, shortcut
+from fused.launch.kernel import Kernel
+from fused.launch.settings import using_backend
 from tests.cuda.host import backend as host_backend
 
 

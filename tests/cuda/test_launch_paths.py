@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from fused import ops
-from fused.ops.engine.settings import using_backend
-from fused.ops.engine.tracing import tensors_in
+from fused.launch.settings import using_backend
+from fused.launch.tracing import tensors_in
 from tests.cuda.host.backend import MULTIPROCESSORS
 from tests.cuda.paths import EXAMPLES, PATHS
 from tests.ops.backends import DTYPES

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from fused import ops
-from fused.ops.engine.build import SOURCES
-from fused.ops.engine.kernel import Kernel
-from fused.ops.engine.settings import using_backend
+from fused.launch.build import SOURCES
+from fused.launch.kernel import Kernel
+from fused.launch.settings import using_backend
 from tests.cuda.host.backend import HostBackend
 from tests.cuda.paths import PATHS
 from tests.ops.test_contract import Setup

@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from fused.ops.engine.backend import Context, Library
-from fused.ops.engine.errors import KernelUnavailableError
-from fused.ops.engine.kernel import Kernel
-from fused.ops.engine.nvcc import Gpus, find_nvcc
+from fused.launch.backend import Context, Library
+from fused.launch.errors import KernelUnavailableError
+from fused.launch.kernel import Kernel
+from fused.launch.nvcc import Gpus, find_nvcc
 from tools.cuda_resources import all_kernels, compile_for, parse_report
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)

@@ -11,7 +11,7 @@ from fused.measure.history.result_file import ResultFile
 from fused.measure.nightly.accepted import read_accepted
 from fused.measure.nightly.ledger import Ledger
 from tests.measure.projects import Repo
-from tests.perf.results import asv_history, noisy
+from tests.perf.samples import asv_history, noisy
 
 V1 = Path(__file__).parent / "v1"
 SUITE = "def track_bytes(): return pkg.N\ntrack_bytes.unit = 'bytes'"

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.measure.projects import Repo
+from tests.measure.simulation import World
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -16,3 +17,20 @@ def make_repo(tmp_path):
     return lambda suite="def track_n(): return pkg.N", **config: Repo(
         tmp_path / "a répo", suite, **config
     )
+
+
+@pytest.fixture
+def world(tmp_path):
+    return World(tmp_path / "world")
+
+
+@pytest.fixture
+def fused(monkeypatch, command):
+    """Run the command in a folder. Returns its exit status, and all that it printed."""
+
+    def run(folder, *arguments):
+        monkeypatch.chdir(folder)
+        status, out, err = command(*arguments)
+        return status, err + out
+
+    return run

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from textwrap import dedent
 
-from fused.perf.git import git
+from fused.git import git
 
 # A clock that only the code under test advances, so verdicts do not depend on the machine.
 PACKAGE = """

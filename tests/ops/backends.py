@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import torch
 
-from fused.ops.engine import cpu, cuda
-from fused.ops.engine.build import Compiler, find_cxx
+from fused.launch import cpu, cuda
+from fused.launch.build import Compiler, find_cxx
 from tests.cuda.host import backend as host
 from tests.ops.remote import RemoteBackend
 

@@ -1,8 +1,7 @@
 import pytest
-import torch
 
 from fused import ops
-from fused.ops.engine.settings import using_backend
+from fused.launch.settings import using_backend
 from tests.ops.backends import TARGETS, is_routine
 
 # The op that stands for all of them outside the routine pairs. It is the quickest to compile.
@@ -17,14 +16,6 @@ def pytest_collection_modifyitems(items):
             is_routine(*params["on"]) or params["example"].op_name == _WITNESS
         ):
             item.add_marker(pytest.mark.exhaustive)
-
-
-@pytest.fixture
-def threads():
-    """Sets torch's thread count for one test."""
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
 
 
 @pytest.fixture(autouse=True)

@@ -2,7 +2,7 @@
 
 import torch
 
-from fused.ops.engine.tracing import tensors_in
+from fused.launch.tracing import tensors_in
 
 # The one tolerance table: an error passes if it is at most twice eager's on the same input, or
 # this many units in the last place of the result's largest element.

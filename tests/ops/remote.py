@@ -8,9 +8,9 @@ from pathlib import Path
 
 import torch
 
-from fused.ops.engine import cpu
-from fused.ops.engine.backend import Backend
-from fused.ops.engine.build import build
+from fused.launch import cpu
+from fused.launch.backend import Backend
+from fused.launch.build import build
 
 
 def words(*values):

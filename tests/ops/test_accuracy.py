@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 
 from fused import ops
+from fused.launch.settings import using_backend
 from fused.ops.elementwise import UNARY
-from fused.ops.engine.settings import using_backend
 from fused.ops.registry import OPS
 from tests.ops.backends import TARGETS
 from tests.ops.example import Maker

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch import ones
 
 from fused import ops
-from fused.ops.engine import shortcut
+from fused.launch import shortcut
 from fused.ops.registry import OPS
 from tests.ops.example import LAYOUTS, Maker
 from tests.ops.oracle import assert_matches, evaluate

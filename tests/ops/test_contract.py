@@ -6,10 +6,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from fused import ops
-from fused.ops.engine import launch
-from fused.ops.engine.op import BackwardOp
-from fused.ops.engine.settings import using_backend
-from fused.ops.engine.tracing import tensors_in
+from fused.launch import routing
+from fused.launch.settings import using_backend
+from fused.launch.tracing import tensors_in
+from fused.ops.base.op import BackwardOp
 from fused.ops.registry import OPS
 from tests.ops.backends import TARGETS
 from tests.ops.example import LAYOUTS, VALUES, Maker, all_examples
@@ -129,7 +129,7 @@ def test_large_input_gives_the_same_bits_on_any_number_of_threads(on, example, t
 @pytest.mark.parametrize("uncached", [False, True], ids=["cached", "uncached"])
 @pytest.mark.parametrize("example", MAIN_EXAMPLES, ids=str)
 def test_out_is_filled_and_nothing_around_it_changes(on, example, uncached, monkeypatch):
-    monkeypatch.setattr(launch, "UNCACHED_BYTES", 0 if uncached else 1 << 40)
+    monkeypatch.setattr(routing, "UNCACHED_BYTES", 0 if uncached else 1 << 40)
     # Plans are kept by shape, so the two settings take different ones.
     for offset, width in enumerate((2, 19, 64, 101)):
         args = example.args(on.maker(), 3 + uncached, width)

@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fused.launch import settings
 from fused.ops import gemm
-from fused.ops.engine import settings
 from tests.ops.backends import TARGETS
 
 _CPU = [target for target in TARGETS if not target.name.startswith("cuda")]

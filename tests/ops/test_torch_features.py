@@ -7,7 +7,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.profiler import profile
 
 from fused import ops
-from fused.ops.engine.tracing import tensors_in
+from fused.launch.tracing import tensors_in
 from tests.ops.example import Maker, all_examples
 from tests.ops.oracle import as_tuple, assert_identical, differentiable, evaluate
 

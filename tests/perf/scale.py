@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from fused.perf import change_points, load
-from tests.perf.results import asv_file, noisy
+from tests.perf.samples import asv_file, noisy
 
 COMMITS, BENCHMARKS = 2000, 260
 GRID = [["10", "100", "1000", "10000", "100000"]]

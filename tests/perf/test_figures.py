@@ -4,9 +4,9 @@ import pytest
 
 from fused.errors import UsageError
 from fused.perf import analyse, explore, figures, load
-from fused.perf.comparison import Comparison, Kind, Memory, Side
-from fused.perf.comparison_rows import paired_row
-from tests.perf.results import asv_file, asv_history, noisy, write
+from fused.perf.comparison.model import Comparison, Kind, Memory, Side
+from fused.perf.comparison.rows import paired_row
+from tests.perf.samples import asv_file, asv_history, noisy, write
 
 MARKUP = "<b>x</b> %{y} $a$"
 
@@ -111,7 +111,7 @@ def test_a_figure_says_why_it_is_empty(tmp_path, draw, results):
 
 def test_selectors_refill_one_another(analysis, monkeypatch):
     drawn = []
-    monkeypatch.setattr("fused.perf.explorer.display", drawn.append)
+    monkeypatch.setattr("fused.perf.notebook.explorer.display", drawn.append)
     view = explore(analysis)
     machine, search, benchmark, commit = (
         each for row in view.children[:3] for each in row.children

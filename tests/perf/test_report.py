@@ -6,7 +6,7 @@ import pytest
 from fused.perf import load
 from fused.perf.report import build_report, write_report
 from tests.browser import offline_page
-from tests.perf.results import asv_history, commit_hash, noisy, pytest_file, write
+from tests.perf.samples import asv_history, commit_hash, noisy, pytest_file, write
 
 NAME = '=1+1|</script><img src=x onerror="window.ran=1">[a](b) %{y}'
 SUBJECT = "@team <script>window.ran=1</script> *now*"

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import fused
+from fused.launch import cpu, settings
 from fused.ops import KernelFallbackWarning
-from fused.ops.engine import cpu, settings
 from fused.runtime import native
 from tests.cuda.host import backend as host
 from tests.runtime.support import assert_like, check

@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch import randn
 
+from fused.launch import cpu, settings
 from fused.ops.elementwise import UNARY
-from fused.ops.engine import cpu, settings
 from fused.runtime.kernels.attention import ATTENTION
 from fused.runtime.kernels.linear import CONVOLUTION, LINEAR, PANEL_WIDTHS, Packing
 from tests.ops.backends import TARGETS

@@ -10,7 +10,7 @@ import torch
 from torch import nn, randn
 
 import fused
-from fused.runtime import plans
+from fused.runtime import call_plans
 from tests.runtime.support import assert_like
 
 
@@ -138,7 +138,7 @@ def test_threads_from_their_first_call(pair):
 
 
 def test_memory_levels_off_over_many_shapes(monkeypatch):
-    monkeypatch.setattr(plans, "MAX_PLANS", 8)
+    monkeypatch.setattr(call_plans, "MAX_PLANS", 8)
     model = Net()
     fast, held, objects = fused.optimize(model, ids(2, 5)), [], []
     for batches in (range(40, 20, -1), range(20, 0, -1)):
@@ -146,7 +146,7 @@ def test_memory_levels_off_over_many_shapes(monkeypatch):
             fast(x)
             assert_like(fast(x), model(x))
         held.append(fast.held_memory().total)
-        objects.append(sum(type(item) is plans.CallPlan for item in gc.get_objects()))
+        objects.append(sum(type(item) is call_plans.CallPlan for item in gc.get_objects()))
     assert held[1] <= held[0]
     assert objects[1] <= objects[0]
 

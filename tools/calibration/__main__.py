@@ -13,7 +13,7 @@ import typer
 from fused.cli.options import parse_duration
 from fused.errors import FusedError, UsageError
 from fused.files import cache_dir, write_text
-from fused.perf.machine import describe_machine
+from fused.machine import describe_machine
 from tools.calibration.trials import SCENARIOS, Bench, Outcome
 from tools.neighbour import busy_neighbour
 

@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fused.errors import IncompleteError
-from fused.measure.build import build_revision
-from fused.measure.project import Project
-from fused.perf.comparison import Comparison
-from fused.perf.git import git
+from fused.git import git
+from fused.measure.project.build import build_revision
+from fused.measure.project.config import Project
+from fused.perf.comparison.model import Comparison
 
 CASES = [
     f"{kind}_{size}"

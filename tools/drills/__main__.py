@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from fused.perf.machine import describe_machine
+from fused.machine import describe_machine
 from tools.drills import losses, verdicts
 from tools.drills.overhead import overhead
 from tools.drills.scratch import Scratch

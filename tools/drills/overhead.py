@@ -8,7 +8,7 @@ import sys
 import time
 from pathlib import Path
 
-from fused.perf.git import git
+from fused.git import git
 
 _CASE = r"time_call\(bias_gelu 128x3072 float32, fused"
 

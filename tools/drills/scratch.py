@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from fused.perf.git import git
+from fused.git import git
 
 _CONFIG = {
     "version": 1,

@@ -4,8 +4,8 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
-from fused.measure.history.commits import Commit
-from fused.perf.comparison import Comparison, Measurement, Row, Verdict
+from fused.measure.project.commits import Commit
+from fused.perf.comparison.model import Comparison, Measurement, Row, Verdict
 
 CHANGED = (Verdict.SLOWER, Verdict.FASTER)
 

@@ -6,8 +6,8 @@ from collections.abc import Collection, Sequence
 
 from fused.measure.bisection.culprit import is_measured
 from fused.measure.bisection.referee import Referee
-from fused.measure.history.commits import Commit, middles_first
-from fused.perf.comparison import Row, Verdict
+from fused.measure.project.commits import Commit, middles_first
+from fused.perf.comparison.model import Row, Verdict
 
 _LARGEST_THRESHOLD = 0.5
 

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fused.errors import ExitStatus, UsageError
+from fused.git import resolve_commit
 from fused.measure.bisection.culprit import Culprit, having
 from fused.measure.bisection.referee import Referee
 from fused.measure.bisection.search import Search
-from fused.measure.history.commits import merge_base, require_whole_history
-from fused.perf.comparison import Comparison, Verdict
-from fused.perf.git import resolve_commit
-from fused.perf.render.units import count
+from fused.measure.project.commits import merge_base, require_whole_history
+from fused.perf.comparison.model import Comparison, Verdict
+from fused.text.units import count
 
 
 @dataclass(frozen=True)

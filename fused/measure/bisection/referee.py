@@ -5,10 +5,10 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 from fused.measure.bisection.culprit import Culprit, is_measured
-from fused.measure.history.lab import Deadline, Lab, OutOfTimeError, Pairing, silent
-from fused.measure.selection import NoMatchError
-from fused.measure.sweeps import Progress
-from fused.perf.comparison import Comparison, Kind, Side, Verdict
+from fused.measure.comparing.sweeps import Progress
+from fused.measure.machines.local import Deadline, Lab, OutOfTimeError, Pairing, silent
+from fused.measure.workers.selection import NoMatchError
+from fused.perf.comparison.model import Comparison, Kind, Side, Verdict
 
 # What `compare` allows itself, near enough. A second attempt gets several times as much.
 _LEAST_SECONDS, _SECONDS_PER_CASE, _SECOND_ATTEMPT = 30.0, 4.0, 4

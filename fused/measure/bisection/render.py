@@ -7,10 +7,10 @@ from typing import Any
 
 from fused.measure.bisection.culprit import Culprit
 from fused.measure.bisection.outcome import Bisection
-from fused.perf.comparison import Comparison, Row
-from fused.perf.render.escape import escape_markdown, plain
-from fused.perf.render.layout import verdict_word
-from fused.perf.render.units import count, format_change, format_value
+from fused.perf.comparison.model import Comparison, Row
+from fused.perf.comparison.render.layout import verdict_word
+from fused.text.escape import escape_markdown, plain
+from fused.text.units import count, format_change, format_value
 
 _FORMAT, _VERSION = "fused-bisection", 1
 _SHOWN_CASES = 10

@@ -13,9 +13,9 @@ from pathlib import Path
 from fused.measure.bisection.culprit import CHANGED, Culprit, Unsplit, having, is_measured, only
 from fused.measure.bisection.narrowing import Bracket
 from fused.measure.bisection.referee import Referee, commits_of
-from fused.measure.history.commits import Commit, is_ancestor, mainline, path_between
-from fused.measure.history.lab import OutOfTimeError
-from fused.perf.comparison import Comparison, Row, Verdict
+from fused.measure.machines.local import OutOfTimeError
+from fused.measure.project.commits import Commit, is_ancestor, mainline, path_between
+from fused.perf.comparison.model import Comparison, Row, Verdict
 
 # Gradual change has no culprit, so searches that end on an innocent commit are limited.
 _MOST_MISSES = 3

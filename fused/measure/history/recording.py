@@ -5,12 +5,12 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, field
 
 from fused.errors import ExitStatus, IncompleteError
-from fused.measure.history.commits import Commit
-from fused.measure.history.lab import Deadline, Lab, OutOfTimeError, silent
-from fused.measure.history.records import Catalogue, Job, Record, Slot, Status
+from fused.measure.comparing.sweeps import Progress
 from fused.measure.history.store import Store
-from fused.measure.sweeps import Progress
-from fused.perf.render.units import count
+from fused.measure.machines.jobs import Catalogue, Job, Record, Slot, Status
+from fused.measure.machines.local import Deadline, Lab, OutOfTimeError, silent
+from fused.measure.project.commits import Commit
+from fused.text.units import count
 
 # If this many commits cannot import the suite, the fault is the suite's or the environment's.
 _DISCOVERY_TRIES = 5

@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from fused.measure.history.records import Outcome, Record, Slot, Status
+from fused.measure.machines.jobs import Outcome, Record, Slot, Status
 
 ASV_FORMAT = 2
 # Of the "fused" entry, which holds what asv has no column for. asv ignores it.

@@ -11,10 +11,10 @@ from filelock import FileLock
 
 from fused.errors import UsageError
 from fused.files import write_text
-from fused.measure.history.records import Record
 from fused.measure.history.result_file import ASV_FORMAT, ResultFile
-from fused.measure.history.series import Series
-from fused.measure.project import Project
+from fused.measure.machines.jobs import Record
+from fused.measure.machines.series import Series
+from fused.measure.project.config import Project
 
 _MACHINE_FORMAT = 1
 _LONGEST_ENVIRONMENT = 127  # asv hashes a longer name

@@ -9,8 +9,8 @@ from pathlib import Path
 from fused.errors import UsageError
 from fused.files import write_text
 from fused.measure.bisection.culprit import Culprit
-from fused.measure.project import Project
-from fused.perf.render.escape import plain
+from fused.measure.project.config import Project
+from fused.text.escape import plain
 
 _NAME, _VERSION, _LARGEST = "accepted-regressions.toml", 1, 1 << 20
 _HEADER = f"# Regressions that `fused nightly` is not to report, by commit.\nversion = {_VERSION}\n"

@@ -17,7 +17,7 @@ from fused.measure.bisection.search import Search
 from fused.measure.nightly.ledger import Ledger, Regression
 from fused.measure.nightly.suspects import Suspect
 from fused.measure.nightly.timeline import Timeline, overlap
-from fused.perf.comparison import Comparison, Verdict
+from fused.perf.comparison.model import Comparison, Verdict
 
 
 class Inquiry:

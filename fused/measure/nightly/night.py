@@ -8,22 +8,22 @@ from datetime import UTC, datetime
 from filelock import Timeout
 
 from fused.errors import ExitStatus, IncompleteError, UsageError
+from fused.git import resolve_commit
 from fused.measure.bisection.culprit import Culprit, is_measured, only
 from fused.measure.bisection.referee import Referee
-from fused.measure.history.commits import Commit, coarse_to_fine, require_whole_history
-from fused.measure.history.lab import OutOfTimeError
 from fused.measure.history.recording import Recorder
-from fused.measure.history.records import Record
 from fused.measure.history.store import Store
+from fused.measure.machines.jobs import Record
+from fused.measure.machines.local import OutOfTimeError
 from fused.measure.nightly.accepted import accepted_path, read_accepted, reason_for
 from fused.measure.nightly.inquiry import Inquiry
 from fused.measure.nightly.ledger import Ledger
 from fused.measure.nightly.suspects import find_suspects
 from fused.measure.nightly.timeline import Timeline
-from fused.measure.project import Project
-from fused.perf.comparison import Comparison, Verdict
-from fused.perf.git import resolve_commit
-from fused.perf.loading import load_quietly
+from fused.measure.project.commits import Commit, coarse_to_fine, require_whole_history
+from fused.measure.project.config import Project
+from fused.perf.comparison.model import Comparison, Verdict
+from fused.perf.results.loading import load_quietly
 
 # The history gets this much of the time. Verdicts come from the paired runs, which get the rest.
 _HISTORY_SHARE = 0.4

@@ -5,8 +5,8 @@ from pathlib import Path
 from fused.errors import FusedError
 from fused.measure.nightly.night import Night
 from fused.measure.nightly.report import HISTORY_FOLDER, write_night
-from fused.perf.loading import load_quietly
 from fused.perf.report import build_report, write_report
+from fused.perf.results.loading import load_quietly
 
 
 def publish(night: Night, folder: Path, results: Path, repo: Path, min_effect: float) -> None:

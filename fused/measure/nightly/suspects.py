@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import pandas as pd
 
 from fused.measure.nightly.timeline import Timeline
-from fused.perf.changes import Cause, State
-from fused.perf.findings import analyse
+from fused.perf.regressions.analysis import analyse
+from fused.perf.regressions.attribution import Cause, State
 
 
 @dataclass(frozen=True)

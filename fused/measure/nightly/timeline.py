@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
+from fused.git import find_commit
 from fused.measure.bisection.culprit import Culprit, Unsplit
 from fused.measure.bisection.referee import commits_of
-from fused.measure.history.commits import mainline
-from fused.perf.git import find_commit
+from fused.measure.project.commits import mainline
 
 
 class Timeline:

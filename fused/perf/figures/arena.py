@@ -7,8 +7,8 @@ from typing import Any, Protocol
 import plotly.graph_objects as go
 
 from fused.perf.figures import theme
-from fused.perf.render.escape import escape_plotly
-from fused.perf.render.units import format_value, scale_for
+from fused.text.escape import escape_plotly
+from fused.text.units import format_value, scale_for
 
 # What FX adds to an op's name to make a node's.
 _NUMBERING = re.compile(r"(_default)?(_\d+)?(?= |$)")

@@ -6,9 +6,9 @@ import plotly.graph_objects as go
 
 from fused.perf.figures import theme
 from fused.perf.figures.selection import Source, snapshot, where
-from fused.perf.render.escape import escape_plotly
-from fused.perf.render.units import format_value
-from fused.perf.table import clean_samples
+from fused.perf.results.table import clean_samples
+from fused.text.escape import escape_plotly
+from fused.text.units import format_value
 
 _MAX_ROWS = 30
 _DRAWN_SAMPLES = 400

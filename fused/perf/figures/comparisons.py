@@ -2,10 +2,10 @@
 
 import plotly.graph_objects as go
 
-from fused.perf.comparison import Comparison, Kind, Ratio, Row, Verdict
+from fused.perf.comparison.model import Comparison, Kind, Ratio, Row, Verdict
 from fused.perf.figures import theme
-from fused.perf.render.escape import escape_plotly
-from fused.perf.render.units import format_factor, format_speedup, format_value
+from fused.text.escape import escape_plotly
+from fused.text.units import format_factor, format_speedup, format_value
 
 _COLOURS = {Verdict.FASTER: theme.BETTER, Verdict.SLOWER: theme.WORSE}
 

@@ -4,12 +4,12 @@ import json
 
 import plotly.graph_objects as go
 
-from fused.perf.ceilings import Ceilings, measure_ceilings
+from fused.machine import describe_machine
 from fused.perf.figures import theme
+from fused.perf.figures.ceilings import Ceilings, measure_ceilings
 from fused.perf.figures.selection import Source, snapshot, where
-from fused.perf.machine import describe_machine
-from fused.perf.render.escape import escape_plotly
-from fused.perf.render.units import format_number, format_value
+from fused.text.escape import escape_plotly
+from fused.text.units import format_number, format_value
 
 _GIGA = 1e9
 

@@ -7,15 +7,21 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from fused.perf.changes import Change
 from fused.perf.figures import theme
 from fused.perf.figures.selection import matching
-from fused.perf.findings import Analysis, analyse
-from fused.perf.histories import Commit, History
-from fused.perf.readers.run import Role
-from fused.perf.render.escape import escape_plotly
-from fused.perf.render.units import count, format_change, format_speedup, format_value, scale_for
-from fused.perf.wording import describe_change, kind_of, short_names, size_of, split_name
+from fused.perf.regressions.analysis import Analysis, analyse
+from fused.perf.regressions.attribution import Change
+from fused.perf.regressions.describe import (
+    describe_change,
+    kind_of,
+    short_names,
+    size_of,
+    split_name,
+)
+from fused.perf.regressions.histories import Commit, History
+from fused.perf.results.readers.run import Role
+from fused.text.escape import escape_plotly
+from fused.text.units import count, format_change, format_speedup, format_value, scale_for
 
 _HEATMAP_COMMITS = 600
 

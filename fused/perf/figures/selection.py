@@ -6,10 +6,10 @@ from collections.abc import Iterable
 import pandas as pd
 
 from fused.errors import UsageError
-from fused.perf.comparison import Comparison
-from fused.perf.histories import lanes_of
-from fused.perf.render.escape import plain
-from fused.perf.table import as_table
+from fused.perf.comparison.model import Comparison
+from fused.perf.regressions.histories import lanes_of
+from fused.perf.results.table import as_table
+from fused.text.escape import plain
 
 Source = pd.DataFrame | Comparison
 

@@ -11,9 +11,9 @@ import plotly.graph_objects as go
 from fused.errors import UsageError
 from fused.perf.figures import theme
 from fused.perf.figures.selection import Source, snapshot, where
-from fused.perf.render.escape import escape_plotly
-from fused.perf.render.units import format_value
-from fused.perf.wording import short_names
+from fused.perf.regressions.describe import short_names
+from fused.text.escape import escape_plotly
+from fused.text.units import format_value
 
 _SIZE_NAMES = ("elements", "size", "n", "arg1")
 _MAX_PANELS, _MAX_LINES, _COLOURS = 8, 16, len(theme.PALETTE)

@@ -6,9 +6,9 @@ from typing import Any
 
 import plotly.graph_objects as go
 
-from fused.perf.render.escape import escape_plotly
-from fused.perf.render.units import format_value
-from fused.perf.wording import short_names
+from fused.perf.regressions.describe import short_names
+from fused.text.escape import escape_plotly
+from fused.text.units import format_value
 
 # Okabe and Ito's palette, which stays distinct under every common colour blindness.
 BETTER, WORSE, NEUTRAL, INK = "#0072b2", "#d55e00", "#8a939e", "#1f2933"

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import pandas as pd
 
 from fused.errors import ExitStatus, IncompleteError
-from fused.perf.changes import Cause, State
-from fused.perf.comparison import DEFAULT_MIN_EFFECT, Comparison, Verdict
-from fused.perf.findings import Analysis, Finding, analyse
-from fused.perf.histories import lanes_of
-from fused.perf.levels import MIN_RUN
-from fused.perf.render.units import count, format_change
-from fused.perf.stored import compare
-from fused.perf.wording import size_of
+from fused.perf.comparison.model import DEFAULT_MIN_EFFECT, Comparison, Verdict
+from fused.perf.regressions.analysis import Analysis, Finding, analyse
+from fused.perf.regressions.attribution import Cause, State
+from fused.perf.regressions.describe import size_of
+from fused.perf.regressions.histories import lanes_of
+from fused.perf.regressions.levels import MIN_RUN
+from fused.perf.unpaired.sides import compare
+from fused.text.units import count, format_change
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ import math
 from dataclasses import asdict
 from typing import Any
 
-from fused.perf.render.escape import escape_csv, plain
 from fused.perf.report.content import Report
+from fused.text.escape import escape_csv, plain
 
 FORMAT = "fused-report"
 VERSION = 1

@@ -15,14 +15,14 @@ from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
 import fused
-from fused.perf import wording
-from fused.perf.changes import Cause, State
 from fused.perf.figures import theme
-from fused.perf.findings import Analysis, Finding
-from fused.perf.histories import History
-from fused.perf.render.escape import escape_html, plain
-from fused.perf.render.units import count, format_value, scale_for
+from fused.perf.regressions import describe
+from fused.perf.regressions.analysis import Analysis, Finding
+from fused.perf.regressions.attribution import Cause, State
+from fused.perf.regressions.histories import History
 from fused.perf.report.content import Report
+from fused.text.escape import escape_html, plain
+from fused.text.units import count, format_value, scale_for
 
 _ASSETS = files(__package__) / "assets"
 _HASH = re.compile(r"[0-9a-f]{7,64}")
@@ -42,7 +42,7 @@ def to_page(report: Report) -> str:
         analysis=analysis,
         sections=report.sections,
         commits=analysis.commits,
-        wording=wording,
+        describe=describe,
         count=count,
         version=fused.__version__,
         link=_link,
@@ -126,13 +126,13 @@ def _history(history: History, analysis: Analysis) -> dict[str, Any]:
     if len(finite) > 1:
         ends = min(_ENDS, max(1, len(finite) // 4))
         first, last = float(np.median(finite[:ends])), float(np.median(finite[-ends:]))
-        overall = wording.difference(first, last, history.unit)
+        overall = describe.difference(first, last, history.unit)
         badness = (last - first) / (abs(first) + abs(last) or 1)
     regressed = any(c.worse and (c.state, c.cause) == (State.OPEN, Cause.COMMIT) for c in changes)
     missing = "failed" if history.failed[-1] else "skipped"
     latest = history.values[-1]
     return {
-        "name": [plain(part) for part in wording.split_name(history.name)],
+        "name": [plain(part) for part in describe.split_name(history.name)],
         "machine": plain(history.machine),
         "control": history.control and plain(history.control),
         "symbol": plain(symbol),
@@ -148,10 +148,10 @@ def _history(history: History, analysis: Analysis) -> dict[str, Any]:
             {
                 "at": int(np.searchsorted(history.orders, change.order)),
                 "after": change.after / divisor,
-                "kind": wording.kind_of(change),
-                "size": plain(wording.size_of(change)),
-                "lines": [plain(line) for line in wording.describe_change(change)],
-                "status": wording.state_of(change, analysis),
+                "kind": describe.kind_of(change),
+                "size": plain(describe.size_of(change)),
+                "lines": [plain(line) for line in describe.describe_change(change)],
+                "status": describe.state_of(change, analysis),
             }
             for change in changes
         ],

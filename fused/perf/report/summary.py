@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 
-from fused.perf import wording
-from fused.perf.changes import Change
-from fused.perf.findings import Analysis, Finding
-from fused.perf.render.escape import escape_markdown, plain
+from fused.perf.regressions import describe
+from fused.perf.regressions.analysis import Analysis, Finding
+from fused.perf.regressions.attribution import Change
 from fused.perf.report.content import Report
+from fused.text.escape import escape_markdown, plain
 
 # These keep a summary of any archive near the 65,536 characters that a GitHub comment may have.
 _FINDINGS, _CHANGES, _ITEMS = 15, 3, 15
@@ -21,8 +21,8 @@ def to_markdown(report: Report) -> str:
         blocks.append(_table(regressions, analysis))
     for machine, comparison in report.recent.items():
         blocks += [f"### The last two runs on {escape_markdown(machine)}", comparison.to_markdown()]
-    failures = [wording.describe_failure(each, analysis) for each in analysis.failures]
-    suspects = [wording.describe_suspect(each, analysis) for each in analysis.suspects]
+    failures = [describe.describe_failure(each, analysis) for each in analysis.failures]
+    suspects = [describe.describe_suspect(each, analysis) for each in analysis.suspects]
     for title, items in (
         ("Failing", failures),
         ("Too recent to tell", suspects),
@@ -44,12 +44,12 @@ def to_lines(report: Report, limit: int = 5) -> list[str]:
     for finding in regressions[:limit]:
         worst, commit = finding.changes[0], report.analysis.commits[finding.order]
         more = f" and {len(finding.changes) - 1} more" if len(finding.changes) > 1 else ""
-        where = f"{wording.direction_of(worst)} at {commit.label} on {worst.machine}"
+        where = f"{describe.direction_of(worst)} at {commit.label} on {worst.machine}"
         where += f", {finding.confidence} confidence"
         lines += [
             "",
-            f"{wording.size_of(worst):>9} {where}",
-            f"{'':10}{wording.split_name(worst.name)[1]}{more}",
+            f"{describe.size_of(worst):>9} {where}",
+            f"{'':10}{describe.split_name(worst.name)[1]}{more}",
         ]
     if len(regressions) > limit:
         lines += ["", f"and {len(regressions) - limit} more in the report"]
@@ -60,8 +60,8 @@ def _table(findings: Sequence[Finding], analysis: Analysis) -> str:
     rows = [["commit", "benchmark", "machine", "change", "levels", "confidence"]]
     for finding in findings[:_FINDINGS]:
         commit = analysis.commits[finding.order]
-        about = [commit.label, (commit.subject or "")[:80], wording.range_of(finding, analysis)]
-        first = " · ".join(filter(None, [*about, wording.status_of(finding, analysis)]))
+        about = [commit.label, (commit.subject or "")[:80], describe.range_of(finding, analysis)]
+        first = " · ".join(filter(None, [*about, describe.status_of(finding, analysis)]))
         for i, change in enumerate(finding.changes[:_CHANGES]):
             rows.append(["" if i else first, *_cells(change)])
         if len(finding.changes) > _CHANGES:
@@ -72,8 +72,8 @@ def _table(findings: Sequence[Finding], analysis: Analysis) -> str:
 
 
 def _cells(change: Change) -> list[str]:
-    size = f"{wording.size_of(change)} ({wording.interval_of(change)})"
-    levels = wording.levels_of(change.before, change.after, change.unit)
+    size = f"{describe.size_of(change)} ({describe.interval_of(change)})"
+    levels = describe.levels_of(change.before, change.after, change.unit)
     return [change.name, change.machine, size, levels, change.confidence]
 
 

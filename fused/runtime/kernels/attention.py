@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fused.launch.kernel import Kernel
+from fused.launch.layout import Operand, Output
+from fused.launch.plan import Fields
 from fused.ops.broadcasting import result_shape
-from fused.ops.engine.kernel import Kernel
-from fused.ops.engine.layout import Operand, Output
-from fused.ops.engine.plan import Fields
 from fused.runtime.kernels.base import RuntimeOp
 
 _MAX_WIDTH = 256  # kMaxWidth in csrc/attention/forward.cpp

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from fused.ops.engine import launch, tracing
-from fused.ops.engine.op import Op
+from fused.launch import routing, tracing
+from fused.ops.base.op import Op
 
 
 class RuntimeOp(Op):
@@ -16,12 +16,12 @@ class RuntimeOp(Op):
 
     def __call__(self, *args: Any, out: Any = None) -> Any:
         """For sizes that depend on the data, where a launch cannot be planned ahead."""
-        route = launch.find_route(self, args) if self.kernel(*args) else None
+        route = routing.find_route(self, args) if self.kernel(*args) else None
         if route is None:
             return self.reference(*args)
         (output,) = self.outputs(*args)
         assert output is not None
         result = output.allocate(args[0].device)
-        plan = launch.make_plan(self, route.kernel, args, [output])
+        plan = routing.make_plan(self, route.kernel, args, [output])
         route.backend.launch(plan, plan.gather([*tracing.tensors_in(args), result]))
         return result

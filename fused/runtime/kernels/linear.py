@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fused.launch.kernel import Kernel
+from fused.launch.layout import Axis, Operand, Output, contiguous, merge_axes
+from fused.launch.plan import Fields
 from fused.ops.elementwise import UNARY
-from fused.ops.engine.kernel import Kernel
-from fused.ops.engine.layout import Axis, Operand, Output, contiguous, merge_axes
-from fused.ops.engine.plan import Fields
 from fused.runtime.kernels.base import RuntimeOp
 
 NO_ACTIVATION = "scale"

@@ -12,9 +12,9 @@ from fused.graph.guards import GUARD, packs_inputs
 from fused.graph.nodes import example_size, is_tensor, op_name, value
 from fused.graph.passes import rewrite
 from fused.graph.rules.activations import LINEAR_BIAS
+from fused.launch import tracing
+from fused.launch.layout import dense_strides
 from fused.ops import instruction_set
-from fused.ops.engine import tracing
-from fused.ops.engine.layout import dense_strides
 from fused.runtime import native
 from fused.runtime.kernels import linear
 from fused.runtime.kernels.base import RuntimeOp

@@ -13,9 +13,9 @@ from pathlib import Path
 
 import torch
 
-from fused.ops.engine.backend import Backend, Context
-from fused.ops.engine.build import SOURCES, Compiler, build
-from fused.ops.engine.layout import span
+from fused.launch.backend import Backend, Context
+from fused.launch.build import SOURCES, Compiler, build
+from fused.launch.layout import span
 
 HERE = Path(__file__).parent
 # So few that small inputs are split among blocks, and that blocks loop over their work.

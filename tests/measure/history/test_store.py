@@ -9,13 +9,13 @@ import pytest
 from asv.results import Results
 
 from fused.errors import UsageError
-from fused.measure.history.commits import coarse_to_fine, commits_in
-from fused.measure.history.lab import Deadline
 from fused.measure.history.recording import Recorder
-from fused.measure.history.records import Catalogue
-from fused.measure.history.series import local_series
 from fused.measure.history.store import Store
-from tests.measure.history.simulation import SimulatedLab, documents, record, series, slot
+from fused.measure.machines.jobs import Catalogue
+from fused.measure.machines.local import Deadline
+from fused.measure.machines.series import local_series
+from fused.measure.project.commits import coarse_to_fine, commits_in
+from tests.measure.simulation import SimulatedLab, documents, record, series, slot
 
 COMMIT = "a" * 40
 SAMPLES = (1.0, 2.0, 3.0)

@@ -1,0 +1,183 @@
+"""`explain`: what `fuse` does to a model, as an object that prints itself."""
+
+import dataclasses
+import difflib
+import html
+import itertools
+import json
+import re
+import textwrap
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from torch.fx import GraphModule, Node
+
+from fused.errors import UsageError
+from fused.graph.capture import Arguments, Keywords, Model, capture
+from fused.graph.driver import Fusion, NearMiss
+from fused.graph.explain_report.picture import Picture, draw
+from fused.graph.explain_report.sketch import Sketch, Step, sketch
+from fused.graph.passes import rewrite
+
+_FORMAT = {"format": "fused-explain", "version": 1}
+_WHOLE_MODEL = "(model)"
+# The first index in a path, as in encoder.layer.3.output.
+_INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
+
+
+def explain(model: Model, args: Arguments = (), kwargs: Keywords = None) -> "Report":
+    """Fuse `model` as `fuse` does, and tell what was fused, what was declined and why."""
+    module = capture(model, args, kwargs)
+    before = sketch(module)
+    outcome = rewrite(module)
+    found = tuple(outcome.fusions), tuple(outcome.near_misses)
+    return Report(*found, before, sketch(module), module, outcome.members)
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """`before` and `after` have `nodes` and `intermediate_bytes`. `module` is the fused model."""
+
+    fused: tuple[Fusion, ...]
+    declined: tuple[NearMiss, ...]
+    before: Sketch
+    after: Sketch
+    module: GraphModule
+    _members: Mapping[Node, int] = field(default_factory=dict)
+
+    def picture(self, block: str | None = None) -> Picture:
+        """Draw one module, by default the first repeated block in which something was fused."""
+        block = self._first_block() if block is None else block
+        everything = (*self.before.steps, *self.after.steps)
+        # A fusion that crosses the block's edge is drawn whole.
+        fusions = {self._members.get(s.node) for s in everything if _within(s, block)} - {None}
+        before, after = (
+            [s for s in side.steps if _within(s, block) or self._members.get(s.node) in fusions]
+            for side in (self.before, self.after)
+        )
+        if block and not before:
+            paths = {step.path for step in self.before.steps}
+            closest = difflib.get_close_matches(block, paths, n=3, cutoff=0)
+            raise UsageError(f"no op runs in a module {block!r}; the closest are {closest}")
+        return draw(block or _WHOLE_MODEL, before, after, self._members)
+
+    def to_json(self) -> str:
+        sizes = {
+            name: {"nodes": side.nodes, "intermediate_bytes": side.intermediate_bytes}
+            for name, side in (("before", self.before), ("after", self.after))
+        }
+        fused = [dataclasses.asdict(fusion) for fusion in self.fused]
+        declined = [dataclasses.asdict(miss) for miss in self.declined]
+        return json.dumps({**_FORMAT, **sizes, "fused": fused, "declined": declined}, indent=2)
+
+    def to_text(self, width: int = 80) -> str:
+        lines = _columns(self._counts()) if self.fused or self.declined else ["No rule applies."]
+        for title, entries in (("Fused", self._fused()), ("Declined", self._declined())):
+            lines += ["", title] if entries else []
+            for rule, paths, detail in entries:
+                lines += _wrap(f"{rule}: {detail}", width, 2)
+                lines += (f"      {path}" for path in paths)
+        return "\n".join([*lines, "", *_columns(self._sizes())])
+
+    def __repr__(self) -> str:
+        return self.to_text()
+
+    def _repr_html_(self) -> str:
+        tables = [self._sizes()]
+        if self.fused or self.declined:
+            tables.append(self._counts())
+        for header, entries in (
+            (["fused", "module", "as"], self._fused()),
+            (["declined", "module", "why"], self._declined()),
+        ):
+            if entries:
+                tables.append([header, *([r, "\n".join(paths), d] for r, paths, d in entries)])
+        return "<div>" + "".join(map(_html_table, tables)) + "</div>"
+
+    def _first_block(self) -> str:
+        indices = (_INDEX.search(fusion.path) for fusion in self.fused)
+        block = next((index.string[: index.end()] for index in indices if index), "")
+        # In a Sequential the numbered module is the op itself, with nothing around it to show.
+        ops = sum(_within(step, block) for step in self.before.steps)
+        return block if ops > 2 else ""
+
+    def _counts(self) -> list[list[str]]:
+        fused = Counter(fusion.rule for fusion in self.fused)
+        declined = Counter(miss.rule for miss in self.declined)
+        rows = ([rule, str(fused[rule]), str(declined[rule])] for rule in sorted(fused | declined))
+        return [["rule", "fused", "declined"], *rows]
+
+    def _sizes(self) -> list[list[str]]:
+        sides = (self.before, self.after)
+        scale = max(0, min(3, (self.before.intermediate_bytes.bit_length() - 1) // 10))
+        unit = ("B", "KiB", "MiB", "GiB")[scale]
+        sizes = (f"{side.intermediate_bytes / 1024**scale:.{min(scale, 1)}f}" for side in sides)
+        return [
+            ["", "before", "after"],
+            ["nodes", *(str(side.nodes) for side in sides)],
+            ["intermediates", *(f"{size} {unit}" for size in sizes)],
+        ]
+
+    def _fused(self) -> list[tuple[str, list[str], str]]:
+        def detail(fusion: Fusion) -> str:
+            others = [s for s in fusion.steps if s != fusion.rule and s not in fusion.op]
+            return fusion.op + (f", with {', '.join(others)}" if others else "")
+
+        return _grouped((fusion.rule, fusion.path, detail(fusion)) for fusion in self.fused)
+
+    def _declined(self) -> list[tuple[str, list[str], str]]:
+        return _grouped(
+            (m.rule, m.path, f"{m.reason} ({Path(m.source).name})" if m.source else m.reason)
+            for m in self.declined
+        )
+
+
+def _within(step: Step, block: str) -> bool:
+    return not block or f"{step.path}.".startswith(f"{block}.")
+
+
+def _grouped(entries: Iterable[tuple[str, str, str]]) -> list[tuple[str, list[str], str]]:
+    groups: dict[tuple[str, str], list[str]] = {}
+    for rule, path, detail in entries:
+        groups.setdefault((rule, detail), []).append(path or _WHOLE_MODEL)
+    return [(rule, _abbreviate(paths), detail) for (rule, detail), paths in groups.items()]
+
+
+def _abbreviate(paths: list[str]) -> list[str]:
+    """layers.0.mlp, layers.1.mlp and layers.2.mlp become layers.{0-2}.mlp."""
+    families: dict[tuple[str, str], set[int]] = {}
+    for path in paths:
+        index = _INDEX.search(path)
+        around = (path[: index.start()], path[index.end() :]) if index else (path, "")
+        families.setdefault(around, set()).update([int(index[0])] if index else [])
+    return [head + _ranges(sorted(numbers)) + tail for (head, tail), numbers in families.items()]
+
+
+def _ranges(numbers: list[int]) -> str:
+    runs = itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
+    spans = ([number for _, number in run] for _, run in runs)
+    text = ",".join(f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in spans)
+    return f"{{{text}}}" if len(numbers) > 1 else text
+
+
+def _wrap(text: str, width: int, indent: int) -> list[str]:
+    margin = " " * indent
+    return textwrap.wrap(
+        text, width, initial_indent=margin, subsequent_indent=2 * margin, break_long_words=False
+    )
+
+
+def _columns(rows: list[list[str]]) -> list[str]:
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows]
+
+
+def _html_table(rows: list[list[str]]) -> str:
+    def line(cells: list[str], tag: str) -> str:
+        style = 'style="text-align:left;white-space:pre-line"'
+        return "<tr>" + "".join(f"<{tag} {style}>{html.escape(c)}</{tag}>" for c in cells) + "</tr>"
+
+    body = "".join(line(row, "td") for row in rows[1:])
+    return f'<table style="margin-left:0"><thead>{line(rows[0], "th")}</thead>{body}</table>'

@@ -1,0 +1,234 @@
+"""`export_onnx`: an ONNX file with a node for each activation and norm, checked before it lands."""
+
+import logging
+import os
+import re
+import tempfile
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+from torch.utils import _pytree as pytree
+
+from fused.errors import IncompleteError, UsageError, require_extra
+from fused.graph.capture import Arguments, Keywords, Model, capture, examples, summary, trace
+from fused.graph.onnx import lowering
+from fused.graph.passes import rewrite
+
+# Gelu needs the first, and RMSNormalization the second. The lower one runs in more places.
+_OPSET, _RMS_OPSET = 20, 23
+_RMS_IR_VERSION = 11
+# Of an output's largest magnitude.
+_TOLERANCE = {torch.float16: 2e-2, torch.bfloat16: 1e-1}
+_FLOAT32_TOLERANCE = 1e-3
+
+
+@dataclass(frozen=True)
+class OnnxExport:
+    path: Path
+    opset: int
+    nodes: dict[str, int]  # Op type -> count, most frequent first.
+    inputs: dict[str, tuple[int | str, ...]]  # A dynamic axis is a name.
+    # ONNX Runtime's largest distance from eager, over the output's scale. None if unchecked.
+    error: float | None
+
+
+def export_onnx(
+    model: Model,
+    args: Arguments,
+    path: str | os.PathLike[str],
+    kwargs: Keywords = None,
+    *,
+    ort_ops: bool = False,
+    verify: bool = True,
+) -> OnnxExport:
+    """Write `model` as ONNX, with dynamic axes wherever the model allows them.
+
+    Each GELU, layer norm and RMS norm is one standard node, however it was written. `ort_ops`
+    also uses BiasGelu, FastGelu and the skip norms, which only ONNX Runtime has. With `verify`,
+    the file is written only if ONNX Runtime agrees with eager on the example inputs.
+    """
+    require_extra("onnx", "onnx", "onnxscript", *(["onnxruntime"] if verify else []))
+    path = Path(path)
+    if path.is_dir():
+        raise UsageError(f"{path} is a folder; name the file to write, such as model.onnx")
+    if isinstance(model, ExportedProgram) and not (args or kwargs):
+        args, kwargs = model.example_inputs or ((), {})
+    args, kwargs = examples(args, kwargs)
+    module = capture(model, args, kwargs)
+    expected = _run_eagerly(module, args, kwargs) if verify else None
+    rewrite(module, lowering.stages(ort_ops))
+    lowering.lower(module, ort_ops)
+    program, opset = _convert(module, args, kwargs)
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".export-", dir=path.parent) as folder:
+        draft = Path(folder, path.name)
+        program.save(draft)
+        error = None if expected is None else _check(draft, _tensors((args, kwargs)), expected)
+        # Weights past 2 GB go in a second file, which must be in place first.
+        for file in sorted(Path(folder).iterdir(), key=draft.__eq__):
+            file.replace(path.with_name(file.name))
+    graph = program.model.graph
+    nodes = dict(Counter(node.op_type for node in graph).most_common())
+    inputs = {
+        value.name: tuple(axis if isinstance(axis, int) else str(axis) for axis in value.shape)
+        for value in graph.inputs
+    }
+    return OnnxExport(path, opset, nodes, inputs, error)
+
+
+def _tensors(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def _run_eagerly(module: GraphModule, args: Any, kwargs: Any) -> list[torch.Tensor]:
+    """On copies, since a model may write to its inputs and its buffers."""
+    buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
+    args, kwargs = pytree.tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
+    with torch.no_grad():
+        return _tensors(torch.func.functional_call(module, buffers, args, kwargs))
+
+
+def _convert(module: GraphModule, args: Any, kwargs: Any) -> tuple[Any, int]:
+    # The guards are for callers. The sizes that they assume come back with the second trace.
+    module.graph.eliminate_dead_code(lambda node: node.op != "call_module" and node.is_impure())
+    module.recompile()
+    with _quiet_exporter():
+        exported = trace(module, args, kwargs).program
+        try:
+            program = torch.onnx.export(
+                exported,
+                opset_version=_OPSET,
+                output_names=_output_names(exported),
+                optimize=False,
+                verbose=False,
+            )
+        except torch.onnx.OnnxExporterError as error:
+            cause: BaseException = error
+            while cause.__cause__ is not None:
+                cause = cause.__cause__
+            raise IncompleteError(f"torch cannot convert the model: {summary(cause)}") from error
+        assert program is not None
+        _simplify(program.model)
+    program.rename_axes(_axis_names(program.model.graph.inputs))
+    _admit_rms_norms(program.model)
+    return program, program.model.opset_imports[""]
+
+
+def _simplify(model: Any) -> None:
+    """torch's own clean-up, less its pattern rewrites, whose time is quadratic in the depth."""
+    from onnx_ir.passes import common
+    from onnxscript import optimizer
+
+    optimizer.inline(model)
+    optimizer.fold_constants(model, onnx_shape_inference=True)
+    for step in (
+        common.RemoveUnusedNodesPass(),
+        common.RemoveUnusedOpsetsPass(),
+        common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
+        common.LiftSubgraphInitializersToMainGraphPass(),
+        common.DeduplicateInitializersPass(),
+        common.CommonSubexpressionEliminationPass(),
+        common.OutputFixPass(),
+        common.NameFixPass(),
+    ):
+        step(model)
+
+
+def _admit_rms_norms(model: Any) -> None:
+    """Raise the opset only now. Converting straight to it, torch also makes RotaryEmbedding nodes
+    that fail in ONNX Runtime on any batch larger than 1.
+    """
+    from onnxscript.version_converter import convert_version
+
+    nodes = [n for n in model.graph.all_nodes() if n.domain == lowering.PENDING_DOMAIN]
+    if nodes:
+        convert_version(model, _RMS_OPSET)
+        for node in nodes:
+            node.domain, node.version = "", _RMS_OPSET
+        model.opset_imports.pop(lowering.PENDING_DOMAIN, None)
+        model.ir_version = max(model.ir_version, _RMS_IR_VERSION)
+
+
+def _output_names(program: ExportedProgram) -> list[str]:
+    """`logits` for a result that has that key or field, and `output_1` for one in a tuple."""
+    structure = program.call_spec.out_spec
+    places = structure.unflatten(program.graph_signature.user_outputs)
+    names = []
+    for path, output in pytree.tree_flatten_with_path(places)[0]:
+        name = "_".join(re.findall(r"\w+", pytree.keystr(path)))
+        if not name.isidentifier() or name in program.graph_signature.user_inputs:
+            name = f"output_{name}".rstrip("_")
+        names += [name] if output is not None else []
+    return names
+
+
+def _axis_names(inputs: Any) -> dict[Any, str]:
+    """Names in place of torch's s27 and s53."""
+    names: dict[str, str] = {}
+    for value in inputs:
+        for axis, size in enumerate(value.shape):
+            if not isinstance(size, int) and str(size).isidentifier():
+                is_batch = axis == 0 and "batch" not in names.values()
+                names.setdefault(str(size), "batch" if is_batch else f"{value.name}_axis{axis}")
+    return names
+
+
+@contextmanager
+def _quiet_exporter() -> Iterator[None]:
+    """It warns of its own internals, and of each torchvision op that is not installed."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)
+            yield
+    finally:
+        logger.setLevel(level)
+
+
+def _check(file: Path, inputs: list[torch.Tensor], expected: list[torch.Tensor]) -> float:
+    import onnxruntime
+
+    skip = "Nothing was written; verify=False (--no-verify) writes the file as it is."
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    try:
+        session = onnxruntime.InferenceSession(str(file), options, ["CPUExecutionProvider"])
+        names = (value.name for value in session.get_inputs())
+        feed = {name: x.detach().cpu().numpy() for name, x in zip(names, inputs, strict=True)}
+        results = session.run(None, feed)
+    except Exception as error:
+        raise IncompleteError(
+            f"ONNX Runtime cannot run the export: {summary(error)}\n{skip}"
+        ) from error
+    worst = 0.0
+    for index, (result, wanted) in enumerate(zip(results, expected, strict=False)):
+        distance = _distance(torch.as_tensor(result), wanted.cpu())
+        if not distance <= _TOLERANCE.get(wanted.dtype, _FLOAT32_TOLERANCE):
+            raise IncompleteError(
+                f"in ONNX Runtime, output {index} differs from eager by {distance:.2g} of its "
+                f"scale. If the model uses dropout or batch norm, call eval() first.\n{skip}"
+            )
+        worst = max(worst, distance)
+    return worst
+
+
+def _distance(result: torch.Tensor, wanted: torch.Tensor) -> float:
+    if result.shape != wanted.shape:
+        return torch.inf
+    result, wanted = result.double(), wanted.double()
+    differs = (result != wanted) & ~(result.isnan() & wanted.isnan())
+    if not differs.any():
+        return 0.0
+    scale = wanted.nan_to_num(0, 0, 0).abs().max()
+    return float((result - wanted)[differs].abs().max() / scale)

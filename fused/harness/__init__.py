@@ -1,0 +1,1 @@
+"""What needs both halves of the project: `fused bench` and `fused doctor`."""

@@ -1,0 +1,197 @@
+"""What `fused doctor` finds out. It is here because it looks at both halves of the project."""
+
+import os
+import platform
+import subprocess
+import tempfile
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from fused import ops
+from fused.files import cache_dir
+from fused.launch import cuda, shortcut
+from fused.launch.build import find_cxx
+from fused.machine import describe_gpus, describe_machine
+from fused.measure.timing.timer import time_in_turns
+from fused.ops.base.op import BackwardOp, Op
+from fused.ops.registry import OPS
+from fused.perf.comparison.model import DEFAULT_MIN_EFFECT
+from fused.perf.comparison.paired import paired_ratio, stretches, summarise
+from fused.text.units import format_value
+
+_NOISE_SECONDS = 1.0
+_NOISY_SPREAD = 0.05
+_GOVERNOR = Path("/sys/devices/system/cpu/cpu0/cpufreq/scaling_governor")
+_SUFFIXES = {"cpu": ".cpp", "cuda": ".cu"}
+
+
+class State(StrEnum):
+    OK = "ok"
+    NOTE = "note"  # worth knowing, but nothing is broken
+    PROBLEM = "problem"
+
+
+@dataclass(frozen=True)
+class Finding:
+    topic: str
+    detail: str
+    state: State = State.OK
+    fix: str = ""
+
+    @classmethod
+    def of_error(cls, topic: str, error: object, state: State = State.PROBLEM) -> "Finding":
+        """Errors read 'cause; fix', and may go on with a compiler's output."""
+        headline, _, output = str(error).partition("\n")
+        cause, _, fix = headline.partition("; ")
+        return cls(topic, f"{cause}\n{output}".strip(), state, fix)
+
+
+def diagnose() -> Iterator[Finding]:
+    machine = describe_machine()
+    yield Finding("Machine", f"{machine.cpu}, {machine.cores} cores, {machine.os}")
+    yield Finding("Versions", f"Python {platform.python_version()}, torch {torch.__version__}")
+    yield _instruction_set()
+    yield (compiler := _cxx())
+    yield (gpu := _gpu())
+    has_gpu = gpu.state is State.OK
+    yield (nvcc := _nvcc(has_gpu))
+    works = {"cpu": False} | ({"cuda": False} if has_gpu else {})
+    for device, tool in (("cpu", compiler), ("cuda", nvcc)):
+        if device in works and tool.state is State.OK:
+            yield (trial := _trial(device))
+            works[device] = trial.state is State.OK
+    if any(works.values()):
+        yield _shortcut()
+    yield from _backends(works)
+    yield _cache()
+    yield _noise()
+
+
+def _instruction_set() -> Finding:
+    name, limit = ops.instruction_set(), os.environ.get("ATEN_CPU_CAPABILITY")
+    if limit:
+        detail = f"{name}, as ATEN_CPU_CAPABILITY={limit} allows"
+        return Finding("Instruction set", detail, State.NOTE, "unset it to use the best there is")
+    return Finding("Instruction set", name)
+
+
+def _cxx() -> Finding:
+    try:
+        command = find_cxx().command
+        banner = subprocess.check_output(
+            [*command, "--version"], text=True, errors="replace", timeout=30
+        )
+    except ops.KernelUnavailableError as error:
+        return Finding.of_error("C++ compiler", error)
+    except (OSError, subprocess.SubprocessError):
+        fix = "set CXX to a compiler that works"
+        return Finding("C++ compiler", f"{command[0]} does not run", State.PROBLEM, fix)
+    first_line = banner.partition("\n")[0]
+    return Finding("C++ compiler", f"{first_line} at {command[0]}")
+
+
+def _gpu() -> Finding:
+    installed = describe_gpus()
+    try:
+        gpus = cuda.visible_gpus()
+    except ops.KernelUnavailableError as error:
+        if installed is None:
+            return Finding("GPU", "none", State.NOTE)
+        return Finding.of_error("GPU", f"there is {installed}, but {error}")
+    name = installed or torch.cuda.get_device_name()
+    return Finding("GPU", f"{name}, {gpus}, {gpus.multiprocessors} multiprocessors")
+
+
+def _nvcc(needed: bool) -> Finding:
+    try:
+        nvcc = cuda.matching_nvcc()
+    except ops.KernelUnavailableError as error:
+        if needed:
+            return Finding.of_error("CUDA compiler", error)
+        return Finding("CUDA compiler", "none, and none is needed without a GPU", State.NOTE)
+    return Finding("CUDA compiler", str(nvcc))
+
+
+def _trial(device: str) -> Finding:
+    topic = f"{device.upper()} kernels"
+    x = torch.linspace(-4, 4, 4 * 520, device=device).view(4, 520)
+    try:
+        with ops.require_kernels(), warnings.catch_warnings(action="ignore"):
+            right = torch.allclose(ops.softmax(x), x.softmax(-1))
+    except RuntimeError as error:
+        return Finding.of_error(topic, error)
+    if not right:
+        fix = f"delete {cache_dir() / 'kernels'}, and if that does not help, report a bug"
+        return Finding(topic, "a trial kernel gave wrong results", State.PROBLEM, fix)
+    return Finding(topic, "a trial kernel builds, runs and is right")
+
+
+def _shortcut() -> Finding:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        # Past its cache, which would keep the reason to itself.
+        if shortcut.extension.__wrapped__():
+            return Finding("Call shortcut", "loaded, so repeated calls skip Python's launcher")
+    return Finding.of_error("Call shortcut", caught[-1].message)
+
+
+def _backends(works: Mapping[str, bool]) -> Iterator[Finding]:
+    """Ops that are served alike share a line."""
+    for device, has_kernels in works.items():
+        kernels = f"{ops.instruction_set() if device == 'cpu' else 'CUDA'} kernels"
+        groups: dict[str, list[str]] = defaultdict(list)
+        for name, op in OPS.items():
+            if not isinstance(op, BackwardOp) and name in ops.__all__:
+                served = has_kernels and (not isinstance(op, Op) or _has_source(op, device))
+                groups[kernels if served else "the slower reference"].append(name)
+        for backend, names in groups.items():
+            state = State.OK if backend == kernels else State.NOTE
+            yield Finding(f"Ops on {device.upper()}", f"{backend}: {', '.join(names)}", state)
+
+
+def _has_source(op: Op, device: str) -> bool:
+    sample = torch.empty(1, 1, 1, 1, device="meta")
+    arguments = op.overload._schema.arguments
+    kernel = op.kernel(*(sample if str(a.type) == "Tensor" else a.default_value for a in arguments))
+    return kernel is not None and kernel.source(_SUFFIXES[device]).exists()
+
+
+def _cache() -> Finding:
+    folder = cache_dir()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+        sizes = [library.stat().st_size for library in folder.glob("kernels/*.so")]
+    except OSError as error:
+        fix = "set FUSED_CACHE_DIR to a folder that you can write"
+        return Finding("Cache", f"cannot write to {folder}: {error.strerror}", State.PROBLEM, fix)
+    held = f"{len(sizes)} built kernels, {format_value(sum(sizes), 'bytes')}"
+    return Finding("Cache", f"{folder} ({held}; safe to delete)")
+
+
+def _noise() -> Finding:
+    work = partial(sum, range(20_000))
+    return judge_noise(*time_in_turns({"a": work, "b": work}, seconds=_NOISE_SECONDS).values())
+
+
+def judge_noise(first: Sequence[float], second: Sequence[float]) -> Finding:
+    """From the times of the same work, taken in turns with itself."""
+    spread = summarise([*first, *second]).spread or 0
+    ratio = paired_ratio(stretches(first), stretches(second))
+    error = max(abs((bound or 0) - 1) for bound in (ratio.low, ratio.high))
+    detail = f"times vary by ±{spread:.1%}; timed in turns, equal code agrees within {error:.1%}"
+    if spread <= _NOISY_SPREAD and error <= DEFAULT_MIN_EFFECT:
+        return Finding("Timing noise", detail)
+    fix = "stop other work, or allow longer (`fused compare --budget`, `fused bench --time`)"
+    with suppress(OSError):
+        if _GOVERNOR.read_text().strip() != "performance":
+            fix += "; run `cpupower frequency-set -g performance`"
+    return Finding("Timing noise", detail, State.NOTE, fix)

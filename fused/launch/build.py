@@ -1,0 +1,99 @@
+"""Compiles one source file into a shared library in the per-user cache."""
+
+import hashlib
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock
+
+from fused.files import cache_dir, replacing
+from fused.launch.errors import KernelUnavailableError
+
+SOURCES = Path(__file__).parents[1] / "csrc"
+_LOCAL_INCLUDE = re.compile(rb'^\s*#\s*include\s+"([^"]+)"', re.MULTILINE)
+_ERROR_LINES = 20
+
+
+@dataclass(frozen=True)
+class Compiler:
+    command: tuple[str, ...]
+
+    @property
+    def identity(self) -> str:
+        """Changes when the compiler is replaced, and is found without running it."""
+        programs = [Path(found).resolve() for word in self.command if (found := shutil.which(word))]
+        stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in programs]
+        return repr((self.command[1:], stamps))
+
+
+def find_cxx() -> Compiler:
+    """The compiler that CXX names, or else the first usual one on PATH."""
+    chosen = shlex.split(os.environ.get("CXX", ""))
+    for name, *options in [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]:
+        if path := shutil.which(name):
+            return Compiler((path, *options))
+    problem = f"CXX names {chosen[0]}, which was not found" if chosen else "no C++ compiler on PATH"
+    raise KernelUnavailableError(
+        f"{problem}; install g++ or clang++ (`apt install g++`, `xcode-select --install`), "
+        "or set CXX to a compiler"
+    )
+
+
+def _digest(source: Path, settings: Sequence[str]) -> str:
+    """A hash of the settings, the source and every header of ours that it can include."""
+    digest = hashlib.sha256(repr(list(settings)).encode())
+    files = [source.resolve()]
+    for path in files:
+        text = path.read_bytes()
+        digest.update(hashlib.sha256(text).digest())
+        for name in _LOCAL_INCLUDE.findall(text):
+            header = (path.parent / name.decode()).resolve()
+            if header not in files and header.exists():
+                files.append(header)
+    return digest.hexdigest()[:20]
+
+
+def build(
+    name: str, source: Path, compiler: Compiler, flags: Sequence[str], depends_on: str = ""
+) -> Path:
+    """The library for this source, compiled now unless an identical build is in the cache.
+
+    `depends_on` is whatever else changes the result, such as the version of foreign headers.
+    """
+    digest = _digest(source, [compiler.identity, *flags, depends_on])
+    library = cache_dir() / "kernels" / f"{re.sub(r'[^a-z0-9]+', '-', name.lower())}-{digest}.so"
+    try:
+        if not library.exists():
+            library.parent.mkdir(parents=True, exist_ok=True)
+            # The system drops the lock of a killed process, and the name appears only when whole.
+            with FileLock(library.with_suffix(".lock")):
+                if not library.exists():
+                    _compile(name, [*compiler.command, str(source), *flags], library)
+    except OSError as error:
+        raise KernelUnavailableError(
+            f"cannot build {name}: {error}; FUSED_CACHE_DIR chooses another cache folder"
+        ) from error
+    return library
+
+
+def _compile(name: str, command: list[str], library: Path) -> None:
+    print(f"fused: compiling {name} (first use only)", file=sys.stderr, flush=True)
+    for left_by_a_kill in library.parent.glob(f".{library.name}.*"):
+        left_by_a_kill.unlink(missing_ok=True)
+    with replacing(library) as partial:
+        done = subprocess.run(
+            [*command, "-o", str(partial)], capture_output=True, text=True, errors="replace"
+        )
+        if done.returncode != 0:
+            output = "\n".join(done.stderr.splitlines()[:_ERROR_LINES])
+            raise KernelUnavailableError(
+                f"{command[0]} failed on {name} (status {done.returncode}); "
+                f"`fused doctor` checks the compilers; set CXX to choose the C++ one\n{output}"
+            )

@@ -1,0 +1,75 @@
+"""The CPU backend: which instruction sets this machine has, and how to compile for them."""
+
+import ctypes
+import functools
+import platform
+from pathlib import Path
+
+import torch
+
+from fused.launch.backend import Backend, Context
+from fused.launch.build import build, find_cxx
+from fused.launch.errors import KernelUnavailableError
+from fused.launch.kernel import Kernel
+
+# No -ffast-math: the kernels rely on NaN, infinities and the order of their sums.
+FLAGS = ["-std=c++17", "-O3", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=fast"]
+SHARED_LIBRARY = ["-shared", "-fPIC", "-fvisibility=hidden"]
+
+_AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+_AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+INSTRUCTION_SETS = {
+    "avx512-bf16": [*_AVX512, "-mavx512bf16"],
+    "avx512": _AVX512,
+    "avx2": _AVX2,
+    "neon": [],
+    "scalar": ["-DFUSED_SCALAR"],
+}
+
+# An output of this size and its inputs together overflow a typical last-level cache.
+UNCACHED_BYTES = 16 << 20
+
+# The part of the context that every launch shares. The shortcut reads it in place.
+SETTINGS = Context(parallel_threshold=-1)
+
+
+def usable_instruction_sets() -> list[str]:
+    """Best first. Asking torch means that ATEN_CPU_CAPABILITY limits these kernels as well."""
+    if platform.machine().lower() in ("aarch64", "arm64"):
+        return ["neon", "scalar"]
+    capability = torch.backends.cpu.get_cpu_capability()
+    if capability == "AVX512":
+        bf16 = ["avx512-bf16"] if torch.cpu._is_avx512_bf16_supported() else []
+        return [*bf16, "avx512", "avx2", "scalar"]
+    return ["avx2", "scalar"] if capability == "AVX2" else ["scalar"]
+
+
+@functools.cache
+def _attach_thread_pool() -> None:
+    try:
+        # From torch's stable C interface; a library's symbols include those of its dependencies.
+        parallel_for = ctypes.CDLL(torch._C.__file__).torch_parallel_for
+    except (OSError, AttributeError) as error:
+        raise KernelUnavailableError(
+            f"torch's thread pool is out of reach ({error}); the kernels need torch 2.11 or later "
+            "on Linux or macOS"
+        ) from error
+    SETTINGS.parallel_for = ctypes.cast(parallel_for, ctypes.c_void_p)
+
+
+class CpuBackend(Backend):
+    replayable = True
+
+    def __init__(self, instruction_set: str | None = None) -> None:
+        super().__init__()
+        self.name = instruction_set or usable_instruction_sets()[0]
+
+    def build(self, kernel: Kernel) -> Path:
+        _attach_thread_pool()
+        flags = [*FLAGS, *SHARED_LIBRARY, *INSTRUCTION_SETS[self.name], *kernel.defines]
+        return build(f"{kernel}, for {self.name}", kernel.source(".cpp"), find_cxx(), flags)
+
+    def context(self, device: torch.device) -> Context:
+        context = Context.from_buffer_copy(SETTINGS)
+        context.threads = torch.get_num_threads()
+        return context

@@ -1,0 +1,64 @@
+"""The CUDA backend: builds for the GPUs at hand, and launches on torch's current stream."""
+
+import ctypes
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from fused.launch.backend import Backend, Context
+from fused.launch.errors import KernelUnavailableError
+from fused.launch.kernel import Kernel
+from fused.launch.nvcc import Gpus, Nvcc, find_nvcc
+from fused.launch.plan import Plan
+
+
+def visible_gpus() -> Gpus:
+    """One library serves them all, so a tensor may be on any."""
+    if torch.version.cuda is None:
+        raise KernelUnavailableError(
+            f"torch {torch.__version__} was built without CUDA; install a CUDA build of torch"
+        )
+    if not torch.cuda.is_available():
+        raise KernelUnavailableError(
+            "torch sees no NVIDIA GPU; check `nvidia-smi` and CUDA_VISIBLE_DEVICES"
+        )
+    devices = [torch.cuda.get_device_properties(i) for i in range(torch.cuda.device_count())]
+    return Gpus(
+        tuple(sorted({10 * device.major + device.minor for device in devices})),
+        max(device.multi_processor_count for device in devices),
+    )
+
+
+def matching_nvcc() -> Nvcc:
+    """A driver that runs this torch also runs what any nvcc of the same major release builds."""
+    return find_nvcc(int(torch.version.cuda.partition(".")[0]) if torch.version.cuda else None)
+
+
+def stream_getter() -> int | None:
+    """The address of the C function that gives a device's current stream, for the shortcut."""
+    # From torch's stable C interface; a library's symbols include those of its dependencies.
+    function = getattr(ctypes.CDLL(torch._C.__file__), "aoti_torch_get_current_cuda_stream", None)
+    return function and ctypes.cast(function, ctypes.c_void_p).value
+
+
+class CudaBackend(Backend):
+    name = "cuda"
+    replayable = True
+
+    @functools.cached_property
+    def _toolchain(self) -> tuple[Gpus, Nvcc]:
+        return visible_gpus(), matching_nvcc()
+
+    def build(self, kernel: Kernel) -> Path:
+        gpus, nvcc = self._toolchain
+        return nvcc.build(kernel, gpus)
+
+    def context(self, device: torch.device) -> Context:
+        return Context(stream=torch.cuda.current_stream(device).cuda_stream)
+
+    def launch(self, plan: Plan, tensors: Sequence[torch.Tensor]) -> str | None:
+        # The workspace is freed at once, which is safe: torch reuses it only on this stream.
+        with torch.cuda.device(tensors[0].device):
+            return super().launch(plan, tensors)

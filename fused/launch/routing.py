@@ -1,0 +1,184 @@
+"""The first call with given shapes: checks it, plans it, runs it and teaches it to the shortcut."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import count
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from fused.launch import settings, shortcut, tracing
+from fused.launch.backend import Backend
+from fused.launch.cpu import UNCACHED_BYTES
+from fused.launch.errors import KernelUnavailableError
+from fused.launch.kernel import Kernel
+from fused.launch.layout import Operand, Output
+from fused.launch.plan import Plan
+
+if TYPE_CHECKING:
+    from fused.ops.base.op import Op, Schema
+
+Args = tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Route:
+    backend: Backend
+    kernel: Kernel
+
+
+def find_route(op: "Op", args: Args) -> Route | None:
+    """Checks a call, and finds its kernel ready to run. None means that it takes the reference."""
+    tensors = tracing.tensors_in(args)
+    op.check(*args)
+    if any(map(tracing.is_empty, tensors)):
+        return None
+    kernel, backend = op.kernel(*args), settings.backend_for(tensors[0].device)
+    one_device = all(tensor.device == tensors[0].device for tensor in tensors)
+    if kernel is None or backend is None or not one_device or tracing.needs_plain_torch(tensors):
+        if settings.kernels_required.get():
+            found = ", ".join(f"{tensor.dtype} on {tensor.device}" for tensor in tensors)
+            raise KernelUnavailableError(f"{op.name}: no kernel serves this call ({found})")
+        return None
+    try:
+        backend.prepare(kernel)
+    except KernelUnavailableError as error:
+        if settings.kernels_required.get():
+            raise
+        backend.warn_once(error)
+        return None
+    return Route(backend, kernel)
+
+
+def note_differentiable(op: "Op", route: Route, args: Args) -> None:
+    if route.backend.replayable and tracing.is_eager(tracing.tensors_in(args)):
+        op.shortcut.remember(args, None, None)
+
+
+def allocate_only(op: "Op", args: Args) -> Any:
+    """The fake implementation."""
+    op.check(*args)
+    if op.kernel(*args) is None:
+        return op.reference(*args)
+    return _unpack(_allocate(op.outputs(*args), args))
+
+
+def compute(op: "Op", args: Args) -> Any:
+    """The implementation below autograd."""
+    result = op.shortcut.call(args, None, False)
+    if result is not None and result is not True:
+        return result
+    route = find_route(op, args)
+    if route is None and op.kernel(*args) is None:
+        return op.reference(*args)
+    outputs = op.outputs(*args)
+    results = _allocate(outputs, args)
+    if route is None:
+        # The fake promised the kernel's layout, which the reference may not have.
+        for wanted, computed in zip(results, _pack(op.reference(*args)), strict=True):
+            if wanted is not None:
+                wanted.copy_(computed)
+    else:
+        slots = tracing.tensors_in([*args, *results])
+        _run(op, route, make_plan(op, route.kernel, args, outputs), slots, outputs, args, None)
+    return _unpack(results)
+
+
+def compute_into(op: "Op", args: Args, out: Any) -> Any:
+    """The out= form. If the kernel cannot write straight to `out`, the result is copied."""
+    inputs = tracing.tensors_in(args)
+    targets = check_out(op, inputs, out)
+    if is_compiling():
+        return copy_out(op, op(*args), out)
+    autocast = any(torch.is_autocast_enabled(device) for device in op.autocast_devices)
+    if tracing.is_eager([*inputs, *targets]) and not autocast and (route := find_route(op, args)):
+        outputs = [output for output in op.outputs(*args) if output is not None]
+        _check_targets(op, targets, outputs, inputs[0].device)
+        plan = make_plan(op, route.kernel, args, outputs)
+        slots = [*inputs, *targets]
+        if all(map(Output.is_layout_of, outputs, targets)) and not plan.outputs_overlap(slots):
+            _run(op, route, plan, slots, outputs, args, out)
+            torch.autograd.graph.increment_version(targets)
+            return out
+    return copy_out(op, op(*args), out)
+
+
+def check_out(op: "Schema", inputs: Sequence[Tensor], out: Any) -> tuple[Tensor, ...]:
+    """`out` as a tuple, if it is as many tensors as the op returns and may be written."""
+    targets, expected = _pack(out), op.returns
+    if len(targets) != expected or not all(isinstance(target, Tensor) for target in targets):
+        wanted = "a tensor" if expected == 1 else f"a tuple of {expected} tensors"
+        raise op.error(f"out must be {wanted}, but is a {type(out).__name__}")
+    if tracing.needs_gradients([*inputs, *targets]):
+        raise op.error("out= has no gradient, but an argument requires one; use torch.no_grad()")
+    frozen = not is_compiling() and any(target.is_inference() for target in targets)
+    if frozen and not torch.is_inference_mode_enabled():
+        raise op.error("out is an inference tensor, which only inference mode may write")
+    return targets
+
+
+def copy_out(op: "Schema", result: Any, out: Any) -> Any:
+    results = _pack(result)
+    _check_targets(op, _pack(out), results, results[0].device)
+    for target, computed in zip(_pack(out), results, strict=True):
+        target.copy_(computed)
+    return out
+
+
+def make_plan(op: "Op", kernel: Kernel, args: Args, outputs: Sequence[Output | None]) -> Plan:
+    slots = count()
+    operands = [
+        Operand(next(slots), tuple(arg.shape), arg.stride(), arg.dtype)
+        if isinstance(arg, Tensor)
+        else arg
+        for arg in args
+    ]
+    results = [o and Operand(next(slots), tuple(o.shape), o.strides, o.dtype) for o in outputs]
+    inputs = len(tracing.tensors_in(args))
+    bypass_cache = sum(result.span for result in results if result) >= UNCACHED_BYTES
+    return Plan.of(kernel, op.fields(*results, *operands), inputs, op.in_place, bypass_cache)
+
+
+def _run(
+    op: "Op",
+    route: Route,
+    plan: Plan,
+    slots: Sequence[Tensor],
+    outputs: Sequence[Output | None],
+    args: Args,
+    out: Any,
+) -> None:
+    if complaint := route.backend.launch(plan, plan.gather(slots)):
+        op.explain(*args)
+        raise op.error(complaint)
+    if route.backend.replayable:
+        library = route.backend.library(route.kernel)
+        op.shortcut.remember(args, out, shortcut.describe(plan, library, outputs, slots))
+
+
+def _check_targets(
+    op: "Schema",
+    targets: Sequence[Tensor],
+    results: Sequence[Output | Tensor],
+    device: torch.device,
+) -> None:
+    for target, result in zip(targets, results, strict=True):
+        found = (tuple(target.shape), target.dtype, target.device)
+        wanted = (tuple(result.shape), result.dtype, device)
+        for what, has, needs in zip(("shape", "dtype", "device"), found, wanted, strict=True):
+            if has != needs:
+                raise op.error(f"out has {what} {has}, but the result has {what} {needs}")
+
+
+def _allocate(outputs: Sequence[Output | None], args: Args) -> tuple[Tensor | None, ...]:
+    return tuple(output.allocate(args[0].device) if output else None for output in outputs)
+
+
+def _pack(result: Any) -> tuple[Any, ...]:
+    return tuple(result) if isinstance(result, tuple | list) else (result,)
+
+
+def _unpack(results: tuple[Any, ...]) -> Any:
+    return results[0] if len(results) == 1 else results

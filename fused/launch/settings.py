@@ -1,0 +1,66 @@
+"""Which backend serves a device, and the switches that change how calls are served."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import torch
+
+from fused.launch import cpu, cuda
+from fused.launch.backend import Backend
+from fused.launch.errors import ArgumentError
+from fused.launch.shortcut import Shortcut
+
+_FACTORIES: dict[str, Callable[[], Backend]] = {"cpu": cpu.CpuBackend, "cuda": cuda.CudaBackend}
+_backends: dict[str, Backend] = {}
+kernels_required: ContextVar[bool] = ContextVar("kernels_required", default=False)
+
+
+def backend_for(device: torch.device) -> Backend | None:
+    if device.type in _FACTORIES and device.type not in _backends:
+        _backends.setdefault(device.type, _FACTORIES[device.type]())
+    return _backends.get(device.type)
+
+
+@contextmanager
+def using_backend(backend: Backend, device_type: str = "cpu") -> Iterator[None]:
+    """Serve a device's tensors with another backend. For tests."""
+    before = _backends.copy()
+    _backends[device_type] = backend
+    Shortcut.forget_all()
+    try:
+        yield
+    finally:
+        _backends.clear()
+        _backends.update(before)
+        Shortcut.forget_all()
+
+
+def instruction_set() -> str:
+    """The instruction set of the CPU kernels: avx512-bf16, avx512, avx2, neon or scalar."""
+    backend = backend_for(torch.device("cpu"))
+    assert backend is not None
+    return backend.name
+
+
+@contextmanager
+def require_kernels() -> Iterator[None]:
+    """In this block, a call that would take its reference raises KernelUnavailableError."""
+    token = kernels_required.set(True)
+    try:
+        yield
+    finally:
+        kernels_required.reset(token)
+
+
+@contextmanager
+def parallel_threshold(elements: int) -> Iterator[None]:
+    """In this block, CPU kernels use several threads from this size on, in place of their own."""
+    if elements < 0:
+        raise ArgumentError(f"parallel_threshold: elements must be 0 or more, but is {elements}")
+    before = cpu.SETTINGS.parallel_threshold
+    cpu.SETTINGS.parallel_threshold = min(elements, 2**62)
+    try:
+        yield
+    finally:
+        cpu.SETTINGS.parallel_threshold = before

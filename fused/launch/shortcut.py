@@ -1,0 +1,180 @@
+"""Builds csrc/shortcut.cpp and hands it plans to replay.
+
+It only saves time on small calls. Without Python's headers, or if it does not build against this
+torch, the same kernels are launched from Python.
+"""
+
+import ctypes
+import functools
+import importlib.util
+import sys
+import sysconfig
+import warnings
+import weakref
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any, ClassVar
+
+import torch
+
+from fused.launch import cpu, cuda
+from fused.launch.backend import Library
+from fused.launch.build import SOURCES, build, find_cxx
+from fused.launch.errors import ArgumentError, KernelFallbackWarning, KernelUnavailableError
+from fused.launch.layout import Operand, Output, dense_strides
+from fused.launch.plan import Plan
+
+# c10::ScalarType, whose numbers are part of torch's file format.
+_SCALAR_TYPES = {torch.int64: 4, torch.float16: 5, torch.float32: 6, torch.bfloat16: 15}
+# For each kind of device that queues its work: the address of its StreamGetter (see shortcut.cpp).
+STREAM_GETTERS: dict[str, Callable[[], int | None]] = {"cuda": functools.cache(cuda.stream_getter)}
+
+
+_recycling_limit = 512 << 20
+
+
+def _build() -> Path:
+    python_headers = Path(sysconfig.get_paths()["include"])
+    if not (python_headers / "Python.h").exists():
+        raise KernelUnavailableError("Python.h is missing; install it (`apt install python3-dev`)")
+    root = Path(torch.__file__).resolve().parent
+    flags = [
+        "-std=c++20",
+        "-O2",
+        "-DNDEBUG",
+        "-shared",
+        "-fPIC",
+        f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
+        f"-I{python_headers}",
+        f"-I{root / 'include'}",
+        f"-L{root / 'lib'}",
+        *("-lc10", "-ltorch_cpu", "-ltorch_python"),
+        *(("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ()),
+    ]
+    versions = f"{torch.__version__} {torch.version.git_version} {sys.version}"
+    return build("the call shortcut", SOURCES / "shortcut.cpp", find_cxx(), flags, versions)
+
+
+@functools.cache
+def extension() -> ModuleType | None:
+    try:
+        spec = importlib.util.spec_from_file_location("shortcut", _build())
+        assert spec is not None
+        module = importlib.util.module_from_spec(spec)
+        probe = torch.empty(0, device="cpu")
+        if module.attach(torch.nn.Parameter, probe, probe._cdata, ctypes.addressof(cpu.SETTINGS)):
+            module.recycle(_recycling_limit)
+            return module
+        problem = f"torch {torch.__version__} lays out its tensors in an unknown way"
+    except (KernelUnavailableError, ImportError) as error:
+        problem = str(error)
+    message = f"fused ops run their kernels, but each call costs about 0.1 ms more: {problem}"
+    warnings.warn(message, KernelFallbackWarning, stacklevel=2)
+    return None
+
+
+def recycled_bytes() -> int:
+    """How much memory of freed CPU results is being kept for later ones."""
+    module = extension() if extension.cache_info().currsize else None
+    return module.recycle(_recycling_limit) if module else 0
+
+
+def limit_recycling(max_bytes: int) -> None:
+    """Keep at most this much memory of freed CPU results, and free what is over now."""
+    global _recycling_limit
+    if max_bytes < 0:
+        raise ArgumentError(f"limit_recycling: max_bytes must be 0 or more, but is {max_bytes}")
+    _recycling_limit = min(int(max_bytes), sys.maxsize)
+    recycled_bytes()
+
+
+def recycling_allocator(
+    shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
+) -> Callable[[], torch.Tensor] | None:
+    """Makes CPU tensors in the memory of freed ones, where that is possible."""
+    module = extension() if dtype in _SCALAR_TYPES else None
+    if module is None:
+        return None
+    return functools.partial(module.empty, _describe_output(shape, strides, dtype))
+
+
+def _decline(args: tuple[Any, ...], out: Any, outermost: bool) -> None:
+    return None
+
+
+class Shortcut:
+    """One op's table of plans.
+
+    `call(args, out, outermost)` gives the result, True if the call needs gradients, or None.
+    """
+
+    call: Callable[[tuple[Any, ...], Any, bool], Any]
+    _all: ClassVar[weakref.WeakSet["Shortcut"]] = weakref.WeakSet()
+
+    def __init__(self, name: str, follows_autocast: bool) -> None:
+        self._settings = (name, follows_autocast)
+        self._forget()
+        self._all.add(self)
+
+    def _forget(self) -> None:
+        self.call = _decline
+        self._remember: Callable[..., None] | None = None
+
+    @classmethod
+    def forget_all(cls) -> None:
+        for shortcut in cls._all:
+            shortcut._forget()
+
+    def remember(self, args: tuple[Any, ...], out: Any, words: list[int] | None) -> None:
+        """Replay `words` for calls like this one. Without words, only note that it has kernels."""
+        if self._remember is None and (module := extension()):
+            self.call, self._remember = module.table(*self._settings)
+        if self._remember is not None:
+            self._remember(args, out, words)
+
+
+@functools.cache
+def _sample_on(device: torch.device) -> torch.Tensor:
+    """A tensor of no bytes, from which the shortcut learns the device and its allocator."""
+    return torch.empty(0, device=device)
+
+
+def describe(
+    plan: Plan, library: Library, outputs: Sequence[Output | None], slots: Sequence[torch.Tensor]
+) -> list[int] | None:
+    """A plan as read_plan in shortcut.cpp takes it, or None if it cannot be replayed."""
+
+    def is_plain_copy(copy: Operand) -> bool:
+        return copy.shape == slots[copy.slot].shape and copy.strides == dense_strides(copy.shape)
+
+    address = ctypes.cast(library.run, ctypes.c_void_p).value or 0
+    words = [address, library.workspace_bytes(plan), plan.bypass_cache, *_counted(plan.words)]
+    device = slots[0].device
+    if device.type not in STREAM_GETTERS:
+        words.append(0)
+    elif getter := STREAM_GETTERS[device.type]():
+        words += [getter, _sample_on(device)._cdata]
+    else:
+        return None
+    words.append(len(plan.pointers))
+    for pointer in plan.pointers:
+        operand = pointer.operand
+        if operand.copied and not is_plain_copy(operand):
+            return None
+        words += [pointer.field, operand.slot, operand.span, operand.copied, pointer.may_be_output]
+    words.append(len(outputs))
+    for output in outputs:
+        if output is None:
+            words += [False, 0, 0, 0]
+        else:
+            words += _describe_output(output.shape, output.strides, output.dtype)
+    return words
+
+
+def _counted(items: Sequence[int]) -> list[int]:
+    return [len(items), *items]
+
+
+def _describe_output(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> list[int]:
+    return [True, *_counted(shape), *_counted(strides), _SCALAR_TYPES[dtype]]

@@ -1,0 +1,1 @@
+"""Measuring one revision, or two in turns."""

@@ -1,0 +1,142 @@
+"""Measures one revision by itself, for a history. Only `compare` gives verdicts."""
+
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+from fused.errors import IncompleteError
+from fused.machine import Machine
+from fused.measure.comparing.revisions import check_settings, machine_of
+from fused.measure.comparing.sweeps import Progress
+from fused.measure.project.build import build_revision
+from fused.measure.project.config import Project, Revision
+from fused.measure.project.virtualenv import BuildError
+from fused.measure.timing.cores import idlest_cores
+from fused.measure.workers.connection import WorkerError
+from fused.measure.workers.handle import Case, SkippedError, Suite, Worker
+from fused.measure.workers.pair import Entrant, SideError, play
+from fused.measure.workers.selection import Selection
+
+
+@dataclass
+class CaseResult:
+    case: Case
+    status: Literal["ok", "skipped", "failed"] = "ok"
+    samples: list[list[float]] = field(default_factory=list)  # by process, then by round
+    note: str = ""
+    traceback: str = ""
+
+
+@dataclass(frozen=True)
+class RevisionResult:
+    revision: Revision
+    machine: Machine
+    cases: list[CaseResult]
+    benchmarks: dict[str, dict[str, Any]]  # asv's benchmarks.json, which `Case.index` refers to
+    # What stopped a whole part: "build", "import" or a module's name. Each has a `traceback`.
+    broken: dict[str, WorkerError]
+    loaded: dict[str, str]
+    versions: dict[str, str]  # of every third-party package that was imported
+
+
+def measure_revision(
+    revision: str | None = None,
+    *,
+    project: Project | str | Path | None = None,
+    bench: str | Sequence[str] = (),
+    cases: Collection[str] | None = None,
+    processes: int = 3,
+    seconds: float = 0.1,
+    threads: int = 1,
+    progress: Progress | None = None,
+) -> RevisionResult:
+    """Time each case for `seconds` in each of several processes. Arguments are as in `compare`.
+
+    A control takes turns with its twin, the case that differs from it only in `impl`.
+    """
+    check_settings(threads=threads)
+    report = progress or (lambda what, fraction: None)
+    project = project if isinstance(project, Project) else Project.load(project)
+    project.check_suite()
+    selection, resolved = Selection(bench, cases), project.revision(revision)
+    workers: list[Worker] = []
+    with ExitStack() as stack:
+        try:
+            announce = partial(report, f"building {resolved.label}", None)
+            build = build_revision(project, resolved, announce)
+            workers.append(stack.enter_context(Worker(build, threads)))
+            suite = workers[0].discover()
+        except BuildError as error:
+            suite = Suite(broken={"build": WorkerError(str(error), error.log)})
+        except WorkerError as error:
+            suite = Suite(broken={"import": error})
+        results = [
+            CaseResult(case) for case in suite.cases.values() if selection.matches(case.name)
+        ]
+        if suite.cases and not results and not suite.broken:
+            raise selection.no_match(suite.cases)
+        groups = _with_controls(results)
+        if any(len(group) > 1 for group in groups):
+            workers.append(stack.enter_context(Worker(build, threads)))
+        modules = sorted({result.case.module for result in results})
+        for sweep in range(processes if results else 0):
+            for worker in workers[0 if sweep else 1 :]:
+                worker.restart(modules, hash_seed=sweep)
+            cores = idlest_cores(threads)
+            for done, group in enumerate(groups, sweep * len(groups)):
+                report(group[0].case.name, done / (processes * len(groups)))
+                _sample(group, workers, seconds, cores)
+    loaded, versions = (workers[0].loaded, workers[0].versions) if workers else ({}, {})
+    machine = machine_of(workers, threads)
+    return RevisionResult(
+        resolved, machine, results, suite.benchmarks, suite.broken, loaded, versions
+    )
+
+
+def list_cases(
+    revision: str | None, project: Project, bench: Sequence[str] = ()
+) -> tuple[list[str], Mapping[str, WorkerError]]:
+    """The names that match, and whatever failed to build or import."""
+    result = measure_revision(revision, project=project, bench=bench, processes=0)
+    if not result.cases and not result.broken:
+        raise IncompleteError(f"{project.suite} has no benchmarks")
+    return [case.case.name for case in result.cases], result.broken
+
+
+def _with_controls(results: list[CaseResult]) -> list[list[CaseResult]]:
+    def key(case: Case) -> tuple[str, ...]:
+        return case.benchmark, *(value for name, value in case.params.items() if name != "impl")
+
+    controls = {key(result.case): result for result in results if result.case.is_control}
+    groups = [[result] for result in results if not result.case.is_control]
+    for group in groups:
+        if control := controls.pop(key(group[0].case), None):
+            group.append(control)
+    return groups + [[control] for control in controls.values()]
+
+
+def _sample(
+    group: list[CaseResult], workers: list[Worker], seconds: float, cores: list[int]
+) -> None:
+    """Add one process's samples. If one of the two stops, the other goes on alone."""
+    while running := {result.case.name: result for result in group if result.status == "ok"}:
+        entrants = {
+            name: Entrant(worker, result.case)
+            for (name, result), worker in zip(running.items(), workers, strict=False)
+        }
+        try:
+            values = play(entrants, seconds=seconds, cores=cores)
+        except SideError as error:
+            stopped = running[error.side]
+            stopped.note, stopped.samples = str(error), []
+            if isinstance(error.cause, SkippedError):
+                stopped.status = "skipped"
+            else:
+                stopped.status, stopped.traceback = "failed", error.cause.traceback
+        else:
+            for name, rounds in values.items():
+                running[name].samples.append(rounds)
+            return

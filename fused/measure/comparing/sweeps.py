@@ -1,0 +1,174 @@
+"""Gives every unsettled case one more process pair, sweep after sweep, until time runs out."""
+
+import itertools
+import math
+import random
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from fused.measure.comparing.schedule import Budget, Trial, next_sweep, seconds_of_turns
+from fused.measure.timing.cores import idlest_cores
+from fused.measure.timing.timer import TURN_SECONDS
+from fused.measure.workers.connection import WorkerError, WorkerTimeoutError
+from fused.measure.workers.handle import Case, Worker
+from fused.measure.workers.pair import Entrant, SideError, play
+from fused.perf.comparison.model import Row, Verdict
+from fused.perf.comparison.rows import pooled
+from fused.perf.comparison.sequential import Evidence, Rule, assess, is_settled, pairs_to_settle
+from fused.text.units import higher_is_better
+
+# Told what is happening and, where it is known, the fraction done.
+Progress = Callable[[str, float | None], object]
+
+# Resident memory moves by this much with the kernel's batching and the allocator's mood.
+_RSS_RESOLUTION = 2**20
+
+
+@dataclass(frozen=True)
+class Entry:
+    case: Case
+    sides: tuple[str, ...]  # "base", "head" or both: those that have the case
+
+
+class Sweeper:
+    def __init__(
+        self,
+        workers: Mapping[str, Worker],
+        entries: Sequence[Entry],
+        budget: Budget,
+        rule: Rule,
+        progress: Progress,
+    ) -> None:
+        self.workers, self.budget, self.progress = workers, budget, progress
+        self.entries = {entry.case.name: entry for entry in entries}
+        self.trials = [Trial(_no_evidence(entry.case)) for entry in entries]
+        self.rule = rule
+        self._random = random.Random()
+
+    def run(self) -> list[Row]:
+        """The first sweep uses the workers' running processes. Each later one starts new ones."""
+        self.budget.plan_for(len(self.trials))
+        restart_cost = 0.0
+        for sweep in itertools.count():
+            chosen = next_sweep(self.trials, self.budget, self.rule, restart_cost)
+            if not chosen:
+                break
+            if sweep:
+                start = self.budget.clock()
+                self._restart(chosen, sweep)
+                restart_cost = self.budget.clock() - start
+            cores = idlest_cores(self.workers["head"].threads)
+            for trial in self._random.sample(chosen, len(chosen)):
+                if self.budget.allows(trial.evidence.pairs, trial.last_cost):
+                    self._report(trial)
+                    self._play(trial, cores, restart_cost / len(chosen))
+        return [replace(self._row(trial), params=self._case(trial).params) for trial in self.trials]
+
+    def _case(self, trial: Trial) -> Case:
+        return self.entries[trial.evidence.name].case
+
+    def _restart(self, trials: Sequence[Trial], sweep: int) -> None:
+        modules = sorted({self._case(trial).module for trial in trials})
+        workers = self._random.sample(list(self.workers.values()), len(self.workers))
+        for worker in workers:
+            worker.restart(modules, hash_seed=sweep)
+        for worker in workers:
+            try:
+                worker.wait_until_ready()
+            except WorkerError:
+                worker.stop()  # Each case will try again, and report the error as its own.
+
+    def _report(self, current: Trial) -> None:
+        settled, total = sum(trial.row is not None for trial in self.trials), len(self.trials)
+        done = max(settled / total, min(self.budget.spent / self.budget.limit, 1))
+        pair, name = current.evidence.pairs + 1, current.evidence.name
+        self.progress(f"{settled}/{total} settled; pair {pair}, {name}", done)
+
+    def _play(self, trial: Trial, cores: list[int], restart_share: float) -> None:
+        case, evidence = self._case(trial), trial.evidence
+        sides = self.entries[case.name].sides
+        entrants = {side: Entrant(self.workers[side], case) for side in sides}
+        seconds = seconds_of_turns(trial, self.budget, len(self.trials), restart_share)
+        slow = evidence.pairs > 0 and min(evidence.base[-1] + evidence.head[-1]) > TURN_SECONDS
+        start, patience = self.budget.clock(), self.budget.patience
+        try:
+            values = play(entrants, seconds=seconds, cores=cores, patience=patience, slow=slow)
+        except SideError as error:
+            cause = error.cause
+            if not (isinstance(cause, WorkerTimeoutError) and cause.seconds == patience):
+                trial.row = self._stopped(trial, error, cores)
+            elif evidence.pairs:
+                trial.row = self._row(trial)
+            else:
+                cause = WorkerError(f"{cause}, all that --budget allowed", cause.traceback)
+                trial.row = failed_row(case.name, self._label(error.side), cause)
+            self.budget.refund(self.budget.clock() - start)
+            return
+        if len(values) == 1:
+            base, head = (pooled([values[s]]) if s in values else None for s in ("base", "head"))
+            verdict = Verdict.ADDED if head else Verdict.REMOVED
+            trial.row = Row(case.name, verdict, base, head, unit=case.unit)
+            return
+        evidence.base.append(values["base"])
+        evidence.head.append(values["head"])
+        trial.charge(self.budget.clock() - start, self.budget)
+        if case.type == "time":
+            trial.round_cost = min(values["base"]) + min(values["head"])
+        if is_settled(evidence, self.rule):
+            trial.row = self._row(trial)
+
+    def _stopped(self, trial: Trial, error: SideError, cores: list[int]) -> Row:
+        """Try the other side alone, since a reader's first question is whose fault it is."""
+        case, causes, measured = self._case(trial), {error.side: error.cause}, {}
+        for side in set(self.entries[case.name].sides) - {error.side}:
+            alone = {side: Entrant(self.workers[side], case)}
+            try:
+                values = play(alone, seconds=0, cores=cores, patience=self.budget.patience)
+                measured[side] = pooled([values[side]])
+            except SideError as other:
+                causes[side] = other.cause
+        failures = {side: cause for side, cause in causes.items() if isinstance(cause, WorkerError)}
+        sides = sorted(failures or causes)
+        where = "both sides" if len(sides) == 2 else self._label(sides[0])
+        if failures:
+            row = failed_row(case.name, where, failures[sides[-1]])
+        else:
+            reason = str(causes[sides[-1]])
+            note = reason if len(sides) == 2 else f"on {where}: {reason}".removesuffix(": ")
+            row = Row(case.name, Verdict.SKIPPED, note=note)
+        return replace(row, base=measured.get("base"), head=measured.get("head"), unit=case.unit)
+
+    def _label(self, side: str) -> str:
+        return self.workers[side].build.revision.label
+
+    def _row(self, trial: Trial) -> Row:
+        if trial.row:
+            return trial.row
+        evidence = trial.evidence
+        if not evidence.pairs:
+            note = "the time ran out before its turn; raise --budget, or choose cases with -b"
+            return Row(evidence.name, Verdict.INCONCLUSIVE, unit=evidence.unit, note=note)
+        row = assess(evidence, self.rule)
+        if row.verdict is Verdict.INCONCLUSIVE:
+            return replace(row, note=self._advice(evidence))
+        return row
+
+    def _advice(self, evidence: Evidence) -> str:
+        needed = pairs_to_settle(evidence, self.rule)
+        if needed is None:
+            return "more time is unlikely to settle it; a larger --min-effect would"
+        minutes = self.budget.spent * needed / evidence.pairs / 60
+        # Rounded up coarsely, so that cases with like needs share a footnote.
+        minutes = 2 ** math.ceil(math.log2(max(minutes, 1)))
+        return f"about {needed} process pairs should settle it: --budget {minutes}m"
+
+
+def _no_evidence(case: Case) -> Evidence:
+    stated = case.higher_is_better
+    higher = higher_is_better(case.unit) if stated is None else bool(stated)
+    resolution = _RSS_RESOLUTION if case.type == "peakmemory" else 0
+    return Evidence(case.name, case.unit, higher, resolution)
+
+
+def failed_row(name: str, label: str, error: WorkerError) -> Row:
+    return Row(name, Verdict.FAILED, note=f"on {label}: {error}", traceback=error.traceback)

@@ -1,0 +1,1 @@
+"""Where measurements are taken: here, or on a Dask cluster."""

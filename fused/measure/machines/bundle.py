@@ -1,0 +1,95 @@
+"""Carries a project to a machine that shares no files with this one."""
+
+import hashlib
+import os
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from filelock import FileLock
+
+from fused.errors import UsageError
+from fused.files import cache_dir
+from fused.git import git, try_git
+from fused.measure.project.commits import require_whole_history
+from fused.measure.project.config import Project, digest
+from fused.measure.project.virtualenv import remove
+
+LARGEST_PARCEL = 1 << 30
+
+
+@dataclass(frozen=True)
+class Parcel:
+    project: Project  # as the sender sees it
+    root: Path  # on the sender: the folder that holds both the configuration and the suite
+    files: dict[str, tuple[int, bytes]]  # under `root`: mode and contents
+    bundle: bytes
+    key: str
+
+
+def pack(project: Project) -> Parcel:
+    """The repository's history, and today's suite and configuration as they lie on disk."""
+    require_whole_history(project.repo, "--scheduler")
+    root = Path(os.path.commonpath([project.folder, project.suite]))
+    paths = sorted(
+        {project.config_path, *_files(project, project.folder), *_files(project, project.suite)}
+    )
+    with tempfile.TemporaryDirectory() as scratch:
+        file = Path(scratch, "bundle")
+        git(project.repo, "bundle", "create", "--quiet", file, "HEAD", "--all")
+        if sum(path.stat().st_size for path in (file, *paths)) > LARGEST_PARCEL:
+            raise UsageError(
+                "the repository and the benchmarks come to over 1 GiB, too much to send to a "
+                "cluster; run this from a clone made with --single-branch, or on each machine"
+            )
+        bundle = file.read_bytes()
+    files = {str(p.relative_to(root)): (p.stat().st_mode & 0o777, p.read_bytes()) for p in paths}
+    contents = [
+        (name, mode, hashlib.sha256(data).hexdigest()) for name, (mode, data) in files.items()
+    ]
+    key = digest(contents, git(project.repo, "show-ref", "--head"))
+    return Parcel(project, root, files, bundle, key)
+
+
+def unpack(parcel: Parcel) -> Project:
+    """The project on this machine. Its repository stays in one place, so builds are reused."""
+    sent = parcel.project
+    home = cache_dir() / "received" / digest(str(sent.repo))
+    repo, tree, stamp = home / "repo", home / "files", home / "key"
+    repo.mkdir(parents=True, exist_ok=True)
+    with FileLock(home / "lock"):
+        if not stamp.exists() or stamp.read_text() != parcel.key:
+            stamp.unlink(missing_ok=True)
+            (home / "bundle").write_bytes(parcel.bundle)
+            git(repo, "init", "--quiet", "--bare")
+            git(repo, "fetch", "--quiet", home / "bundle", "+refs/*:refs/*", "+HEAD:refs/sent")
+            (home / "bundle").unlink()
+            remove(tree)
+            for name, (mode, data) in parcel.files.items():
+                (tree / name).parent.mkdir(parents=True, exist_ok=True)
+                (tree / name).write_bytes(data)
+                (tree / name).chmod(mode)
+            stamp.write_text(parcel.key)
+    config_path = tree / sent.config_path.relative_to(parcel.root)
+    return replace(sent, config_path=config_path, repo=repo, has_working_tree=False)
+
+
+def _files(project: Project, folder: Path) -> list[Path]:
+    """What git tracks. Of the suite, also what it would track: nothing else leaves this machine."""
+    kinds = ("--cached", "--others") if folder == project.suite else ("--cached",)
+    listed = try_git(folder, "ls-files", "-z", "--exclude-standard", *kinds)
+    if listed:
+        paths = [folder / name for name in listed.split("\0")]
+    else:
+        paths = list(folder.rglob("*")) if folder == project.suite else []
+    config = project.config
+    outputs = [
+        project.folder / name for name in (config.env_dir, config.results_dir, config.html_dir)
+    ]
+    return [
+        path
+        for path in paths
+        if path.is_file()
+        and "__pycache__" not in path.parts
+        and not any(map(path.is_relative_to, outputs))
+    ]

@@ -1,0 +1,188 @@
+"""A lab on a Dask cluster. A task is a whole commit or a whole pair, and only the client stores."""
+
+import os
+import warnings
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
+
+import dask
+import distributed
+
+import fused
+from fused.errors import IncompleteError, UsageError
+from fused.measure.comparing.sweeps import Progress
+from fused.measure.machines.bundle import Parcel, pack, unpack
+from fused.measure.machines.jobs import Catalogue, Job, Record
+from fused.measure.machines.local import Deadline, LocalLab, Pairing, Settings, silent
+from fused.measure.machines.series import Series, local_series
+from fused.measure.project.config import Project
+from fused.perf.comparison.model import Comparison
+
+T = TypeVar("T")
+
+_CONNECT_SECONDS = 10
+_WORKERLESS_SECONDS = 60
+_POLL_SECONDS = 0.5
+
+
+@contextmanager
+def connect(project: Project, settings: Settings, address: str) -> Iterator["ClusterLab"]:
+    if not address.strip():  # Dask would take that as a request to start a cluster.
+        raise UsageError("--scheduler needs an address, such as tcp://HOST:8786")
+    try:
+        client = distributed.Client(address, timeout=_CONNECT_SECONDS)
+    except (OSError, ValueError) as error:
+        raise UsageError(
+            f"no Dask scheduler answered at {address} ({error}); start one with `dask scheduler`"
+        ) from None
+    with client:
+        try:
+            yield ClusterLab(client, project, settings)
+        except distributed.KilledWorker:
+            raise IncompleteError(
+                "one task outlived several workers; see their logs, then run the same command to "
+                "resume"
+            ) from None
+        except distributed.CancelledError:
+            raise IncompleteError(
+                "the scheduler went away; run the same command to resume"
+            ) from None
+
+
+class ClusterLab:
+    def __init__(self, client: Any, project: Project, settings: Settings) -> None:
+        self._client, self._project, self._settings = client, project, settings
+        self._series: list[Series] = []
+        self._workers()
+        self._check_versions()
+        for series in client.run(local_series, project, settings.threads).values():
+            self._remember(series)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Sending large graph")
+            # A task, unlike scattered data, outlives the worker that holds its result.
+            self._parcel = client.submit(_keep, _Opaque(pack(project)), pure=False)
+
+    def series(self) -> Sequence[Series]:
+        """Live: a machine that joins later adds its own."""
+        return self._series
+
+    def discover(self, commit: str) -> Catalogue:
+        return self._call(_discover, commit, Deadline(None))
+
+    def compare(self, pairing: Pairing, deadline: Deadline, progress: Progress) -> Comparison:
+        progress("on the cluster", None)
+        return self._call(_compare, pairing, deadline)
+
+    def measure(
+        self, jobs: Iterator[Job], deadline: Deadline, progress: Progress
+    ) -> Generator[Record]:
+        running: dict[Any, str] = {}
+        try:
+            while True:
+                deadline.check()
+                workers = self._workers()
+                idle = [worker for worker in workers if worker not in running.values()]
+                for worker, job in zip(idle, jobs, strict=False):
+                    running[self._submit(_measure, job, deadline, worker)] = worker
+                if not running:
+                    return
+                progress(f"{len(running)} under way on {len(workers)} workers", None)
+                for future in _finished(list(running)):
+                    del running[future]
+                    record: Record = future.result()
+                    self._remember(record.series)
+                    yield record
+        finally:
+            for future in running:
+                future.release()
+
+    def _call(
+        self, task: Callable[[LocalLab, Any, Deadline], T], what: object, deadline: Deadline
+    ) -> T:
+        """Always on the same worker while it lives, since a regression may be one machine's."""
+        future = self._submit(task, what, deadline, self._workers()[0])
+        while not _finished([future]):
+            deadline.check()
+            self._workers()
+        result: T = future.result()
+        return result
+
+    def _submit(self, task: object, what: object, deadline: Deadline, worker: str) -> Any:
+        # If that worker is lost, the scheduler gives the task to another.
+        return self._client.submit(
+            _run,
+            self._parcel,
+            _Opaque((task, what, self._settings, deadline.left)),
+            workers=[worker],
+            allow_other_workers=True,
+            pure=False,
+        )
+
+    def _workers(self) -> list[str]:
+        try:
+            if not (workers := self._client.nthreads()):
+                self._client.wait_for_workers(1, timeout=_WORKERLESS_SECONDS)
+                workers = self._client.nthreads()
+        except TimeoutError:
+            raise IncompleteError(
+                f"the cluster has had no worker for {_WORKERLESS_SECONDS} s; start one on each "
+                "machine with `dask worker ADDRESS --nthreads 1`, and run the same command"
+            ) from None
+        return sorted(workers)
+
+    def _check_versions(self) -> None:
+        # A lambda travels by value, so it runs even where this module is missing.
+        ask = lambda: __import__("fused").__version__  # noqa: E731
+        for worker, version in self._client.run(ask, on_error="return").items():
+            if version != fused.__version__:
+                raise UsageError(
+                    f"install fused-bench {fused.__version__} on the worker at {worker}, "
+                    f"which answered: {version}"
+                )
+
+    def _remember(self, series: Series) -> None:
+        if series not in self._series:
+            self._series.append(series)
+
+
+class _Opaque:
+    """Keeps Dask from searching a dataclass or a tuple for tasks."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+def _finished(futures: list[Any]) -> list[Any]:
+    with suppress(TimeoutError):
+        distributed.wait(futures, _POLL_SECONDS, return_when="FIRST_COMPLETED")
+    return [future for future in futures if future.done()]
+
+
+def _keep(parcel: _Opaque) -> _Opaque:
+    return parcel
+
+
+def _run(parcel: _Opaque, order: _Opaque) -> object:
+    task, what, settings, seconds = order.value
+    # Dask tunes malloc and fixes the hash seed for its workers, which benchmarks would inherit.
+    for name, value in dask.config.get("distributed.nanny.pre-spawn-environ", {}).items():
+        if os.environ.get(name) == str(value):
+            os.environ.pop(name, None)
+    if os.environ.get("PYTHONHASHSEED") == "6640":
+        os.environ.pop("PYTHONHASHSEED", None)
+    received: Parcel = parcel.value
+    return task(LocalLab(unpack(received), settings), what, Deadline(seconds))
+
+
+def _discover(lab: LocalLab, commit: str, deadline: Deadline) -> Catalogue:
+    return lab.discover(commit)
+
+
+def _measure(lab: LocalLab, job: Job, deadline: Deadline) -> Record:
+    [record] = lab.measure(iter([job]), deadline, silent)
+    return record
+
+
+def _compare(lab: LocalLab, pairing: Pairing, deadline: Deadline) -> Comparison:
+    return lab.compare(pairing, deadline, silent)

@@ -1,0 +1,123 @@
+"""What there is to measure, and what came of measuring one commit, as plain data."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from fused.measure.comparing.one_revision import RevisionResult
+from fused.measure.machines.series import Series
+from fused.measure.workers.handle import Case
+from fused.measure.workers.selection import Selection
+
+Status = Literal["ok", "skipped", "failed"]
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A case, and its place in asv's files."""
+
+    case: Case
+    params: tuple[str, ...]  # as reprs
+    version: str | None
+
+    @property
+    def is_version(self) -> bool:
+        return self.case.benchmark.rpartition(".")[2].startswith("track_version_")
+
+    @property
+    def is_judged(self) -> bool:
+        """Controls and versions describe the circumstances, not the commit."""
+        return not (self.case.is_control or self.is_version)
+
+
+@dataclass(frozen=True)
+class Catalogue:
+    """Today's benchmarks, as one commit sees them."""
+
+    slots: tuple[Slot, ...]
+    benchmarks: dict[str, dict[str, Any]]  # asv's benchmarks.json
+    broken: dict[str, str] = field(default_factory=dict)  # "build", "import" or a module -> why
+
+    @staticmethod
+    def of(result: RevisionResult) -> "Catalogue":
+        grids = {
+            name: list(itertools.product(*about.get("params", ())))
+            for name, about in result.benchmarks.items()
+        }
+        slots = [
+            Slot(
+                case,
+                grids[case.benchmark][case.index],
+                result.benchmarks[case.benchmark].get("version"),
+            )
+            for case in (each.case for each in result.cases)
+        ]
+        broken = {
+            part: f"{error}\n{error.traceback}".strip() for part, error in result.broken.items()
+        }
+        return Catalogue(tuple(slots), result.benchmarks, broken)
+
+    def select(self, patterns: Sequence[str]) -> tuple[Slot, ...]:
+        """The cases that match, with their controls and the records of versions."""
+        selection = Selection(patterns)
+        twins = {_twin_key(slot) for slot in self.slots if selection.matches(slot.case.name)}
+        if not twins:
+            raise selection.no_match(slot.case.name for slot in self.slots)
+        return tuple(
+            slot
+            for slot in self.slots
+            if selection.matches(slot.case.name)
+            or slot.is_version
+            or (slot.case.is_control and _twin_key(slot) in twins)
+        )
+
+
+@dataclass(frozen=True)
+class Outcome:
+    slot: Slot
+    status: Status
+    samples: tuple[float, ...] = ()
+    note: str = ""  # why it failed or was skipped
+
+
+@dataclass(frozen=True)
+class Job:
+    commit: str
+    slots: tuple[Slot, ...]
+
+
+@dataclass(frozen=True)
+class Record:
+    """A finished job. It has an outcome for every slot, so that none is tried for ever."""
+
+    commit: str
+    series: Series
+    outcomes: tuple[Outcome, ...]
+    versions: dict[str, str]  # of the third-party packages that were imported
+    started_at: float
+    seconds: float
+    log: str = ""  # of the first failure
+
+
+def outcomes_of(job: Job, result: RevisionResult) -> tuple[Outcome, ...]:
+    found = {each.case.name: each for each in result.cases}
+    outcomes = []
+    for slot in job.slots:
+        parts = [part for part in ("build", "import", slot.case.module) if part in result.broken]
+        if each := found.get(slot.case.name):
+            samples = tuple(itertools.chain.from_iterable(each.samples))
+            outcomes.append(Outcome(slot, each.status, samples, each.note))
+        elif parts:
+            outcomes.append(Outcome(slot, "failed", note=f"{parts[0]}: {result.broken[parts[0]]}"))
+        else:
+            outcomes.append(absent(slot))
+    return tuple(outcomes)
+
+
+def absent(slot: Slot) -> Outcome:
+    return Outcome(slot, "skipped", note="this commit has no such case")
+
+
+def _twin_key(slot: Slot) -> tuple[str, ...]:
+    return slot.case.benchmark, *(v for name, v in slot.case.params.items() if name != "impl")

@@ -1,0 +1,207 @@
+"""Where measurements are taken. History, bisection and the nightly run see only a `Lab`."""
+
+import math
+import time
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Protocol
+
+from filelock import FileLock, Timeout
+
+from fused.errors import IncompleteError, UsageError, require_extra
+from fused.files import cache_dir
+from fused.measure.comparing.one_revision import measure_revision
+from fused.measure.comparing.revisions import check_settings, compare
+from fused.measure.comparing.sweeps import Progress
+from fused.measure.machines.jobs import Catalogue, Job, Record, absent, outcomes_of
+from fused.measure.machines.series import Series, local_series
+from fused.measure.project.config import Project
+from fused.measure.workers.selection import NoMatchError
+from fused.perf.comparison.model import Comparison
+
+_DISK_FULL = ("No space left on device", "Disk quota exceeded")
+
+
+class OutOfTimeError(IncompleteError):
+    def __init__(self, message: str = "the time ran out; raise --budget") -> None:
+        super().__init__(message)
+
+
+class Deadline:
+    def __init__(self, seconds: float | None, clock: Callable[[], float] = time.monotonic) -> None:
+        self.clock = clock
+        self._start = clock()
+        self._end = self._start + (math.inf if seconds is None else seconds)
+
+    @property
+    def spent(self) -> float:
+        return self.clock() - self._start
+
+    @property
+    def left(self) -> float:
+        return self._end - self.clock()
+
+    def share(self, fraction: float) -> "Deadline":
+        return Deadline(self.left * fraction, self.clock)
+
+    def check(self) -> None:
+        if self.left <= 0:
+            raise OutOfTimeError
+
+
+@dataclass(frozen=True)
+class Settings:
+    threads: int = 1
+    processes: int = 3  # for each case of a history
+    seconds: float = 0.1  # of timing in each of them
+    machine: str | None = None  # names the series, in place of the hardware
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """A comparison to be made. With no `cases`, it is of all that match `bench`."""
+
+    base: str
+    head: str
+    cases: tuple[str, ...] | None
+    min_effect: float
+    budget: float | None
+    bench: tuple[str, ...] = ()
+    pairs_for_change: int = 0
+
+
+class Lab(Protocol):
+    def series(self) -> Sequence[Series]:
+        """Those that its measurements may belong to."""
+
+    def discover(self, commit: str) -> Catalogue: ...
+
+    def measure(
+        self, jobs: Iterator[Job], deadline: Deadline, progress: Progress
+    ) -> Generator[Record]:
+        """Records as they finish. It takes each job only when it can start it."""
+
+    def compare(self, pairing: Pairing, deadline: Deadline, progress: Progress) -> Comparison:
+        """Both sides run on one machine."""
+
+
+def silent(what: str, fraction: float | None) -> None:
+    """The `Progress` that shows nothing."""
+
+
+@contextmanager
+def open_lab(project: Project, settings: Settings, scheduler: str | None = None) -> Iterator[Lab]:
+    check_settings(threads=settings.threads)
+    if scheduler is None:
+        yield LocalLab(project, settings)
+        return
+    if settings.machine:
+        raise UsageError("--machine would put unlike workers in one series; drop it or --scheduler")
+    require_extra("cluster", "distributed")
+    from fused.measure.machines.dask import connect
+
+    with connect(project, settings, scheduler) as lab:
+        yield lab
+
+
+class LocalLab:
+    """This machine. Runs that share a cache folder take turns, so as not to disturb each other."""
+
+    def __init__(self, project: Project, settings: Settings) -> None:
+        self._project, self._settings = project, settings
+        self._series = local_series(project, settings.threads, settings.machine)
+
+    def series(self) -> Sequence[Series]:
+        return [self._series]
+
+    def discover(self, commit: str) -> Catalogue:
+        return Catalogue.of(measure_revision(commit, project=self._project, processes=0))
+
+    def measure(
+        self, jobs: Iterator[Job], deadline: Deadline, progress: Progress
+    ) -> Generator[Record]:
+        while True:
+            # Held until the record is stored, so that another run then finds this commit done.
+            with _whole_machine(deadline, progress):
+                if (job := next(jobs, None)) is None:
+                    return
+                yield self._measure(job, _watching(deadline, progress))
+
+    def compare(self, pairing: Pairing, deadline: Deadline, progress: Progress) -> Comparison:
+        with _whole_machine(deadline, progress):
+            comparison = compare(
+                pairing.base,
+                pairing.head,
+                project=self._project,
+                bench=pairing.bench,
+                cases=pairing.cases,
+                min_effect=pairing.min_effect,
+                budget=pairing.budget,
+                threads=self._settings.threads,
+                progress=_watching(deadline, progress),
+                pairs_for_change=pairing.pairs_for_change,
+            )
+        _check_disk([row.note + row.traceback for row in comparison.rows])
+        return comparison
+
+    def _measure(self, job: Job, progress: Progress) -> Record:
+        settings, started_at, start = self._settings, time.time(), time.monotonic()
+        try:
+            result = measure_revision(
+                job.commit,
+                project=self._project,
+                cases={slot.case.name for slot in job.slots},
+                processes=settings.processes,
+                seconds=settings.seconds,
+                threads=settings.threads,
+                progress=progress,
+            )
+        except NoMatchError:
+            outcomes = tuple(map(absent, job.slots))
+            return Record(job.commit, self._series, outcomes, {}, started_at, 0)
+        logs = [f"{error}\n{error.traceback}" for error in result.broken.values()]
+        logs += [each.traceback or each.note for each in result.cases if each.status == "failed"]
+        _check_disk(logs)
+        # The project's own version changes with its commits, and is no dependency.
+        versions = {
+            name: text for name, text in result.versions.items() if name not in result.loaded
+        }
+        outcomes, seconds = outcomes_of(job, result), time.monotonic() - start
+        log = logs[0].strip() if logs else ""
+        return Record(job.commit, self._series, outcomes, versions, started_at, seconds, log)
+
+
+def _watching(deadline: Deadline, progress: Progress) -> Progress:
+    """Progress is reported between any two cases, which is where a run can stop cleanly."""
+
+    def report(what: str, fraction: float | None) -> None:
+        deadline.check()
+        progress(what, fraction)
+
+    return report
+
+
+@contextmanager
+def _whole_machine(deadline: Deadline, progress: Progress) -> Iterator[None]:
+    cache_dir().mkdir(parents=True, exist_ok=True)
+    lock = FileLock(cache_dir() / "measuring.lock")
+    while not lock.is_locked:
+        try:
+            lock.acquire(timeout=0.5)
+        except Timeout:
+            deadline.check()
+            progress("waiting for another run on this machine", None)
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _check_disk(logs: Sequence[str]) -> None:
+    """A full disk must not go on record as the commit's fault."""
+    if any(sign in log for log in logs for sign in _DISK_FULL):
+        raise IncompleteError(
+            f"the disk is full; free some space ({cache_dir()} is safe to delete), and run the "
+            "same command to resume"
+        )

@@ -1,0 +1,1 @@
+"""A user's project: its configuration, its commits and their builds."""

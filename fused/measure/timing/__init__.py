@@ -1,0 +1,1 @@
+"""Timing callables in this process."""

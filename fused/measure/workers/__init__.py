@@ -1,0 +1,1 @@
+"""The processes that run a suite against a built revision."""

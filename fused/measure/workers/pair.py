@@ -1,0 +1,98 @@
+"""One replicate: a case in a fresh process on each side, the sides taking turns on one core."""
+
+import contextlib
+import math
+import random
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+
+from fused.measure.timing.cores import pinned
+from fused.measure.timing.timer import take_turns
+from fused.measure.workers.connection import WorkerError
+from fused.measure.workers.handle import Case, SkippedError, Worker
+
+# Sides that are this close make equally many calls a turn, and so share its fixed costs alike.
+_COMPARABLE = 4
+_BLOCK = 8
+
+
+@dataclass(frozen=True)
+class Entrant:
+    worker: Worker
+    case: Case
+
+
+class SideError(Exception):
+    """One side failed or skipped, which ends the replicate."""
+
+    def __init__(self, side: str, cause: WorkerError | SkippedError) -> None:
+        super().__init__(str(cause))
+        self.side, self.cause = side, cause
+
+
+def play(
+    entrants: Mapping[str, Entrant],
+    *,
+    seconds: float,
+    cores: list[int],
+    patience: float = math.inf,
+    slow: bool = False,
+) -> dict[str, list[float]]:
+    """Each side's value in each round. `patience` caps the benchmark's own timeouts."""
+    # Whoever sets up first gets different memory, so that too is left to chance.
+    sides = random.SystemRandom().sample(list(entrants), len(entrants))
+
+    def timeout(side: str, own: float | None = None) -> float:
+        worker, case = entrants[side].worker, entrants[side].case
+        default: float = worker.build.project.config.default_benchmark_timeout
+        return min(own or case.timeout or default, patience)
+
+    def turn(side: str, number: int) -> float:
+        with _blaming(side):
+            value = entrants[side].worker.turn(number, timeout(side))
+            if math.isnan(value):
+                raise SkippedError("it returned NaN")
+            if math.isinf(value):
+                raise WorkerError("it returned infinity")
+            return value
+
+    try:
+        numbers = {}
+        for side in sides:
+            worker, case = entrants[side].worker, entrants[side].case
+            with _blaming(side):
+                worker.prepare(case, timeout(side, case.cache_timeout))
+                numbers[side] = worker.open(case, cores, timeout(side), slow)
+        once = None in numbers.values()
+        calls = _agree({side: number or 1 for side, number in numbers.items()})
+        turns = {side: partial(turn, side, calls[side]) for side in sides}
+        # From the same core, a turn is handed over without the core ever going idle.
+        with pinned(cores):
+            values = take_turns(
+                turns, seconds=0 if once else seconds, min_rounds=1 if once else 2, block=_BLOCK
+            )
+        for side in sides:
+            with _blaming(side):
+                entrants[side].worker.close(timeout(side))
+    except SideError:
+        for side in sides:
+            with contextlib.suppress(WorkerError, SkippedError):
+                entrants[side].worker.close(timeout(side))
+        raise
+    return values
+
+
+def _agree(numbers: dict[str, int]) -> dict[str, int]:
+    fewest = min(numbers.values())
+    return (
+        dict.fromkeys(numbers, fewest) if max(numbers.values()) <= _COMPARABLE * fewest else numbers
+    )
+
+
+@contextlib.contextmanager
+def _blaming(side: str) -> Iterator[None]:
+    try:
+        yield
+    except (WorkerError, SkippedError) as error:
+        raise SideError(side, error) from None

@@ -1,0 +1,1 @@
+"""What makes a kernel a torch op: its schema, autograd and autocast."""

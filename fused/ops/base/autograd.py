@@ -1,0 +1,57 @@
+"""Connects an op's `save` and `backward` to autograd."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from fused.ops.base.op import Op
+
+Saved = tuple[Sequence[Tensor | None], Sequence[Any]]
+
+
+def function_for(op: "Op") -> Callable[..., Any]:
+    """The `apply` of an autograd Function for this op."""
+
+    def forward(ctx: Any, *args: Any) -> Any:
+        result = op.shortcut.call(args, None, True)
+        if result is None:
+            result = op.below_autograd(args)
+        tensors, ctx.constants = op.save(result, *args)
+        ctx.save_for_backward(*tensors)
+        ctx.set_materialize_grads(False)
+        return result
+
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        wanted = ctx.needs_input_grad
+        if grads[0] is None and grads[-1] is None:
+            return (None,) * len(wanted)
+        found = op.backward(wanted, *grads, *ctx.saved_tensors, *ctx.constants)
+        return (*found, *(None,) * (len(wanted) - len(found)))
+
+    name = "Fused" + op.name.title().replace("_", "")
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function: Any = type(name, (torch.autograd.Function,), methods)
+    # What the engine calls. It would look `backward` up on every call.
+    function._backward_cls.apply = backward
+    # Function.apply only adds handling for functorch transforms, which take the reference.
+    return super(torch.autograd.Function, function).apply
+
+
+def gradients_of(
+    function: Callable[..., Tensor],
+    inputs: Sequence[Tensor | None],
+    grad: Tensor,
+    wanted: Sequence[bool],
+) -> tuple[Any, ...]:
+    """The wanted gradients of function(*inputs), themselves differentiable; None for the rest."""
+    positions = [index for index, flag in enumerate(wanted) if flag]
+
+    def of_wanted(*varied: Tensor) -> Tensor:
+        replaced = dict(zip(positions, varied, strict=True))
+        return function(*(replaced.get(index, value) for index, value in enumerate(inputs)))
+
+    found = iter(torch.func.vjp(of_wanted, *(inputs[index] for index in positions))[1](grad))
+    return tuple(next(found) if flag else None for flag in wanted)

@@ -1,0 +1,207 @@
+"""The comparison: computed once, then rendered for the terminal, Markdown, JSON and Jupyter."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fused.errors import ExitStatus
+from fused.machine import Machine
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+DEFAULT_MIN_EFFECT = 0.02
+DEFAULT_CONFIDENCE = 0.95
+
+
+class Verdict(StrEnum):
+    """`FASTER` and `SLOWER` stand for better and worse where the quantity is not a time."""
+
+    SLOWER = "slower"
+    FAILED = "failed"
+    FASTER = "faster"
+    INCONCLUSIVE = "inconclusive"
+    ADDED = "added"
+    REMOVED = "removed"
+    SKIPPED = "skipped"
+    UNCHANGED = "unchanged"
+
+
+class Kind(StrEnum):
+    """What the two sides are, which decides the table's layout."""
+
+    REVISIONS = "revisions"  # timed in turns; shown as a change in per cent
+    STORED = "stored"  # timed at different moments; shown likewise, with a warning
+    IMPLEMENTATIONS = "implementations"  # timed in turns; shown as a speed-up
+
+
+@dataclass(frozen=True)
+class Ratio:
+    """One value over another. The bounds are None where there are too few samples for any."""
+
+    estimate: float
+    low: float | None = None
+    high: float | None = None
+
+    def inverse(self) -> Ratio:
+        return Ratio(
+            1 / self.estimate,
+            1 / self.high if self.high else None,
+            1 / self.low if self.low else None,
+        )
+
+
+@dataclass(frozen=True)
+class Memory:
+    """What one call allocates, exactly, and what is held between calls."""
+
+    peak_bytes: int
+    allocations: int
+    held_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """One side of one case, in the row's unit."""
+
+    value: float  # the median
+    spread: float | None = None  # half the interquartile range, as a fraction of `value`
+    samples: tuple[float, ...] = ()
+    memory: Memory | None = None
+
+
+@dataclass(frozen=True)
+class Peer:
+    """A further implementation, timed in the same turns."""
+
+    name: str
+    measurement: Measurement | None = None  # None where it could not run; `note` says why
+    ratio: Ratio | None = None  # head over this peer
+    floor: bool = False  # a bound such as a plain copy, which is shown but is no rival
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Row:
+    """One case."""
+
+    name: str
+    verdict: Verdict
+    base: Measurement | None = None
+    head: Measurement | None = None
+    ratio: Ratio | None = None  # head over base; None where either is missing or not positive
+    unit: str = "seconds"
+    higher_is_better: bool = False
+    exact: bool = False  # every run gave the same value, so no statistics were needed
+    replicates: int = 0  # the independent units behind the interval
+    params: dict[str, str] = field(default_factory=dict)
+    bytes_moved: int | None = None  # by one call, where the case declares it
+    flops: int | None = None  # likewise
+    peers: tuple[Peer, ...] = ()
+    note: str = ""  # one line: why it failed or was skipped, or what would settle it
+    traceback: str = ""
+
+    @property
+    def speedup(self) -> Ratio | None:
+        """How many times better head is than base."""
+        if self.ratio is None or self.higher_is_better:
+            return self.ratio
+        return self.ratio.inverse()
+
+    @property
+    def fastest_peer(self) -> Peer | None:
+        """The rival that head does worst against, the base included. None if there are no peers."""
+        rivals = [peer for peer in self.peers if peer.ratio and not peer.floor]
+        if rivals and self.ratio:
+            rivals.append(Peer("", self.base, self.ratio))
+        return max(rivals, key=lambda peer: peer.ratio.estimate if peer.ratio else 0, default=None)
+
+
+@dataclass(frozen=True)
+class Side:
+    """What was measured as base or as head."""
+
+    label: str
+    commit: str | None = None
+    loaded: dict[str, str] = field(default_factory=dict)  # package -> the file that it came from
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison:
+    """Two sides, case by case. Print it, display it, or take `to_frame()` or `plot()`."""
+
+    kind: Kind
+    base: Side
+    head: Side
+    rows: tuple[Row, ...]
+    machine: Machine | None = None
+    min_effect: float = DEFAULT_MIN_EFFECT
+    confidence: float = DEFAULT_CONFIDENCE
+    notes: tuple[str, ...] = ()
+    date: str | None = None  # ISO 8601, with a time zone
+
+    def having(self, *verdicts: Verdict) -> list[Row]:
+        return [row for row in self.rows if row.verdict in verdicts]
+
+    @property
+    def exit_status(self) -> ExitStatus:
+        """A regression outranks a failure. A kernel that loses a race is no regression."""
+        if self.kind is not Kind.IMPLEMENTATIONS and self.having(Verdict.SLOWER):
+            return ExitStatus.REGRESSION
+        measured = any(row.base and row.head for row in self.rows)
+        unreached = any(not (row.base or row.head) for row in self.having(Verdict.INCONCLUSIVE))
+        if self.having(Verdict.FAILED) or unreached or not measured:
+            return ExitStatus.INCOMPLETE
+        return ExitStatus.OK
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row per case, in base units, with a column per parameter and per peer."""
+        from fused.perf.comparison.render.frame import to_frame
+
+        return to_frame(self)
+
+    def to_markdown(self) -> str:
+        from fused.perf.comparison.render.markdown import to_markdown
+
+        return to_markdown(self)
+
+    def to_html(self) -> str:
+        """A fragment that carries its own style."""
+        from fused.perf.comparison.render.html import to_html
+
+        return to_html(self)
+
+    def to_json(self) -> str:
+        from fused.perf.comparison.json_format import to_json
+
+        return to_json(self)
+
+    @staticmethod
+    def from_json(text: str) -> Comparison:
+        from fused.perf.comparison.json_format import from_json
+
+        return from_json(text)
+
+    @staticmethod
+    def load(path: str | Path) -> Comparison:
+        """From a file that `--save` wrote, gzipped or not."""
+        from fused.perf.comparison.json_format import from_file
+
+        return from_file(Path(path).expanduser())
+
+    def plot(self) -> Any:
+        """A plotly figure of the speed-ups with their intervals."""
+        from fused.perf import figures
+
+        return figures.speedups(self)
+
+    def __repr__(self) -> str:
+        from fused.perf.comparison.render.terminal import to_text
+
+        return to_text(self)
+
+    def _repr_html_(self) -> str:
+        return self.to_html()

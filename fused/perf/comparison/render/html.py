@@ -1,0 +1,61 @@
+"""A comparison as an HTML fragment, for Jupyter and for reports. It suits light and dark themes."""
+
+from fused.perf.comparison.model import Comparison
+from fused.perf.comparison.render.layout import Cell, Layout, Table, lay_out
+from fused.text.escape import escape_html
+
+# Inline, since GitHub and untrusted notebooks drop a style element. Blue and orange stay distinct
+# under colour blindness.
+_TONES = {
+    "": "",
+    "good": "color:#1f83c9;font-weight:600",
+    "bad": "color:#d55e00;font-weight:600",
+    "unsure": "font-style:italic",
+}
+_FAINT = "opacity:.65;font-size:.9em"
+
+
+def to_html(comparison: Comparison) -> str:
+    return layout_to_html(lay_out(comparison))
+
+
+def layout_to_html(layout: Layout) -> str:
+    parts = [_line(layout.summary, "font-weight:600"), _line("; ".join(layout.heading), _FAINT)]
+    for table in layout.tables:
+        parts.append(_fold(table.folded, _table(table)) if table.folded else _table(table))
+    parts += [_line(f"[{i}] {note}", "") for i, note in enumerate(layout.footnotes, 1)]
+    for title, text in layout.tracebacks.items():
+        parts.append(_fold(title, f"<pre>{escape_html(text)}</pre>"))
+    parts += [_line(note, _FAINT) for note in layout.notes]
+    # The last two classes keep MathJax from reading a pair of dollar signs as TeX.
+    return f'<div class="fused-comparison tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+
+
+def _line(text: str, style: str) -> str:
+    return f'<div style="{style}">{escape_html(text)}</div>' if text else ""
+
+
+def _fold(title: str, body: str) -> str:
+    return f"<details><summary>{escape_html(title)}</summary>{body}</details>"
+
+
+def _table(table: Table) -> str:
+    styles = [
+        "padding:.25em .7em;text-align:"
+        + ("left" if i in table.words else "right;white-space:nowrap")
+        for i in range(len(table.headers))
+    ]
+
+    def line(tag: str, contents: list[str]) -> str:
+        cells = zip(styles, contents, strict=True)
+        return "<tr>" + "".join(f'<{tag} style="{s}">{c}</{tag}>' for s, c in cells) + "</tr>"
+
+    head = line("th", [escape_html(header) for header in table.headers])
+    body = "".join(line("td", [_cell(cell) for cell in row]) for row in table.rows)
+    style = "border-collapse:collapse;margin:.6em 0;font-variant-numeric:tabular-nums"
+    return f'<table style="{style}"><thead>{head}</thead><tbody>{body}</tbody></table>'
+
+
+def _cell(cell: Cell) -> str:
+    aside = f' <span style="{_FAINT}">{escape_html(cell.aside)}</span>' if cell.aside else ""
+    return f'<span style="{_TONES[cell.tone]}">{escape_html(cell.text)}</span>{aside}'

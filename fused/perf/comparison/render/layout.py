@@ -1,0 +1,254 @@
+"""What a comparison says, as tables of plain text. The renderers only add markup."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from statistics import geometric_mean
+from typing import Literal
+
+from fused.perf.comparison.model import (
+    Comparison,
+    Kind,
+    Measurement,
+    Memory,
+    Ratio,
+    Row,
+    Side,
+    Verdict,
+)
+from fused.text.units import (
+    MISSING,
+    format_change,
+    format_factor,
+    format_speedup,
+    format_value,
+    scale_for,
+)
+
+Tone = Literal["", "good", "bad", "unsure"]
+
+_TONES: dict[Verdict, Tone] = {
+    Verdict.FASTER: "good",
+    Verdict.SLOWER: "bad",
+    Verdict.FAILED: "bad",
+    Verdict.INCONCLUSIVE: "unsure",
+}
+_NOT_A_TIME = {Verdict.FASTER: "better", Verdict.SLOWER: "worse"}
+_ROUTINE = (Verdict.UNCHANGED, Verdict.SKIPPED)
+
+
+@dataclass(frozen=True)
+class Cell:
+    text: str
+    aside: str = ""  # a spread, an interval or a footnote's mark, shown more faintly
+    tone: Tone = ""
+
+
+@dataclass(frozen=True)
+class Table:
+    headers: list[str]
+    rows: list[list[Cell]]
+    words: tuple[int, ...] = (0,)  # the columns that hold words, and so are aligned left
+    folded: str = ""  # if set, pages hide the table behind this title
+
+
+@dataclass
+class Layout:
+    heading: list[str]
+    summary: str = ""
+    tables: list[Table] = field(default_factory=list)
+    footnotes: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    tracebacks: dict[str, str] = field(default_factory=dict)  # title -> text
+
+    def mark(self, note: str) -> str:
+        """The mark of a footnote, which rows that have the same note share."""
+        if note and note not in self.footnotes:
+            self.footnotes.append(note)
+        return f"[{self.footnotes.index(note) + 1}]" if note else ""
+
+
+def lay_out(comparison: Comparison) -> Layout:
+    layout = Layout([str(comparison.machine)] if comparison.machine else [])
+    if comparison.kind is Kind.IMPLEMENTATIONS:
+        _add_speedups(layout, comparison)
+        _add_peers(layout, comparison)
+    else:
+        _add_changes(layout, comparison)
+    layout.notes += comparison.notes
+    failures: dict[str, list[str]] = {}
+    for row in comparison.rows:
+        if row.traceback:
+            failures.setdefault(row.traceback, []).append(row.name)
+    for text, names in failures.items():
+        more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+        layout.tracebacks[names[0] + more] = text
+    return layout
+
+
+def _add_changes(layout: Layout, comparison: Comparison) -> None:
+    layout.heading.insert(0, f"{_describe(comparison.base)} → {_describe(comparison.head)}")
+    rows = sorted(comparison.rows, key=_importance)
+    counts = Counter(verdict_word(row) for row in rows)
+    layout.summary = ", ".join(f"{n} {word}" for word, n in counts.items()) or "no cases"
+    headers = ["case", _short(comparison.base.label), _short(comparison.head.label), "change"]
+    for routine in (False, True):
+        chosen = [row for row in rows if (row.verdict in _ROUTINE) == routine]
+        if not chosen:
+            continue
+        cells = [
+            [
+                Cell(row.name),
+                _value(row.base, row.unit),
+                _value(row.head, row.unit),
+                _change(row),
+                Cell(verdict_word(row), layout.mark(row.note), _TONES.get(row.verdict, "")),
+            ]
+            for row in chosen
+        ]
+        title = ", ".join(f"{counts[verdict]} {verdict}" for verdict in _ROUTINE if counts[verdict])
+        layout.tables.append(Table([*headers, "verdict"], cells, (0, 4), title if routine else ""))
+    if any(row.ratio and not row.exact for row in rows):
+        layout.notes.append(
+            f"Medians ± half the interquartile range; {100 * comparison.confidence:g}% intervals. "
+            "A change is corrected for the number of cases; "
+            f"unchanged means within {100 * comparison.min_effect:g}%."
+        )
+    if comparison.kind is Kind.STORED:
+        layout.notes.append("These results were not timed in turns, so a change needs more proof.")
+
+
+def _add_speedups(layout: Layout, comparison: Comparison) -> None:
+    rows = comparison.rows
+    columns: dict[str, Callable[[Memory], int]] = {
+        "peak": lambda memory: memory.peak_bytes,
+        "allocs": lambda memory: memory.allocations,
+        "held": lambda memory: memory.held_bytes,
+    }
+    memories = [
+        side.memory for row in rows for side in (row.base, row.head) if side and side.memory
+    ]
+    if not memories:
+        columns.clear()
+    elif not any(memory.held_bytes for memory in memories):
+        del columns["held"]
+    cells = [
+        [
+            Cell(row.name, layout.mark(row.note)),
+            _value(row.base, row.unit),
+            _value(row.head, row.unit),
+            _speedup(row.speedup)
+            if row.ratio
+            else Cell(row.verdict, tone=_TONES.get(row.verdict, "")),
+            *(
+                _memory(row, get, "" if key == "allocs" else "bytes")
+                for key, get in columns.items()
+            ),
+        ]
+        for row in rows
+    ]
+    headers = ["case", comparison.base.label, comparison.head.label, "speed-up", *columns]
+    layout.tables.append(Table(headers, cells))
+    layout.summary = _mean_speedup([row.speedup for row in rows], comparison.base.label)
+    layout.notes.append(
+        f"Medians ± half the interquartile range; {100 * comparison.confidence:g}% intervals."
+    )
+
+
+def _add_peers(layout: Layout, comparison: Comparison) -> None:
+    rows = [row for row in comparison.rows if row.peers]
+    if not rows:
+        return
+    names = list(dict.fromkeys(peer.name for row in rows for peer in row.peers))
+    bests = [row.fastest_peer for row in rows]
+    speedups = [best.ratio.inverse() if best and best.ratio else None for best in bests]
+    table = Table(["case", comparison.head.label, *names], [], (0, len(names) + 3))
+    for row, best, speedup in zip(rows, bests, speedups, strict=True):
+        cells = {
+            peer.name: Cell(
+                format_value(peer.measurement.value if peer.measurement else None, row.unit),
+                layout.mark(peer.note),
+            )
+            for peer in row.peers
+        }
+        line = [Cell(row.name), Cell(format_value(row.head.value if row.head else None, row.unit))]
+        line += [cells.get(name, Cell(MISSING)) for name in names]
+        if any(bests):
+            line += [_speedup(speedup), Cell((best.name or comparison.base.label) if best else "")]
+        table.rows.append(line)
+    if any(bests):
+        table.headers.extend(["vs fastest", "which is"])
+    layout.tables.append(table)
+    against_best = _mean_speedup(speedups, "the fastest peer")
+    if layout.summary and against_best:
+        layout.summary += ", " + against_best.removeprefix("geometric mean ")
+
+
+def _mean_speedup(speedups: Sequence[Ratio | None], against: str) -> str:
+    values = [speedup.estimate for speedup in speedups if speedup]
+    if len(values) < 2:
+        return ""
+    return f"geometric mean {format_speedup(geometric_mean(values))} against {against}"
+
+
+def _importance(row: Row) -> tuple[int, float]:
+    """Regressions first and the largest at the top; other rows keep their order."""
+    size = 0.0
+    if row.verdict in _NOT_A_TIME:
+        size = max(row.ratio.estimate, 1 / row.ratio.estimate) if row.ratio else float("inf")
+    return list(Verdict).index(row.verdict), -size
+
+
+def verdict_word(row: Row) -> str:
+    return str(row.verdict if row.unit == "seconds" else _NOT_A_TIME.get(row.verdict, row.verdict))
+
+
+def _describe(side: Side) -> str:
+    if side.commit and not side.commit.startswith(side.label):
+        return f"{side.label} ({side.commit[:8]})"
+    return side.label
+
+
+def _short(label: str) -> str:
+    return label if len(label) <= 14 else f"{label[:6]}…{label[-7:]}"
+
+
+def _value(measurement: Measurement | None, unit: str) -> Cell:
+    if measurement is None:
+        return Cell(MISSING)
+    spread = "" if measurement.spread is None else f"±{measurement.spread:.0%}"
+    return Cell(format_value(measurement.value, unit), spread)
+
+
+def _change(row: Row) -> Cell:
+    tone = _TONES[row.verdict] if row.verdict in _NOT_A_TIME else ""
+    if row.base and row.head and (row.exact or not row.ratio):
+        difference = row.head.value - row.base.value
+        text = "+" * (difference > 0) + format_value(difference, row.unit) if difference else "0"
+        return Cell(text, "exact" if row.exact else "", tone)
+    if row.ratio is None:
+        return Cell("")
+    low, high = row.ratio.low, row.ratio.high
+    bounds = f"[{format_change(low)[:-1]}, {format_change(high)[:-1]}]" if low and high else ""
+    return Cell(format_change(row.ratio.estimate), bounds, tone)
+
+
+def _speedup(speedup: Ratio | None) -> Cell:
+    if speedup is None:
+        return Cell(MISSING)
+    low, high = speedup.low, speedup.high
+    if low is None or high is None:
+        return Cell(format_speedup(speedup.estimate), tone="unsure")
+    tone: Tone = "good" if low > 1 else "bad" if high < 1 else ""
+    bounds = f"{format_factor(low)}–{format_factor(high)}"
+    return Cell(format_speedup(speedup.estimate), bounds, tone)
+
+
+def _memory(row: Row, get: Callable[[Memory], int], unit: str) -> Cell:
+    if not (row.base and row.base.memory and row.head and row.head.memory):
+        return Cell(MISSING)
+    before, after = get(row.base.memory), get(row.head.memory)
+    start = format_value(before, unit)
+    if scale_for(before, unit) == scale_for(after, unit):
+        start = start.split()[0]
+    return Cell(f"{start}→{format_value(after, unit)}", tone="bad" if after > before else "")

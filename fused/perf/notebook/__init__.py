@@ -1,0 +1,1 @@
+"""What only notebooks need: selectors and offline exports."""

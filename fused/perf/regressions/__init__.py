@@ -1,0 +1,1 @@
+"""From the results table to what changed, and at which commit."""

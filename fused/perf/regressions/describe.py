@@ -1,0 +1,106 @@
+"""Findings in plain words, shared by the figures, the page, the Markdown and the terminal."""
+
+import re
+from collections import Counter
+
+from fused.perf.regressions.analysis import Analysis, Failure, Finding, Suspect
+from fused.perf.regressions.attribution import Cause, Change, State
+from fused.text.units import format_change, format_speedup, format_value
+
+
+def difference(before: float, after: float, unit: str, as_factor: bool | None = None) -> str:
+    """`+12.0%`; from a doubling on, `6.84×`; and from zero, which has no ratio, `+3 KiB`."""
+    if before <= 0 or after < 0:
+        return "+" * (after > before) + format_value(after - before, unit)
+    if as_factor is None:
+        as_factor = after >= 2 * before
+    return (format_speedup if as_factor else format_change)(after / before)
+
+
+def size_of(change: Change) -> str:
+    return difference(change.before, change.after, change.unit)
+
+
+def direction_of(change: Change) -> str:
+    if change.unit == "seconds":
+        return "slower" if change.worse else "faster"
+    return "worse" if change.worse else "better"
+
+
+def interval_of(change: Change) -> str:
+    if change.after_low == change.after_high:
+        return "exact"
+    low, high = (
+        difference(change.before, after, change.unit, change.after >= 2 * change.before)
+        for after in (change.after_low, change.after_high)
+    )
+    return f"{low} to {high}"
+
+
+def levels_of(before: float, after: float, unit: str) -> str:
+    return f"{format_value(before, unit)} → {format_value(after, unit)}"
+
+
+def describe_change(change: Change) -> list[str]:
+    lines = [
+        f"{size_of(change)} ({interval_of(change)})",
+        f"{levels_of(change.before, change.after, change.unit)}, {change.confidence} confidence",
+    ]
+    return [*lines, change.detail] if change.detail else lines
+
+
+def range_of(finding: Finding, analysis: Analysis) -> str:
+    """Empty where the cause lies between two neighbouring measurements."""
+    width = finding.until - finding.since
+    if width <= 1:
+        return ""
+    since, until = (analysis.commits[order].label for order in (finding.since, finding.until))
+    return f"or nearby, in {since}..{until}"
+
+
+def status_of(finding: Finding, analysis: Analysis) -> str:
+    """Why a finding needs no action, if it does not."""
+    if finding.cause is not Cause.COMMIT:
+        return finding.changes[0].detail
+    return state_of(max(finding.changes, key=lambda change: change.recovered_at or 0), analysis)
+
+
+def state_of(change: Change, analysis: Analysis) -> str:
+    if change.recovered_at is not None:
+        label = analysis.commits[change.recovered_at].label
+        return f"{'recovered' if change.worse else 'undone'} by {label}"
+    return "no longer measured" if change.state is State.RETIRED else ""
+
+
+def kind_of(change: Change) -> str:
+    """Decides its colour."""
+    if change.cause is not Cause.COMMIT:
+        return "elsewhere"
+    return "worse" if change.worse else "better"
+
+
+def describe_failure(failure: Failure, analysis: Analysis) -> str:
+    return f"{failure.name} on {failure.machine}: {failing_since(failure, analysis)}"
+
+
+def failing_since(failure: Failure, analysis: Analysis) -> str:
+    label = analysis.commits[failure.order].label
+    return f"failing since {label}" if failure.ever_worked else "has never given a value"
+
+
+def describe_suspect(suspect: Suspect, analysis: Analysis) -> str:
+    size = difference(suspect.before, suspect.after, suspect.unit)
+    return f"{suspect.name} on {suspect.machine}: {size} at {analysis.commits[suspect.order].label}"
+
+
+def split_name(name: str) -> tuple[str, str]:
+    """A name's modules, which can be shown faintly, and the part that tells it from others."""
+    match = re.match(r"(?:[\w/.-]+::)+(?=.)|(?:\w+\.)+(?=\w+\.\w+(?:\(|$))", name)
+    return (match[0], name[match.end() :]) if match else ("", name)
+
+
+def short_names(names: list[str]) -> list[str]:
+    """Names without their modules, wherever that still tells them apart."""
+    tails = [split_name(name)[1] for name in names]
+    owners = Counter(tail for _, tail in set(zip(names, tails, strict=True)))
+    return [tail if owners[tail] == 1 else name for name, tail in zip(names, tails, strict=True)]

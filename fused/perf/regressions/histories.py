@@ -1,0 +1,188 @@
+"""Cuts the results table into histories: one case on one machine, commit by commit."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache, cached_property
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from fused.perf.regressions.levels import Floats
+from fused.perf.regressions.steps import Step, find_steps
+from fused.perf.results.readers.run import Role
+
+_parse_context = cache(json.loads)
+
+
+@dataclass(frozen=True)
+class Commit:
+    """A state of the code. A run with uncommitted changes, or with no commit, is one of its own."""
+
+    label: str
+    hash: str | None
+    date: str | None  # ISO 8601
+    subject: str | None
+
+
+@dataclass(frozen=True, eq=False)
+class History:
+    """The arrays have an entry for each commit that was run. Reruns count as their median."""
+
+    name: str
+    machine: str  # with the environment, where several ran side by side
+    unit: str
+    higher_is_better: bool
+    role: Role
+    control: str | None
+    orders: NDArray[np.int32]  # the table's `order`
+    values: Floats  # NaN where it failed or was skipped
+    failed: NDArray[np.bool_]
+    rows: NDArray[np.intp]  # positions in the table
+
+    @cached_property
+    def steps(self) -> list[Step]:
+        return find_steps(self.values)
+
+    def levels(self) -> list[tuple[int, int, float]]:
+        """The first and last point of each run between steps, and its median."""
+        edges = [0, *(step.index for step in self.steps), len(self.values)]
+        runs = []
+        for start, end in pairwise(edges):
+            present = start + np.flatnonzero(np.isfinite(self.values[start:end]))
+            if len(present):
+                level = float(np.median(self.values[present]))
+                runs.append((int(present[0]), int(present[-1]), level))
+        return runs
+
+
+def commits_of(table: pd.DataFrame) -> dict[int, Commit]:
+    """The table's commits, by their `order`."""
+    first = table[["order", "revision", "commit", "date", "subject"]].drop_duplicates("order")
+    first = first.astype(object).where(first.notna(), None).sort_values("order")
+    return {
+        order: Commit(label, commit, date and date.isoformat(), subject)
+        for order, label, commit, date, subject in first.itertuples(index=False)
+    }
+
+
+def circumstances(table: pd.DataFrame, row: int) -> dict[str, str]:
+    """Everything recorded about a measurement, other than the commit, that could move it."""
+    about = {
+        "machine": table["machine"].iat[row],
+        "environment": table["environment"].iat[row],
+        **_parse_context(table["context"].iat[row]),
+    }
+    version = table["version"].iat[row]
+    return about | ({"benchmark version": version} if isinstance(version, str) else {})
+
+
+def histories_of(table: pd.DataFrame) -> list[History]:
+    if table.empty:
+        return []
+    lanes = lanes_of(table)
+    names, units = table["name"].astype("category").cat, table["unit"].astype("category").cat
+    key = names.codes.to_numpy(np.int64) * len(lanes.categories) + lanes.codes
+    key = key * len(units.categories) + units.codes.to_numpy()
+    orders, values = table["order"].to_numpy(), table["value"].to_numpy()
+    failed = (table["status"] == "failed").to_numpy()
+    ranked = np.lexsort((orders, key))
+    groups = np.split(ranked, np.flatnonzero(np.diff(key[ranked])) + 1)
+    latest = [rows[-1] for rows in groups]
+    about = table[["name", "unit", "higher_is_better", "role", "control"]].iloc[latest]
+    histories = []
+    for rows, lane, fields in zip(groups, lanes[latest], about.to_numpy(), strict=True):
+        name, unit, higher_is_better, role, control = fields
+        rows, merged = _merge_reruns(rows, orders[rows], values[rows])
+        histories.append(
+            History(
+                name,
+                lane,
+                unit,
+                bool(higher_is_better),
+                Role(role),
+                control if isinstance(control, str) else None,
+                orders[rows],
+                merged,
+                failed[rows] & np.isnan(merged),
+                rows,
+            )
+        )
+    return histories
+
+
+def _merge_reruns(
+    rows: NDArray[np.intp], orders: NDArray[np.int32], values: Floats
+) -> tuple[NDArray[np.intp], Floats]:
+    is_last = np.append(orders[1:] != orders[:-1], True)
+    if is_last.all():
+        return rows, values
+    return rows[is_last], np.asarray(pd.Series(values).groupby(orders).median(), np.float64)
+
+
+@dataclass
+class _Lane:
+    machines: list[str]
+    environments: list[str]
+    groups: list[int]
+    first: int
+    last: int
+
+    def continues_into(self, other: "_Lane") -> bool:
+        """They may share the commit at which one took over from the other."""
+        return self.first < other.first and self.last <= other.first and self.last < other.last
+
+    def extend(self, other: "_Lane") -> None:
+        self.machines += other.machines
+        self.environments += other.environments
+        self.groups += other.groups
+        self.last = other.last
+
+
+def lanes_of(table: pd.DataFrame) -> "pd.Categorical[Any]":
+    """For each row, the line of measurements that it belongs to.
+
+    Set-ups that ran side by side are separate lanes. One that took over from another continues its
+    lane, so that a new Python or a runner's new host name does not cut a history short.
+    """
+    grouped = table.groupby(["machine", "environment"], observed=True, sort=False)["order"]
+    spans: Any = grouped.agg(["min", "max"])
+    by_machine: dict[str, list[_Lane]] = defaultdict(list)
+    pieces = [
+        _Lane([machine], [environment], [group], first, last)
+        for group, ((machine, environment), first, last) in enumerate(spans.itertuples())
+    ]
+    for piece in sorted(pieces, key=lambda piece: piece.first):
+        siblings = by_machine[piece.machines[0]]
+        if ended := [lane for lane in siblings if lane.continues_into(piece)]:
+            max(ended, key=lambda lane: _likeness(lane, piece)).extend(piece)
+        else:
+            siblings.append(piece)
+    lanes = sorted((lane for each in by_machine.values() for lane in each), key=lambda x: x.first)
+    if all(earlier.continues_into(later) for earlier, later in pairwise(lanes)):
+        for later in lanes[1:]:
+            lanes[0].extend(later)
+        del lanes[1:]
+    labels: dict[int, str] = {}
+    for lane in lanes:
+        label = _succession(lane.machines)
+        if len(by_machine[lane.machines[0]]) > 1:
+            label += f" ({_succession(lane.environments)})"
+        labels |= dict.fromkeys(lane.groups, label)
+    by_group = pd.Categorical([labels[group] for group in range(len(labels))])
+    return by_group.take(grouped.ngroup().to_numpy())
+
+
+def _likeness(lane: _Lane, piece: _Lane) -> int:
+    return len(set(lane.environments[-1].split("-")) & set(piece.environments[0].split("-")))
+
+
+def _succession(names: Iterable[str]) -> str:
+    distinct = list(dict.fromkeys(names))
+    if len(distinct) > 2:
+        return f"{distinct[-1]} and {len(distinct) - 1} before it"
+    return " → ".join(distinct)

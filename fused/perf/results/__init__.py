@@ -1,0 +1,1 @@
+"""From other tools' files and ours to the one results table."""

@@ -1,0 +1,57 @@
+"""pytest-benchmark's files, from `--benchmark-json`, `--benchmark-save` or autosave."""
+
+from typing import Any
+
+from fused.perf.results.readers.run import (
+    Case,
+    Catalogue,
+    Run,
+    facts,
+    setting,
+    text_or_none,
+    timestamp,
+)
+
+_NO_COMMIT = ("unversioned", "unknown")
+
+
+def recognise(document: dict[str, Any]) -> bool:
+    return "benchmarks" in document and ("machine_info" in document or "commit_info" in document)
+
+
+def read(document: dict[str, Any], catalogue: Catalogue) -> list[Run]:
+    machine = document.get("machine_info") or {}
+    commit = document.get("commit_info") or {}
+    cpu = machine.get("cpu") or {}
+    python = machine.get("python_version")
+    run = Run(
+        "pytest-benchmark",
+        commit=None if commit.get("id") in _NO_COMMIT else text_or_none(commit.get("id")),
+        dirty=bool(commit.get("dirty")),
+        commit_time=timestamp(commit.get("time")),
+        run_time=timestamp(document.get("datetime")),
+        machine=text_or_none(machine.get("node")),
+        environment=python and f"{machine.get('python_implementation', 'Python')} {python}",
+        context=facts(
+            {
+                "cpu": cpu.get("brand_raw") or cpu.get("brand"),
+                "arch": machine.get("machine"),
+                "os": f"{machine.get('system', '')} {machine.get('release', '')}".strip(),
+                "python": python,
+                "torch": machine.get("torch"),
+            }
+        ),
+    )
+    for entry in document["benchmarks"]:
+        name = str(entry.get("fullname") or entry["name"])
+        params = entry.get("params")
+        settings = tuple([(key, setting(params[key])) for key in params]) if params else ()
+        stats = entry.get("stats") or {}
+        spread = stats.get("rounds") != 1
+        run.add(
+            catalogue.number(Case(name, name, params=settings)),
+            stats.get("median", stats.get("mean")),
+            (stats.get("q1"), stats.get("q3")) if spread else (None, None),
+            stats.get("data"),
+        )
+    return [run]

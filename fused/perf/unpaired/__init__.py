@@ -1,0 +1,1 @@
+"""Comparisons of stored results, which were not timed in turns."""

@@ -1,0 +1,133 @@
+"""Chooses the stored results to compare: two files, or two commits or machines of one table."""
+
+import difflib
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from fused.errors import UsageError
+from fused.git import find_commit
+from fused.perf.comparison.model import (
+    DEFAULT_MIN_EFFECT,
+    Comparison,
+    Side,
+)
+from fused.perf.regressions.histories import histories_of, lanes_of
+from fused.perf.results.loading import load_quietly
+from fused.perf.unpaired.rows import StoredSide, compare_sides
+from fused.text.escape import plain
+
+
+def compare_stored(
+    base: str,
+    head: str | None,
+    *,
+    results: Path | None = None,
+    bench: str | Sequence[str] = (),
+    min_effect: float = DEFAULT_MIN_EFFECT,
+) -> Comparison:
+    """Compare two files or, given a folder of `results`, two of its commits or machines."""
+    if results is not None:
+        table = load_quietly(results)
+        folder = results if results.is_dir() else results.parent
+        return compare(table, base, head, bench=bench, min_effect=min_effect, repo=folder)
+    if head is None:
+        raise UsageError(f"give a second file of results to compare {plain(base)} with")
+    paths = Path(base), Path(head)
+    labels = [path.name for path in paths] if paths[0].name != paths[1].name else [base, head]
+    sides = []
+    for path, label in zip(paths, labels, strict=True):
+        rows = load_quietly(path)
+        lanes = lanes_of(rows)
+        rows = _latest(rows.assign(lane=lanes if len(lanes.categories) > 1 else ""))
+        sides.append(StoredSide(Side(label.removesuffix(".json"), _commit_of(rows)), rows))
+    return compare_sides(sides[0], sides[1], {}, bench, min_effect)
+
+
+def compare(
+    table: pd.DataFrame,
+    base: str,
+    head: str | None = None,
+    *,
+    bench: str | Sequence[str] = (),
+    min_effect: float = DEFAULT_MIN_EFFECT,
+    repo: Path | None = None,
+) -> Comparison:
+    """Compare two commits, or two machines, of a results table.
+
+    `head` defaults to the latest commit. Commits are compared on each machine that ran both, and
+    machines at the latest commit that both ran. `repo` lets git resolve names such as `main`.
+    """
+    if table.empty:
+        raise UsageError("there are no results to compare")
+    table = table.assign(lane=lanes_of(table))
+    is_machine = [
+        bool((table["machine"] == name).any() or (table["lane"] == name).any())
+        for name in (base, head)
+    ]
+    if any(is_machine):
+        if not all(is_machine):
+            known = ", ".join(map(plain, table["lane"].unique()))
+            raise UsageError(f"compare a machine with another machine; these results have {known}")
+        return compare_sides(*_two_machines(table, base, head or ""), {}, bench, min_effect)
+    latest = str(table["revision"].iloc[table["order"].argmax()])
+    sides = [_one_commit(table, name, repo or Path()) for name in (base, head or latest)]
+    shared = set(sides[0].rows["lane"]) & set(sides[1].rows["lane"])
+    if not shared:
+        raise UsageError(
+            f"no machine has results for both {plain(base)} and {plain(head or latest)}; "
+            "name two commits of one machine, or two machines"
+        )
+    first, second = (
+        replace(each, rows=each.rows[each.rows["lane"].isin(shared)]) for each in sides
+    )
+    histories = {
+        (history.machine, history.name): history.values[np.isfinite(history.values)]
+        for history in histories_of(table)
+    }
+    return compare_sides(first, second, histories, bench, min_effect)
+
+
+def _one_commit(table: pd.DataFrame, name: str, repo: Path) -> StoredSide:
+    rows = table[table["revision"] == name]
+    if rows.empty:
+        stored = [str(commit) for commit in table["commit"].dropna().unique()]
+        prefix = find_commit(repo, name) or name
+        matches = [commit for commit in stored if len(prefix) >= 4 and commit.startswith(prefix)]
+        if len(matches) > 1:
+            raise UsageError(f"{plain(name)} begins {len(matches)} stored commits; give more of it")
+        rows = table[table["commit"].isin(matches) | (table["file"] == name)]
+    if rows.empty:
+        known = [str(label) for label in (*table["lane"].unique(), *table["revision"].unique())]
+        close = difflib.get_close_matches(name, known, 1)
+        hint = f"did you mean {close[0]}?" if close else f"the latest are {', '.join(known[-3:])}"
+        raise UsageError(plain(f"these results have no commit or machine {name!r}; {hint}"))
+    rows = _latest(rows)
+    return StoredSide(Side(name[:8] if len(name) == 40 else name, _commit_of(rows)), rows)
+
+
+def _two_machines(table: pd.DataFrame, base: str, head: str) -> tuple[StoredSide, StoredSide]:
+    sides = [table[(table["machine"] == name) | (table["lane"] == name)] for name in (base, head)]
+    if both := set(sides[0]["order"]) & set(sides[1]["order"]):
+        sides = [rows[rows["order"] == max(both)] for rows in sides]
+    selections = []
+    for name, rows in zip((base, head), sides, strict=True):
+        if len(lanes := rows["lane"].unique()) > 1:
+            choices = ", ".join(repr(lane) for lane in lanes)
+            raise UsageError(plain(f"{name} ran several environments; name one of {choices}"))
+        rows = _latest(rows.assign(lane=""))
+        selections.append(StoredSide(Side(name, _commit_of(rows)), rows))
+    return selections[0], selections[1]
+
+
+def _latest(rows: pd.DataFrame) -> pd.DataFrame:
+    newest = rows.groupby(["lane", "name"], observed=True)["order"].transform("max")
+    return rows[rows["order"] == newest]
+
+
+def _commit_of(rows: pd.DataFrame) -> str | None:
+    commits = rows["commit"].dropna().unique()
+    return str(commits[0]) if len(commits) == 1 else None

@@ -1,0 +1,150 @@
+"""Launches that stand in for torch's simplest ops, so that the native loop need not stop for them.
+
+Each function takes the result that torch gave and the op's arguments. It returns a launch that
+writes the same values in the same layout, or None if there is none.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fused.launch.kernel import Kernel
+from fused.launch.layout import Axis, Operand, dense_strides, merge_axes, span
+from fused.launch.plan import Fields, Plan
+from fused.ops.elementwise import UNARY
+
+aten = torch.ops.aten
+
+# In the order of Operation in csrc/strided/args.h.
+OPERATIONS = (
+    *("copy1", "copy2", "copy4", "copy8", "add", "sub", "mul", "div", "clamp", "and", "or"),
+    *("int64_to_bool", "int64_to_float", *UNARY),
+)
+_CASTS = {
+    (torch.int64, torch.bool): "int64_to_bool",
+    (torch.int64, torch.float32): "int64_to_float",
+}
+_AXES = 4
+# Up to this many multiplications, plain loops finish before a library would have started.
+_TINY_PRODUCT = 1 << 13
+
+
+@dataclass(frozen=True)
+class Job:
+    """A launch, with the tensors that its operands' slots stand for: inputs, then outputs."""
+
+    plan: Plan
+    slots: Sequence[Tensor]
+
+
+def _job(
+    family: str, tensors: Sequence[Tensor], fields: Callable[..., Fields], in_place: bool = False
+) -> Job:
+    operands = [Operand(i, tuple(t.shape), t.stride(), t.dtype) for i, t in enumerate(tensors)]
+    kernel = Kernel(family, "forward", torch.float32)
+    return Job(Plan.of(kernel, fields(*operands), len(tensors) - 1, in_place, False), tensors)
+
+
+def _strided(operation: str, out: Tensor, x: Tensor, y: Tensor, **extra: float) -> Job | None:
+    order = sorted(range(out.dim()), key=lambda axis: -out.stride()[axis])
+    strides = [[t.expand(out.shape).stride(axis) for axis in order] for t in (x, y, out)]
+    axes = merge_axes([out.shape[axis] for axis in order], strides) or [Axis(1, (1, 1, 1))]
+    if len(axes) > _AXES or (operation in UNARY and axes[-1].strides != (1, 1, 1)):
+        return None
+    fields: dict[str, float] = {"operation": OPERATIONS.index(operation), **extra}
+    for i, axis in enumerate([Axis(1, (0, 0, 0))] * (_AXES - len(axes)) + axes):
+        names = (f"size{i}", f"x{i}", f"y{i}", f"out{i}")
+        fields |= zip(names, (axis.size, *axis.strides), strict=True)
+    return _job("strided", (x, y, out), lambda x, y, out: dict(fields, x=x, y=y, out=out), True)
+
+
+def copy(out: Tensor, x: Tensor) -> Job | None:
+    same = f"copy{x.itemsize}" if x.dtype == out.dtype else None
+    operation = _CASTS.get((x.dtype, out.dtype), same)
+    return _strided(operation, out, x, x) if operation in OPERATIONS else None
+
+
+def _scalar(number: float, dtype: torch.dtype) -> Tensor:
+    return torch.tensor(number, dtype=torch.float64, device="cpu").to(dtype)
+
+
+def _binary(operation: str, out: Tensor, x: Any, y: Any, alpha: float = 1) -> Job | None:
+    dtype = torch.bool if operation in ("and", "or") else torch.float32
+    if alpha != 1 or out.dtype != dtype:
+        return None
+    x, y = (t if isinstance(t, Tensor) else _scalar(t, dtype) for t in (x, y))
+    return _strided(operation, out, x, y) if x.dtype == y.dtype == dtype else None
+
+
+def _reversed_sub(out: Tensor, x: Tensor, y: Any, alpha: float = 1) -> Job | None:
+    return _binary("sub", out, y, x, alpha)
+
+
+def _unary(operation: str, out: Tensor, x: Tensor, **extra: float) -> Job | None:
+    return _strided(operation, out, x, x, **extra) if x.dtype == torch.float32 else None
+
+
+def _clamp(out: Tensor, x: Tensor, min: Any = None, max: Any = None) -> Job | None:
+    low, high = -math.inf if min is None else min, math.inf if max is None else max
+    if math.isnan(low) or math.isnan(high):
+        return None
+    return _unary("clamp", out, x, low=low, high=high)
+
+
+def _embedding(out: Tensor, table: Tensor, indices: Tensor, *_: Any, **__: Any) -> Job | None:
+    if indices.dtype != torch.int64 or not (table[0].is_contiguous() and out.is_contiguous()):
+        return None
+    sizes = {
+        "count": indices.numel(),
+        "table_rows": len(table),
+        "table_stride": table.stride(0) * table.itemsize,
+        "row_bytes": table[0].nbytes,
+    }
+    return _job(
+        "gather",
+        (table, indices, out),
+        lambda table, indices, out: dict(sizes, table=table, indices=indices.contiguous(), out=out),
+    )
+
+
+def fixed_index(out: Tensor, x: Tensor, indices: Sequence[Tensor | None]) -> Job | None:
+    """`x[indices]` for indices that never change, as a look-up of offsets worked out now."""
+    length = span(x.shape, x.stride(), x.dtype) // x.itemsize
+    if x.is_floating_point():  # Activations are large, and 8 bytes an element is too much to keep.
+        return None
+    offsets = torch.arange(length, device=x.device).as_strided(x.shape, x.stride())
+    return _embedding(out, x.as_strided((length, 1), (1, 1)), aten.index.Tensor(offsets, indices))
+
+
+def _matmul(out: Tensor, x: Tensor, y: Tensor) -> Job | None:
+    tiny = out.numel() * x.shape[-1] <= _TINY_PRODUCT and out.stride() == dense_strides(out.shape)
+    if not tiny or out.dtype != torch.float32 or {x.dim(), y.dim()} - {2, 3}:
+        return None
+    x, y = (t.expand(len(out) if out.dim() == 3 else 1, -1, -1) for t in (x, y))
+    fields = dict(zip(("batch", "rows", "depth"), x.shape, strict=True), columns=y.shape[2])
+    fields |= zip(("x_batch", "x_row", "x_depth"), x.stride(), strict=True)
+    fields |= zip(("y_batch", "y_depth", "y_column"), y.stride(), strict=True)
+    return _job("matmul", (x, y, out), lambda x, y, out: dict(fields, x=x, y=y, out=out))
+
+
+STAND_INS: dict[Any, Callable[..., Job | None]] = {
+    **{
+        getattr(getattr(aten, name), overload): partial(_binary, name.strip("_"))
+        for name in ("add", "sub", "mul", "div", "__and__", "__or__")
+        for overload in ("Tensor", "Scalar")
+    },
+    **{
+        getattr(aten, name).default: partial(_unary, name)
+        for name in ("relu", "tanh", "sigmoid", "silu")
+    },
+    **dict.fromkeys((aten.rsub.Scalar, aten.rsub.Tensor), _reversed_sub),
+    **dict.fromkeys((aten.clamp.default, aten.clip.default, aten.clamp_min.default), _clamp),
+    **dict.fromkeys((aten.mm.default, aten.bmm.default, aten.matmul.default), _matmul),
+    aten.neg.default: lambda out, x: _binary("mul", out, x, -1),
+    aten.embedding.default: _embedding,
+}

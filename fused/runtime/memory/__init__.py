@@ -1,0 +1,1 @@
+"""The arena: its plan, the plan's independent check, and its pages."""

@@ -1,0 +1,102 @@
+"""What a call with given shapes does, as a list of steps on views of buffers.
+
+In a step, a tensor that is the same on every call stands as itself.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+import torch
+from torch.fx.node import map_aggregate
+
+from fused.launch.backend import Backend
+from fused.launch.layout import span
+from fused.launch.plan import Plan
+
+
+class Home(Enum):
+    INPUT = auto()
+    ARENA = auto()
+    HEAP = auto()  # allocated for each call, because it may outlive the call
+    RESULT = auto()  # allocated by the op that returns it
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "Layout":
+        return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype)
+
+    @property
+    def span(self) -> int:
+        return span(self.shape, self.strides, self.dtype)
+
+
+@dataclass(eq=False, slots=True)
+class Buffer:
+    """The memory of one tensor, and so of all its views."""
+
+    name: str
+    home: Home
+    layout: Layout
+    device: torch.device
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    buffer: Buffer
+    offset: int  # in bytes
+    layout: Layout
+
+
+@dataclass(eq=False, slots=True)
+class Variable:
+    """A value that cannot be planned, such as a tensor whose size depends on the data."""
+
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    name: str
+    backend: Backend
+    plan: Plan
+    operands: tuple[View | torch.Tensor, ...]  # one for each of the plan's pointers
+    error: Callable[[str], Exception]  # for the kernel's complaint
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """An op that torch runs. `results` are the buffers that it allocates, or one variable."""
+
+    name: str
+    function: Callable[..., Any]
+    operands: tuple[Sequence[Any], dict[str, Any]]  # args and kwargs
+    results: Buffer | Variable | tuple[Buffer, ...] = ()
+
+
+Step = Launch | Call
+
+
+@dataclass(frozen=True)
+class Schedule:
+    inputs: Sequence[Buffer | Variable | None]
+    steps: Sequence[Step]
+    outputs: Sequence[Any]
+
+
+def leaves(nested: Any) -> list[Any]:
+    found: list[Any] = []
+    map_aggregate(nested, found.append)
+    return found
+
+
+def used_by(nested: Any) -> list[Buffer | Variable]:
+    found = (leaf.buffer if isinstance(leaf, View) else leaf for leaf in leaves(nested))
+    return [leaf for leaf in found if isinstance(leaf, Buffer | Variable)]

@@ -1,0 +1,1 @@
+"""Plain text for people: escaping, units, name filters and tables."""

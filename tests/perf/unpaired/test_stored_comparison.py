@@ -1,0 +1,90 @@
+import pytest
+
+from fused.errors import UsageError
+from fused.perf import compare, load
+from fused.perf.unpaired.sides import compare_stored
+from tests.perf.samples import asv_history, commit_hash, noisy, pytest_file, write
+
+
+def two_files(folder, before, after, pattern=(), **options):
+    base = write(folder / "before.json", pytest_file(before, **options))
+    head = write(folder / "after.json", pytest_file(after, **options))
+    return compare_stored(str(base), str(head), bench=pattern)
+
+
+def verdicts(comparison):
+    return {row.name: row.verdict for row in comparison.rows}
+
+
+def test_two_files(tmp_path):
+    before = {"slow": 1, "fast": 1, "slight": 1, "gone": 1}
+    comparison = two_files(tmp_path, before, {"slow": 1.5, "fast": 0.5, "slight": 1.06, "new": 1})
+    expected = {"slow": "slower", "fast": "faster", "slight": "inconclusive"}
+    assert verdicts(comparison) == expected | {"gone": "removed", "new": "added"}
+    assert comparison.exit_status == 1
+    assert "not timed in turns" in repr(comparison)
+
+
+def test_one_sample_a_side_is_never_a_verdict(tmp_path):
+    (row,) = two_files(tmp_path, {"a": 1}, {"a": 100}, rounds=1).rows
+    assert (row.verdict, row.ratio.low) == ("inconclusive", None)
+    assert "one sample" in row.note
+
+
+@pytest.mark.parametrize("pattern", [(), "case1$"])
+@pytest.mark.parametrize(("factor", "verdict"), [(1.25, "inconclusive"), (2, "slower")])
+def test_a_moderate_shift_of_every_case_may_be_the_machine(tmp_path, factor, verdict, pattern):
+    names = [f"case{i}" for i in range(20)]
+    comparison = two_files(tmp_path, dict.fromkeys(names, 1), dict.fromkeys(names, factor), pattern)
+    assert set(verdicts(comparison).values()) == {verdict}
+
+
+def test_history_narrows_or_widens_the_interval(tmp_path):
+    jumpy = [1.4 if n % 3 == 0 else 1.0 for n in range(40)]
+    series = {"time_quiet": noisy(steps=[(20, 1.06)], noise=0.002), "time_jumpy": jumpy}
+    series |= {"time_same": noisy(noise=0.001), "mem_exact": [64] * 20 + [65] * 20}
+    series["time_broken"] = [1.0] * 39 + [None]
+    comparison = compare_stored(commit_hash(1)[:8], None, results=asv_history(tmp_path, series))
+    assert verdicts(comparison) == {
+        "time_quiet": "slower",
+        "time_jumpy": "inconclusive",
+        "time_same": "unchanged",
+        "mem_exact": "slower",
+        "time_broken": "failed",
+    }
+
+
+def test_a_shift_that_the_control_shares_is_no_verdict(tmp_path):
+    asv_history(tmp_path, {"time_a": [(1.0, 2.0), (2.0, 4.0)], "time_b": [(1.0, 2.0), (2.0, 2.0)]})
+    comparison = compare(load(tmp_path), commit_hash(0))
+    assert verdicts(comparison) == {"time_a(fused)": "inconclusive", "time_b(fused)": "slower"}
+
+
+def test_an_edited_benchmark_is_not_compared(tmp_path):
+    asv_history(tmp_path, {"time_a": [1.0, 9.0]}, row=lambda n: {"version": str(n)})
+    assert verdicts(compare(load(tmp_path), commit_hash(0))) == {"time_a": "inconclusive"}
+
+
+@pytest.fixture
+def two_machines(tmp_path):
+    asv_history(tmp_path, {"time_a": [1.0, 2.0, 50.0]})
+    return load(asv_history(tmp_path, {"time_a": [4.0, 4.0]}, lambda n: {"machine": "arm"}))
+
+
+def test_machines_are_compared_at_the_last_commit_that_both_ran(two_machines):
+    (row,) = compare(two_machines, "box", "arm").rows
+    assert (row.base.value, row.head.value) == (2.0, 4.0)
+
+
+def test_commits_are_compared_on_each_machine(two_machines):
+    comparison = compare(two_machines, commit_hash(0), commit_hash(1))
+    assert verdicts(comparison) == {"time_a on box": "slower", "time_a on arm": "inconclusive"}
+
+
+@pytest.mark.parametrize(
+    ("base", "head", "message"),
+    [("boxx", "armm", "did you mean box"), ("box", None, "with another machine")],
+)
+def test_a_wrong_name_gets_a_way_forward(two_machines, base, head, message):
+    with pytest.raises(UsageError, match=message):
+        compare(two_machines, base, head)
