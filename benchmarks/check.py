@@ -38,10 +38,10 @@ def checked(
 
 
 def checked_call(case: Case, name: str, device: torch.device) -> Callable[[], object]:
-    """One entrant's call, for a tool that does its own timing."""
-    contest = case.prepare(case, device)
-    build = contest.entrants[case.baseline if name == CONTROL else name]
-    return checked(case, build, contest.expected()).call
+    """One implementation's call, for a tool that does its own timing."""
+    prepared = case.prepare(case, device)
+    build = prepared.implementations[case.baseline if name == CONTROL else name]
+    return checked(case, build, prepared.expected()).call
 
 
 def check_outputs(

@@ -23,7 +23,7 @@ import torch
 import fused
 from fused.errors import FusedError, UsageError
 
-from .case import FLOOR, FUSED, Case, Contest, Implementation, UnavailableError, installed_ops
+from .case import FLOOR, FUSED, Case, Implementation, PreparedCase, UnavailableError, installed_ops
 from .cases.models import users_case
 from .catalogue import select
 from .check import PEER_TOLERANCE, WrongOutputError, checked
@@ -180,12 +180,12 @@ def _outcome(case: Case, device: torch.device, peers: bool, seconds: float) -> R
         return Row(case.name, Verdict.FAILED, note=_brief(error), traceback=traceback.format_exc())
 
 
-def _measure(case: Case, contest: Contest, peers: bool, seconds: float) -> Row:
+def _measure(case: Case, prepared: PreparedCase, peers: bool, seconds: float) -> Row:
     from fused.perf.comparison.model import Memory
     from fused.perf.comparison.paired import stretches
     from fused.perf.comparison.rows import paired_row
 
-    ready, absent = _admit(case, contest, peers)
+    ready, absent = _admit(case, prepared, peers)
     rounds = _race(ready, seconds)
     memory = {}
     for name in (case.baseline, FUSED):
@@ -200,28 +200,28 @@ def _measure(case: Case, contest: Contest, peers: bool, seconds: float) -> Row:
         memory=memory,
         floors=[FLOOR],
     )
-    return _completed(row, contest, absent)
+    return _completed(row, prepared, absent)
 
 
-def _completed(row: Row, contest: Contest, absent: Mapping[str, str]) -> Row:
+def _completed(row: Row, prepared: PreparedCase, absent: Mapping[str, str]) -> Row:
     from fused.perf.comparison.model import Peer
 
     return replace(
         row,
-        bytes_moved=contest.bytes_moved,
-        flops=contest.flops,
+        bytes_moved=prepared.bytes_moved,
+        flops=prepared.flops,
         peers=(*row.peers, *(Peer(name, note=f"{name}: {why}") for name, why in absent.items())),
     )
 
 
-def _measure_on_gpu(case: Case, contest: Contest, peers: bool, seconds: float) -> Row:
+def _measure_on_gpu(case: Case, prepared: PreparedCase, peers: bool, seconds: float) -> Row:
     """Launch times come as floors: no loop of calls can run faster than its launches."""
     from fused.measure.timing.timer import take_turns
     from fused.perf.comparison.model import Memory
     from fused.perf.comparison.paired import stretches
     from fused.perf.comparison.rows import paired_row
 
-    ready, absent = _admit(case, contest, peers)
+    ready, absent = _admit(case, prepared, peers)
     stopwatch = GpuStopwatch(current_gpu())
     launches: dict[str, list[float]] = {name: [] for name in ready}
 
@@ -243,21 +243,21 @@ def _measure_on_gpu(case: Case, contest: Contest, peers: bool, seconds: float) -
         rounds[floors[-1]] = launches[name][-len(rounds[name]) :]
     times = {name: stretches(values) for name, values in rounds.items()}
     row = paired_row(case.name, times, base=case.baseline, head=FUSED, memory=memory, floors=floors)
-    return _completed(row, contest, absent)
+    return _completed(row, prepared, absent)
 
 
 def _admit(
-    case: Case, contest: Contest, peers: bool
+    case: Case, prepared: PreparedCase, peers: bool
 ) -> tuple[dict[str, Implementation], dict[str, str]]:
     """The implementations that give the right answer, and why each missing peer is missing."""
-    expected = contest.expected()
+    expected = prepared.expected()
     ready, absent = {}, {}
-    for name, build in contest.entrants.items():
+    for name, build in prepared.implementations.items():
         try:
             ready[name] = checked(case, build, expected)
         except WrongOutputError as error:
             raise WrongOutputError(f"{name}'s {error}") from None
-    for name, build in contest.peers.items() if peers else ():
+    for name, build in prepared.peers.items() if peers else ():
         try:
             ready[name] = checked(case, build, expected, PEER_TOLERANCE)
         except (UnavailableError, WrongOutputError) as reason:

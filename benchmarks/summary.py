@@ -21,7 +21,7 @@ _MODE_NAMES: dict[str, str] = {Mode.BACKWARD: "forward + backward", Mode.OUT: "w
 
 
 @dataclass(frozen=True)
-class _Standing:
+class _Speedup:
     case: str
     rival: str
     speedup: float
@@ -45,41 +45,40 @@ def recycling_note(kept_bytes: int) -> Iterator[str]:
 
 
 def summarise(outcomes: Sequence[tuple[Case, Row]]) -> Iterator[str]:
-    from fused.text.units import format_speedup
+    from fused.text.units import count, format_speedup
 
-    kinds: dict[tuple[str, str, str], list[_Standing]] = defaultdict(list)
+    kinds: dict[tuple[str, str, str], list[_Speedup]] = defaultdict(list)
     for case, row in outcomes:
         best = row.fastest_peer
         if ratio := best.ratio if best else row.ratio:
             rival = (best and best.name) or case.baseline
             within_noise = (ratio.low or 0) <= 1 <= (ratio.high or 0)
-            standing = _Standing(case.name, rival, 1 / ratio.estimate, within_noise)
-            kinds[case.dtype, case.mode, case.baseline].append(standing)
+            result = _Speedup(case.name, rival, 1 / ratio.estimate, within_noise)
+            kinds[case.dtype, case.mode, case.baseline].append(result)
     has_peers = any(row.fastest_peer for _, row in outcomes)
     if not has_peers and [baseline for *_, baseline in kinds] == [EAGER]:
         return  # The table's own last line says it all.
 
     losses = []
-    for (dtype, mode, baseline), standings in kinds.items():
-        mean = geometric_mean(standing.speedup for standing in standings)
-        count = f"{len(standings)} case{'s' * (len(standings) != 1)}"
-        title = f"{dtype} {_MODE_NAMES.get(mode, mode)}, {count}"
-        worst_first = sorted(standings, key=lambda standing: standing.speedup)
+    for (dtype, mode, baseline), results in kinds.items():
+        mean = geometric_mean(result.speedup for result in results)
+        title = f"{dtype} {_MODE_NAMES.get(mode, mode)}, {count(len(results), 'case')}"
+        worst_first = sorted(results, key=lambda result: result.speedup)
         if baseline == FLOOR:
             yield f"{title}: geometric mean {format_speedup(1 / mean)} the time of a copy"
             losses += [
-                f"off the floor: {standing.case}, {format_speedup(1 / standing.speedup)} a copy"
-                for standing in worst_first
-                if 1 / standing.speedup > _NEAR_THE_FLOOR
+                f"off the floor: {result.case}, {format_speedup(1 / result.speedup)} a copy"
+                for result in worst_first
+                if 1 / result.speedup > _NEAR_THE_FLOOR
             ]
         else:
             rival = "the fastest peer" if has_peers else baseline
-            lost = [standing for standing in worst_first if standing.speedup < 1]
+            lost = [result for result in worst_first if result.speedup < 1]
             average = f"geometric mean {format_speedup(mean)} against {rival}"
             yield f"{title}: {average}, {len(lost)} lost"
             losses += [
                 f"lost: {loss.case}, {format_speedup(loss.speedup)} against {loss.rival}"
-                + " (within noise)" * loss.within_noise
+                + (" (within noise)" if loss.within_noise else "")
                 for loss in lost
             ]
     yield from losses

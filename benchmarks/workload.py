@@ -15,9 +15,9 @@ from .case import (
     FUSED,
     Builder,
     Case,
-    Contest,
     Implementation,
     Mode,
+    PreparedCase,
     installed_ops,
 )
 from .inputs import Inputs
@@ -103,7 +103,7 @@ class Workload:
             for case in self.cases(group, [shape_of(*shape) for shape in shapes], dtypes, mode)
         ]
 
-    def prepare(self, case: Case, device: torch.device) -> Contest:
+    def prepare(self, case: Case, device: torch.device) -> PreparedCase:
         fused = partial(self.fused, installed_ops(*self.needs))
         make = Inputs(case.dtype, device)
         named = self.inputs(make, *case.shape)
@@ -127,18 +127,22 @@ class Workload:
         if case.mode is Mode.OUT:
             # NaN, so that an element which the kernel leaves unwritten fails the check.
             into_out = partial(fused, out=result.fill_(math.nan))
-            return Contest({FLOOR: floor, FUSED: builder(into_out)}, expected, bytes_moved, flops)
+            return PreparedCase(
+                {FLOOR: floor, FUSED: builder(into_out)}, expected, bytes_moved, flops
+            )
 
-        entrants = {EAGER: builder(self.eager), FUSED: builder(fused)}
+        implementations = {EAGER: builder(self.eager), FUSED: builder(fused)}
         rivals = {"eager tuned": builder(self.tuned)} if self.tuned else {}
         rivals["torch.compile"] = lambda: builder(peers.compiled(self.eager))()
         if case.mode is Mode.BACKWARD:
             # The backward pass reads the inputs and a gradient, and writes a gradient for each.
-            return Contest(entrants, expected, 2 * bytes_moved + read, 3 * flops, rivals)
+            return PreparedCase(
+                implementations, expected, 2 * bytes_moved + read, 3 * flops, rivals
+            )
         if device.type == "cpu":
             for name, nodes in self.onnx.items():
                 rivals[name] = partial(peers.onnx_runtime, nodes, named)
-        return Contest(entrants, expected, bytes_moved, flops, {**rivals, FLOOR: floor})
+        return PreparedCase(implementations, expected, bytes_moved, flops, {**rivals, FLOOR: floor})
 
 
 def _exact(tensor: torch.Tensor) -> torch.Tensor:

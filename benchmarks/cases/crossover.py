@@ -10,9 +10,9 @@ from ..case import (
     FUSED,
     Builder,
     Case,
-    Contest,
     Implementation,
     Mode,
+    PreparedCase,
     UnavailableError,
     installed_ops,
 )
@@ -28,22 +28,22 @@ _ELEMENTS = sorted([10**power for power in range(9)] + [3 * 10**power for power 
 _ROW_WIDTH = 100
 
 
-def _prepare(workload: Workload, case: Case, device: torch.device) -> Contest:
+def _prepare(workload: Workload, case: Case, device: torch.device) -> PreparedCase:
     ops = installed_ops("parallel_threshold")
     if device.type != "cpu" or torch.get_num_threads() < 2:
         raise UnavailableError("the crossover needs two or more CPU threads: pass --threads 2")
-    contest = workload.prepare(case, device)
-    fused = contest.entrants[FUSED]
+    prepared = workload.prepare(case, device)
+    fused = prepared.implementations[FUSED]
 
     def switching_at(elements: int) -> Implementation:
         return replace(fused(), turn=partial(ops.parallel_threshold, elements))
 
-    entrants: dict[str, Builder] = {
+    implementations: dict[str, Builder] = {
         ONE_WORKER: partial(switching_at, sys.maxsize),
         FUSED: fused,
         PARALLEL: partial(switching_at, 0),
     }
-    return replace(contest, entrants=entrants, peers={})
+    return replace(prepared, implementations=implementations, peers={})
 
 
 def _rows(elements: int) -> Shape:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fused.errors import UsageError
 
-from ..case import EAGER, FUSED, Case, Contest, Implementation, Mode, UnavailableError
+from ..case import EAGER, FUSED, Case, Implementation, Mode, PreparedCase, UnavailableError
 from .graphs import installed_passes
 
 _TEXT = ((1, 16), (1, 128))
@@ -23,7 +23,7 @@ _MODELS = {
 }
 
 
-def _prepare(name: str, case: Case, device: torch.device) -> Contest:
+def _prepare(name: str, case: Case, device: torch.device) -> PreparedCase:
     passes = installed_passes()
     try:
         example = importlib.import_module("fused.graph.loading").load(name, [case.size])
@@ -37,7 +37,7 @@ def _prepare(name: str, case: Case, device: torch.device) -> Contest:
             result: Tensor = module(**inputs)[0]
         return result
 
-    return Contest(
+    return PreparedCase(
         {
             EAGER: lambda: Implementation(partial(first_output, model)),
             FUSED: lambda: Implementation(partial(first_output, passes.fuse(model, (), inputs))),

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from .. import networks
-from ..case import FUSED, Case, Contest, Implementation, Mode, UnavailableError
+from ..case import FUSED, Case, Implementation, Mode, PreparedCase, UnavailableError
 
 _BASELINE = "no passes"
 _IMAGES = (2, 3, 64, 64)  # For each replica. The graph is the same at any size.
@@ -68,7 +68,7 @@ def _resnet50_step(replicas: int) -> _Subject:
 
 def _prepare(
     make: Callable[[int], _Subject], with_capture: bool, case: Case, device: torch.device
-) -> Contest:
+) -> PreparedCase:
     if device.type != "cpu":
         raise UnavailableError("rewriting a graph gives the GPU nothing to do")
     rewrite = installed_passes().rewrite
@@ -89,7 +89,7 @@ def _prepare(
         return module
 
     calls = {_BASELINE: fresh, FUSED: rewritten}
-    return Contest(
+    return PreparedCase(
         {name: partial(Implementation, call, outputs=subject.run) for name, call in calls.items()},
         expected=partial(subject.run, subject.model),
         bytes_moved=0,

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..case import Case, Contest, Mode, installed_ops
+from ..case import Case, Mode, PreparedCase, installed_ops
 from ..inputs import Inputs
 from ..workload import Workload
 
@@ -26,7 +26,7 @@ def _inputs(terms: int, make: Inputs, rows: int, keys: int, outputs: int) -> dic
     return named | ({"mixing": make.normal(terms)} if terms else {})
 
 
-def _prepare(name: str, terms: int, case: Case, device: torch.device) -> Contest:
+def _prepare(name: str, terms: int, case: Case, device: torch.device) -> PreparedCase:
     installed_ops("hashed_linear")
     reference = importlib.import_module("fused.ops.registry").OPS["hashed_linear"].reference
     outputs = case.shape[-1]
@@ -43,8 +43,8 @@ def _prepare(name: str, terms: int, case: Case, device: torch.device) -> Contest
     # A hash and its look-up count as one operation, beside the multiplication and the addition.
     flops = 3 * max(terms, 1)
     workload = Workload(name, ("hashed_linear",), partial(_inputs, terms), eager, fused, flops)
-    contest = workload.prepare(case, device)
-    return replace(contest, peers={"torch.compile": contest.peers["torch.compile"]})
+    prepared = workload.prepare(case, device)
+    return replace(prepared, peers={"torch.compile": prepared.peers["torch.compile"]})
 
 
 def _case(terms: int, *shape: int, dtype: str = "float32", mode: Mode = Mode.FORWARD) -> Case:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 import fused
 from fused.errors import UsageError
 
-from ..case import EAGER, FUSED, Builder, Case, Contest, Implementation, Mode, UnavailableError
+from ..case import EAGER, FUSED, Builder, Case, Implementation, Mode, PreparedCase, UnavailableError
 from ..model_peers import ModelPeers, in_torch, tensors_of
 
 _TEXT = ((1, 16), (1, 128), (8, 128))
@@ -59,13 +59,13 @@ def _optimized(model: Any, args: Any, kwargs: Any, **options: bool) -> Implement
     return replace(in_torch(fast, args, kwargs), held_bytes=lambda: fast.held_memory().total)
 
 
-def _contest(model: Any, args: Any, kwargs: Any, peers: ModelPeers) -> Contest:
+def _contest(model: Any, args: Any, kwargs: Any, peers: ModelPeers) -> PreparedCase:
     def expected() -> list[Tensor]:
         with torch.no_grad():
             return tensors_of(model(*args, **kwargs))
 
     weights = model.parameters() if isinstance(model, nn.Module) else ()
-    return Contest(
+    return PreparedCase(
         {
             EAGER: partial(in_torch, model, args, kwargs),
             FUSED: partial(_optimized, model, args, kwargs),
@@ -77,7 +77,7 @@ def _contest(model: Any, args: Any, kwargs: Any, peers: ModelPeers) -> Contest:
     )
 
 
-def _deep_and_wide(case: Case, device: torch.device) -> Contest:
+def _deep_and_wide(case: Case, device: torch.device) -> PreparedCase:
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
         model, inputs = DeepAndWide().eval().to(device), DeepAndWide.example(case.shape[0])
@@ -85,7 +85,7 @@ def _deep_and_wide(case: Case, device: torch.device) -> Contest:
     return _contest(model, args, {}, ModelPeers(model, args, {}))
 
 
-def _small_encoder(case: Case, device: torch.device) -> Contest:
+def _small_encoder(case: Case, device: torch.device) -> PreparedCase:
     """Random weights, so that the ablation can be seen without a download."""
     width = case.shape[-1]
     with torch.random.fork_rng([]):
@@ -106,7 +106,7 @@ def _pretrained_peers(name: str) -> ModelPeers:
     return ModelPeers(example.model, example.args, example.kwargs)
 
 
-def _pretrained(name: str, case: Case, device: torch.device) -> Contest:
+def _pretrained(name: str, case: Case, device: torch.device) -> PreparedCase:
     try:
         example = _load(name, [case.size])
     except UsageError as error:
@@ -115,16 +115,18 @@ def _pretrained(name: str, case: Case, device: torch.device) -> Contest:
     return _contest(example.model.to(device), (), kwargs, _pretrained_peers(name))
 
 
-def _ablation(prepare: Callable[..., Contest], case: Case, device: torch.device) -> Contest:
+def _ablation(
+    prepare: Callable[..., PreparedCase], case: Case, device: torch.device
+) -> PreparedCase:
     """The stages on the way to `optimize` stand where the peers would."""
-    contest = prepare(case, device)
-    call: Any = contest.entrants[EAGER]().call
+    prepared = prepare(case, device)
+    call: Any = prepared.implementations[EAGER]().call
     example = call.func, call.args, call.keywords
     stages: dict[str, Builder] = {
         "fusion": lambda: in_torch(fused.fuse(*example), *example[1:]),
         "fusion + packing": partial(_optimized, *example, arena=False),
     }
-    return replace(contest, entrants={**contest.entrants, **stages}, peers={})
+    return replace(prepared, implementations={**prepared.implementations, **stages}, peers={})
 
 
 def users_case(name: str, inputs: Sequence[str]) -> Case:
@@ -136,9 +138,9 @@ def users_case(name: str, inputs: Sequence[str]) -> Case:
     first = next(iter(tensors_of((args, kwargs))), torch.empty(()))
     with torch.no_grad():
         kinds = [t.dtype for t in tensors_of(model(*args, **kwargs)) if t.is_floating_point()]
-    contest = _contest(model, args, kwargs, ModelPeers(model, args, kwargs))
+    prepared = _contest(model, args, kwargs, ModelPeers(model, args, kwargs))
     dtype = str(kinds[0] if kinds else torch.float32).removeprefix("torch.")
-    return Case(name, tuple(first.shape), dtype, Mode.FORWARD, frozenset(), lambda *_: contest)
+    return Case(name, tuple(first.shape), dtype, Mode.FORWARD, frozenset(), lambda *_: prepared)
 
 
 def _case(workload: str, shape: Sequence[int], group: str, prepare: Any) -> Case:

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..case import FUSED, Builder, Case, Contest, Implementation, Mode, installed_ops
+from ..case import FUSED, Builder, Case, Implementation, Mode, PreparedCase, installed_ops
 from ..inputs import Inputs
 from ..workload import BERT_INNER_WIDTH, BERT_WIDTH
 
@@ -36,7 +36,9 @@ def _compressed(dense: Tensor, index_dtype: torch.dtype) -> Tensor:
     return torch.sparse_csr_tensor(*indices, weight.values(), dense.shape, check_invariants=True)
 
 
-def _prepare(percent: int, index_dtype: torch.dtype, case: Case, device: torch.device) -> Contest:
+def _prepare(
+    percent: int, index_dtype: torch.dtype, case: Case, device: torch.device
+) -> PreparedCase:
     ops, make = installed_ops("sparse_linear"), Inputs(case.dtype, device)
     rows, outputs, inputs = case.shape
     kept = make.labels(outputs * inputs, 100).view(outputs, inputs) < percent
@@ -49,15 +51,15 @@ def _prepare(percent: int, index_dtype: torch.dtype, case: Case, device: torch.d
     exact = [tensor.double() for tensor in (x, dense, bias)]
 
     if case.mode is Mode.FORWARD:
-        entrants: dict[str, Builder] = {
+        implementations: dict[str, Builder] = {
             DENSE: lambda: Implementation(partial(F.linear, x, dense, bias)),
             FUSED: lambda: Implementation(partial(ops.sparse_linear, x, weight, bias)),
         }
         if case.dtype == "float32":  # On the CPU torch's product has no half types.
-            entrants[TORCH_CSR] = lambda: Implementation(
+            implementations[TORCH_CSR] = lambda: Implementation(
                 _torch_csr(x, weight, bias), outputs=lambda result: [result.view(-1, rows).T]
             )
-        return Contest(entrants, lambda: [F.linear(*exact)], bytes_moved, flops)
+        return PreparedCase(implementations, lambda: [F.linear(*exact)], bytes_moved, flops)
 
     upstream = make.normal(rows, outputs)
 
@@ -82,7 +84,7 @@ def _prepare(percent: int, index_dtype: torch.dtype, case: Case, device: torch.d
     def fused(x: Tensor, values: Tensor, bias: Tensor) -> Any:
         return ops.sparse_linear(x, (offsets, columns, values), bias)
 
-    return Contest(
+    return PreparedCase(
         {
             DENSE: partial(trained, F.linear, x, dense, bias),
             FUSED: partial(trained, fused, x, values, bias),

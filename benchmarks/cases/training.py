@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..case import EAGER, FUSED, Case, Contest, Implementation, Mode
+from ..case import EAGER, FUSED, Case, Implementation, Mode, PreparedCase
 from ..networks import Tagger
 from .graphs import installed_passes
 
 _CLASSES = 1000
 
 
-def _prepare(case: Case, device: torch.device) -> Contest:
+def _prepare(case: Case, device: torch.device) -> PreparedCase:
     passes = installed_passes()
     *tokens, width = case.shape
     with torch.random.fork_rng(devices=[]):
@@ -49,7 +49,7 @@ def _prepare(case: Case, device: torch.device) -> Contest:
         return exact.outputs(exact.call())
 
     weights = sum(p.numel() for p in initial.parameters())
-    return Contest(
+    return PreparedCase(
         {
             EAGER: partial(trainer, lambda model: model),
             FUSED: partial(trainer, lambda model: passes.fuse(model, batch)),

@@ -17,7 +17,7 @@ from fused.cli.help import Command
 from fused.cli.history import history
 from fused.cli.init import init
 from fused.cli.nightly import nightly
-from fused.cli.process import forgiving
+from fused.cli.process import ignoring_closed_pipe
 from fused.cli.report import report
 from fused.errors import ExitStatus, FusedError
 from fused.text.escape import plain_lines
@@ -68,7 +68,7 @@ for command, summary in (
 
 
 def main() -> None:
-    sys.stdout, sys.stderr = forgiving(sys.stdout), forgiving(sys.stderr)
+    sys.stdout, sys.stderr = ignoring_closed_pipe(sys.stdout), ignoring_closed_pipe(sys.stderr)
     try:
         app(prog_name="fused")
     except (FusedError, OSError) as error:

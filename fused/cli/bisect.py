@@ -29,16 +29,18 @@ def bisect(
     Exit status: 0 nothing got worse, 1 a culprit, 2 wrong use or set-up, 3 no verdict.
     """
     from fused.measure.bisection import outcome, render
-    from fused.measure.bisection.referee import Referee
-    from fused.measure.machines.local import Deadline, Settings, open_lab
+    from fused.measure.bisection.comparer import Comparer
+    from fused.measure.machines.opening import open_pool
+    from fused.measure.machines.pool import Settings
     from fused.measure.project.config import Project
+    from fused.measure.timing.deadline import Deadline
     from fused.perf.comparison.render.terminal import print_comparison
 
     exit_on_signals()
     deadline, project = Deadline(budget), Project.load(config)
-    with open_lab(project, Settings(threads), scheduler) as lab, progress_bar() as progress:
-        referee = Referee(lab, min_effect, deadline, progress, log_comparison, log_culprit)
-        bisection = outcome.bisect(project.repo, good, bad, referee, bench or ())
+    with open_pool(project, Settings(threads), scheduler) as pool, progress_bar() as progress:
+        comparer = Comparer(pool, min_effect, deadline, progress, log_comparison, log_culprit)
+        bisection = outcome.bisect(project.repo, good, bad, comparer, bench or ())
     if output_format is options.Format.TERMINAL:
         print_comparison(bisection.ends)
         typer.echo("\n" + render.to_text(bisection), nl=False)

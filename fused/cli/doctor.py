@@ -19,13 +19,13 @@ def doctor() -> None:
 
     Exit status: 0 fine, 2 something is set up wrongly.
     """
-    from fused.harness.diagnosis import State, diagnose
+    from fused.harness.diagnosis import Severity, diagnose
     from fused.text.escape import plain_lines
 
     width = max(shutil.get_terminal_size().columns - _LABEL_WIDTH, 30)
     problems = 0
-    for finding in diagnose():
-        text = finding.detail + (f"\nFix: {finding.fix}" if finding.fix else "")
+    for diagnostic in diagnose():
+        text = diagnostic.detail + (f"\nFix: {diagnostic.fix}" if diagnostic.fix else "")
         lines = [
             wrapped
             for line in plain_lines(text).splitlines()
@@ -33,7 +33,7 @@ def doctor() -> None:
                 line, width, break_long_words=False, break_on_hyphens=False
             )
         ]
-        label = f"{finding.state:<9}{finding.topic}".ljust(_LABEL_WIDTH)
+        label = f"{diagnostic.severity:<9}{diagnostic.topic}".ljust(_LABEL_WIDTH)
         print(label + f"\n{' ' * _LABEL_WIDTH}".join(lines), flush=True)
-        problems += finding.state is State.PROBLEM
+        problems += diagnostic.severity is Severity.PROBLEM
     raise typer.Exit(ExitStatus.USAGE if problems else ExitStatus.OK)

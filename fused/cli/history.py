@@ -40,11 +40,13 @@ def history(
     Exit status: 0 fine, 2 wrong use or set-up, 3 something failed or was left for want of time.
     """
     from fused.git import resolve_commit
-    from fused.measure.history.recording import Recorder
+    from fused.measure.history.recording import HistoryRecorder
     from fused.measure.history.store import Store
-    from fused.measure.machines.local import Deadline, Settings, open_lab
+    from fused.measure.machines.opening import open_pool
+    from fused.measure.machines.pool import Settings
     from fused.measure.project.commits import coarse_to_fine, commits_in
     from fused.measure.project.config import Project
+    from fused.measure.timing.deadline import Deadline
     from fused.text.escape import plain
 
     exit_on_signals()
@@ -57,14 +59,14 @@ def history(
     newest, *others = (commit.hash for commit in chosen)
     candidates = [newest, resolve_commit(project.repo, "HEAD"), *others]
     settings = Settings(threads, processes, time, machine)
-    with open_lab(project, settings, scheduler) as lab, progress_bar() as progress:
+    with open_pool(project, settings, scheduler) as pool, progress_bar() as progress:
         progress("finding the benchmarks", None)
-        recorder = Recorder(lab, store, candidates, bench or ())
-        tally = recorder.record(
+        recorder = HistoryRecorder(pool, store, candidates, bench or ())
+        summary = recorder.record(
             chosen, deadline, retry=retry, progress=progress, on_stored=log_record
         )
-    for part, why in recorder.catalogue.broken.items():
+    for part, why in recorder.case_list.broken.items():
         print(plain(f"{part} does not load, so it was left out: {why.splitlines()[0]}"))
     machines = ", ".join(dict.fromkeys(series.machine for series in recorder.series))
-    print(plain(f"{tally} in {store.folder} ({machines})"))
-    raise typer.Exit(ExitStatus.INCOMPLETE if recorder.catalogue.broken else tally.exit_status)
+    print(plain(f"{summary} in {store.folder} ({machines})"))
+    raise typer.Exit(ExitStatus.INCOMPLETE if recorder.case_list.broken else summary.exit_status)

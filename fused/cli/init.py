@@ -20,21 +20,21 @@ def init(
 
     Example: fused init
     """
-    from fused.starter import plan_for, write_new
+    from fused.starter import starter_files, write_new
 
-    plan = plan_for(folder)
-    for path, content in plan.files.items():
+    starter = starter_files(folder)
+    for path, content in starter.files.items():
         print(plain(f"{'wrote' if write_new(path, content) else 'kept ':5} {_short(path)}"))
-    if plan.sample:
-        for path, content in plan.sample.items():
+    if starter.sample:
+        for path, content in starter.sample.items():
             write_new(path, content)
         print("Until you have results, the notebooks open a sample of fused-bench's own.")
-    print(f"\nPut your function in {_short(plan.benchmark)}, then:")
-    if not plan.has_commit:
+    print(f"\nPut your function in {_short(starter.benchmark)}, then:")
+    if not starter.has_commit:
         print("  git init && git add . && git commit")
     print("  fused compare HEAD    # the working tree against the last commit")
     print("  fused history HEAD    # store results for every commit")
-    print(f"  jupyter lab {_short(plan.notebooks)}    # needs the lab extra")
+    print(f"  jupyter lab {_short(starter.notebooks)}    # needs the lab extra")
 
 
 def _short(path: Path) -> str:

@@ -52,10 +52,12 @@ def nightly(
 
     Exit status: 0 nothing new, 1 a new regression, 2 wrong use or set-up, 3 incomplete.
     """
-    from fused.measure.bisection.referee import Referee
+    from fused.measure.bisection.comparer import Comparer
     from fused.measure.history.store import Store
-    from fused.measure.machines.local import Deadline, Settings, open_lab
+    from fused.measure.machines.opening import open_pool
+    from fused.measure.machines.pool import Settings
     from fused.measure.project.config import Project
+    from fused.measure.timing.deadline import Deadline
 
     exit_on_signals()
     deadline = Deadline(budget and budget - min(_REPORT_SHARE * budget, _REPORT_SECONDS))
@@ -79,9 +81,9 @@ def nightly(
         publish(night, output, store.folder, project.repo, min_effect)
 
     settings = Settings(threads, processes, time, machine)
-    with open_lab(project, settings, scheduler) as lab, progress_bar() as progress:
-        referee = Referee(lab, min_effect, deadline, progress, log_comparison)
-        night = Nightly(project, store, referee, revision).run(
+    with open_pool(project, settings, scheduler) as pool, progress_bar() as progress:
+        comparer = Comparer(pool, min_effect, deadline, progress, log_comparison)
+        night = Nightly(project, store, comparer, revision).run(
             write, bench=bench or (), since=since, on_stored=log_record
         )
     typer.echo(f"{to_text(night)}Open {(output / 'index.html').resolve().as_uri()}")

@@ -21,7 +21,7 @@ class _Pipe(io.FileIO):
             return len(data)
 
 
-def forgiving(stream: TextIO) -> TextIO:
+def ignoring_closed_pipe(stream: TextIO) -> TextIO:
     """The process's own stream, made to outlive its reader and to print any character.
 
     At a closed pipe typer and rich exit 1, so `fused compare | head` would report a regression.

@@ -23,7 +23,7 @@ _RESULTS_LINE = re.compile(r'"RESULTS = \\"[^"]*\\"')
 
 
 @dataclass(frozen=True)
-class Plan:
+class StarterFiles:
     files: dict[Path, bytes]
     sample: dict[Path, bytes]  # results for the notebooks to open, if the project has none
     benchmark: Path
@@ -31,7 +31,7 @@ class Plan:
     has_commit: bool
 
 
-def plan_for(folder: Path) -> Plan:
+def starter_files(folder: Path) -> StarterFiles:
     if not folder.is_dir():
         raise UsageError(f"{folder} is not a folder; give your project's, or create it first")
     folder = folder.resolve()
@@ -64,7 +64,7 @@ def plan_for(folder: Path) -> Plan:
     for path in sorted(_shipped("notebooks").glob("*.ipynb")):
         text = _RESULTS_LINE.sub(lambda _: json.dumps(line)[:-1], path.read_text(encoding="utf-8"))
         files[notebooks / path.name] = text.encode()
-    return Plan(files, sample, benchmark, notebooks, bool(find_commit(folder, "HEAD")))
+    return StarterFiles(files, sample, benchmark, notebooks, bool(find_commit(folder, "HEAD")))
 
 
 def write_new(path: Path, content: bytes) -> bool:

@@ -23,10 +23,10 @@ def shrunk(case):
 @pytest.mark.parametrize("case", UNTRACKED, ids=lambda case: case.name)
 def test_every_entrant_gives_the_expected_outputs(case):
     with measuring_with(threads=2):
-        contest = case.prepare(shrunk(case), CPU)
-        assert {FUSED, case.baseline} <= contest.entrants.keys()
-        expected = contest.expected()
-        for build in contest.entrants.values():
+        prepared = case.prepare(shrunk(case), CPU)
+        assert {FUSED, case.baseline} <= prepared.implementations.keys()
+        expected = prepared.expected()
+        for build in prepared.implementations.values():
             checked(case, build, expected)
     assert (len(expected) > 1) == (case.mode is Mode.BACKWARD)
 

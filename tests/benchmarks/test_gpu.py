@@ -9,7 +9,7 @@ from asv_runner.benchmarks.time import TimeBenchmark
 
 import fused
 from fused.benchmarks import gpu, history, runner
-from fused.benchmarks.case import Case, Contest, Implementation, Mode, UnavailableError
+from fused.benchmarks.case import Case, Implementation, Mode, PreparedCase, UnavailableError
 from fused.benchmarks.gpu import GpuStopwatch
 from fused.errors import UsageError
 from fused.perf.comparison.render.terminal import to_text
@@ -92,12 +92,12 @@ def test_a_call_that_waits_for_cuda_is_not_given_a_time(simulated):
 
 
 def test_a_cuda_run_shows_kernels_launches_memory_and_the_gpu(simulated):
-    entrants = {
+    implementations = {
         "eager": lambda: Implementation(simulated.work(kernels=30e-6, launch=9e-6)),
         "fused": lambda: Implementation(simulated.work(kernels=10e-6, launch=4e-6)),
     }
-    contest = Contest(entrants, lambda: [torch.ones(1)], bytes_moved=8, flops=1)
-    case = Case("op", (1,), "float32", Mode.FORWARD, frozenset(), lambda *_: contest)
+    prepared = PreparedCase(implementations, lambda: [torch.ones(1)], bytes_moved=8, flops=1)
+    case = Case("op", (1,), "float32", Mode.FORWARD, frozenset(), lambda *_: prepared)
     result = runner.run_cases([case], CUDA, peers=False, seconds=0)
     (row,) = result.rows
     assert row.speedup.estimate == pytest.approx(3)

@@ -14,10 +14,10 @@ from fused.benchmarks.process import CPU, measuring_with
 def test_peers_compute_the_same_function(case):
     pytest.importorskip("onnxruntime")
     with measuring_with(threads=2):
-        contest = case.prepare(case, CPU)
-        assert {"onnxruntime", "torch.compile", "copy"} <= contest.peers.keys()
-        for name in contest.peers.keys() - {"torch.compile"}:
-            checked(case, contest.peers[name], contest.expected())
+        prepared = case.prepare(case, CPU)
+        assert {"onnxruntime", "torch.compile", "copy"} <= prepared.peers.keys()
+        for name in prepared.peers.keys() - {"torch.compile"}:
+            checked(case, prepared.peers[name], prepared.expected())
 
 
 def test_a_missing_extra_is_named(monkeypatch):

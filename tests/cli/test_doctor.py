@@ -10,14 +10,14 @@ from typer.testing import CliRunner
 from fused import ops
 from fused.cli.app import app
 from fused.harness import diagnosis
-from fused.harness.diagnosis import State, judge_noise
+from fused.harness.diagnosis import Severity, judge_noise
 from fused.launch import cuda
 from fused.launch.nvcc import Gpus
 from fused.machine import describe_gpus
 
 
 def lines_of(output):
-    """Each finding on one line."""
+    """Each diagnostic on one line."""
     return re.sub(r"\n +| +", " ", output)
 
 
@@ -88,7 +88,7 @@ def test_the_gpu_in_use_is_named_with_the_driver(nvidia_smi):
 
 def test_noise_gets_advice_and_quiet_does_not():
     steady, jumpy = [1.0, 1.001] * 50, [1.0, 1.4, 1.1, 1.9] * 25
-    assert judge_noise(steady, steady).state is State.OK
+    assert judge_noise(steady, steady).severity is Severity.OK
     noisy = judge_noise(jumpy, jumpy[::-1])
-    assert noisy.state is State.NOTE
+    assert noisy.severity is Severity.NOTE
     assert "stop other work" in noisy.fix

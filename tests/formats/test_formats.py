@@ -9,7 +9,7 @@ import pytest
 from fused import perf
 from fused.measure.history.result_file import ResultFile
 from fused.measure.nightly.accepted import read_accepted
-from fused.measure.nightly.ledger import Ledger
+from fused.measure.nightly.state import NightlyState
 from tests.measure.projects import Repo
 from tests.perf.samples import asv_history, noisy
 
@@ -59,14 +59,14 @@ def test_a_history_opens_and_can_be_added_to():
 
 
 def test_the_nightly_state_remembers_its_alert():
-    ledger = Ledger.load(V1 / "results/.fused/nightly.state")
-    (regression,) = ledger.regressions
+    state = NightlyState.load(V1 / "results/.fused/nightly.state")
+    (regression,) = state.regressions
     assert (regression.alerted, regression.remaining) == (True, ("suite.track_bytes",))
     assert (regression.culprit.good.hash, regression.culprit.bad.hash) == (
-        ledger.origin,
-        ledger.checked,
+        state.origin,
+        state.checked,
     )
-    assert read_accepted(V1 / "accepted-regressions.toml") == {ledger.checked: "A larger buffer"}
+    assert read_accepted(V1 / "accepted-regressions.toml") == {state.checked: "A larger buffer"}
 
 
 def test_what_programs_read_of_a_project_keeps_its_fields(command, tmp_path, monkeypatch):

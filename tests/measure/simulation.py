@@ -1,4 +1,4 @@
-"""A real commit graph, and a lab whose measurements and clock are simulated."""
+"""A real commit graph, and a pool whose measurements and clock are simulated."""
 
 import json
 import math
@@ -6,12 +6,12 @@ import random
 from functools import cache
 
 from fused.machine import Machine
-from fused.measure.bisection.referee import Referee
-from fused.measure.machines.jobs import Catalogue, Outcome, Record, Slot
-from fused.measure.machines.local import Deadline
+from fused.measure.bisection.comparer import Comparer
+from fused.measure.machines.jobs import CaseList, CaseOutcome, Record, Slot
 from fused.measure.machines.series import Series
 from fused.measure.project.config import Project
-from fused.measure.workers.handle import Case
+from fused.measure.timing.deadline import Deadline
+from fused.measure.workers.handle import SuiteCase
 from fused.perf.comparison.model import Comparison, Kind, Row, Side, Verdict
 from fused.perf.comparison.sequential import Evidence, Rule, assess, is_settled
 from tests.measure.projects import Repo
@@ -22,7 +22,7 @@ UNITS = {"add": "seconds", "norm": "seconds", "peak": "bytes"}
 def slot(name, *params, version="1", unit="seconds"):
     label = f"{name}({', '.join(params)})" if params else name
     named = dict(zip(("case", "impl"), params, strict=False))
-    case = Case(label, "suite", name, 0, named, "time", unit, None, None, None, None)
+    case = SuiteCase(label, "suite", name, 0, named, "time", unit, None, None, None, None)
     return Slot(case, tuple(map(repr, params)), version)
 
 
@@ -33,7 +33,9 @@ def series(machine="box"):
 def record(commit, values, machine="box"):
     """`values` has the samples, or a status, of each slot."""
     outcomes = [
-        Outcome(each, value, note="why") if isinstance(value, str) else Outcome(each, "ok", value)
+        CaseOutcome(each, value, note="why")
+        if isinstance(value, str)
+        else CaseOutcome(each, "ok", value)
         for each, value in values
     ]
     return Record(commit, series(machine), tuple(outcomes), {"torch": "2"}, 1e9, 1.0)
@@ -71,7 +73,7 @@ class World:
         return round(4096 * level) if case == "peak" else 1e-3 * level
 
 
-class SimulatedLab:
+class SimulatedPool:
     """A commit takes 10 s, and a process pair 1 s. Verdicts come from the real statistics."""
 
     def __init__(self, world, seed=0, noise=0.008, machine="box"):
@@ -82,17 +84,17 @@ class SimulatedLab:
         self.weather = lambda commit: 1  # what the machine does to unpaired times
         self.value = world.value
 
-    def referee(self, budget=None):
-        return Referee(self, 0.02, Deadline(budget, lambda: self.now))
+    def comparer(self, budget=None):
+        return Comparer(self, 0.02, Deadline(budget, lambda: self.now))
 
     def series(self):
         return [series(self.machine)]
 
     def discover(self, commit):
         if self.world.broken.get(commit) == set(UNITS):
-            return Catalogue((), {}, {"build": "it does not compile"})
+            return CaseList((), {}, {"build": "it does not compile"})
         about = {name: {"name": name, "unit": unit, "params": []} for name, unit in UNITS.items()}
-        return Catalogue(tuple(slot(name, unit=unit) for name, unit in UNITS.items()), about)
+        return CaseList(tuple(slot(name, unit=unit) for name, unit in UNITS.items()), about)
 
     def measure(self, jobs, deadline, progress):
         for job in jobs:
@@ -132,7 +134,7 @@ class SimulatedLab:
             evidence.base.append([base])
             evidence.head.append([head * self.chance.lognormvariate(0, noise)])
         if not evidence.pairs:
-            return Row(case, Verdict.INCONCLUSIVE, note="the time ran out; raise --budget")
+            return Row(case, Verdict.INCONCLUSIVE, out_of_time=True)
         return assess(evidence, rule)
 
 

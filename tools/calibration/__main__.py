@@ -14,7 +14,7 @@ from fused.cli.options import parse_duration
 from fused.errors import FusedError, UsageError
 from fused.files import cache_dir, write_text
 from fused.machine import describe_machine
-from tools.calibration.trials import SCENARIOS, Bench, Outcome
+from tools.calibration.trials import SCENARIOS, Calibration, TrialResult
 from tools.neighbour import busy_neighbour
 
 _TOOLS = {"fused": "fused compare", "asv": "asv continuous"}
@@ -53,7 +53,7 @@ def main(
         if index < min(wanted[name], asv if tool == "asv" else wanted[name])
         and index >= sum((done.tool, done.scenario) == (tool, name) for done in outcomes)
     ]
-    bench, start = Bench(cache_dir() / "calibration"), time.monotonic()
+    bench, start = Calibration(cache_dir() / "calibration"), time.monotonic()
     with busy_neighbour():
         for position, (tool, name) in enumerate(queue):
             if stop_after and time.monotonic() - start > stop_after:
@@ -69,7 +69,7 @@ def main(
     print(f"{machine}\n\n{summarise(outcomes)}")
 
 
-def summarise(outcomes: list[Outcome]) -> str:
+def summarise(outcomes: list[TrialResult]) -> str:
     """A Markdown table, with a column for each tool."""
     columns = [_figures([done for done in outcomes if done.tool == tool]) for tool in _TOOLS]
     lines = [["", *_TOOLS.values()], ["---", "--:", "--:"]]
@@ -77,14 +77,14 @@ def summarise(outcomes: list[Outcome]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def _figures(outcomes: list[Outcome]) -> dict[str, str]:
-    def called(verdicts: tuple[str, ...], percent: int, among: list[Outcome]) -> str:
+def _figures(outcomes: list[TrialResult]) -> dict[str, str]:
+    def called(verdicts: tuple[str, ...], percent: int, among: list[TrialResult]) -> str:
         given = [
             o.verdicts[case] for o in among for case in o.planted if o.planted[case] == percent
         ]
         return f"{sum(verdict in verdicts for verdict in given)} of {len(given)}"
 
-    def seconds(among: list[Outcome]) -> str:
+    def seconds(among: list[TrialResult]) -> str:
         times = [outcome.seconds for outcome in among]
         return f"{statistics.median(times):.0f} ({max(times):.0f})" if times else "–"
 
@@ -105,13 +105,13 @@ def _figures(outcomes: list[Outcome]) -> dict[str, str]:
     }
 
 
-def _load(path: Path, machine: str) -> list[Outcome]:
+def _load(path: Path, machine: str) -> list[TrialResult]:
     if not path.exists():
         return []
     try:
         stored = json.loads(path.read_text())
         if (stored["version"], stored["machine"]) == (_VERSION, machine):
-            return [Outcome(**outcome) for outcome in stored["outcomes"]]
+            return [TrialResult(**outcome) for outcome in stored["outcomes"]]
     except (ValueError, KeyError, TypeError):
         pass
     raise UsageError(f"{path} is not a calibration of this machine; choose another with --output")

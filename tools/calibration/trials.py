@@ -39,7 +39,7 @@ SCENARIOS = {
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TrialResult:
     tool: str
     scenario: str
     status: int
@@ -49,7 +49,7 @@ class Outcome:
     verdicts: dict[str, str]
 
 
-class Bench:
+class Calibration:
     """A scratch repository, in which both tools run as a user would run them."""
 
     def __init__(self, folder: Path) -> None:
@@ -58,7 +58,7 @@ class Bench:
         shutil.copytree(Path(__file__).with_name("project"), self.repo, dirs_exist_ok=True)
         git(self.repo, "init", "--quiet")
 
-    def run(self, tool: str, name: str, budget: float | None) -> Outcome:
+    def run(self, tool: str, name: str, budget: float | None) -> TrialResult:
         scenario = SCENARIOS[name]
         chosen = random.sample(CASES, len(scenario.plants))
         planted = dict.fromkeys(CASES, 0) | dict(zip(chosen, scenario.plants, strict=True))
@@ -72,7 +72,7 @@ class Bench:
             start, budget = time.monotonic(), None
             status, verdicts = self._asv(commits, scenario.min_effect)
         seconds = round(time.monotonic() - start, 1)
-        return Outcome(tool, name, status, budget, seconds, planted, verdicts)
+        return TrialResult(tool, name, status, budget, seconds, planted, verdicts)
 
     def _commit(self, planted: dict[str, int]) -> str:
         steps = {case: 100 + percent for case, percent in planted.items()}

@@ -55,7 +55,7 @@ def main(
                 passed = overhead(folder)
             case Drill.CLUSTER:
                 passed = losses.cluster(Scratch(folder))
-    print(("passed" if passed else "FAILED") + f"; see {folder}" * keep)
+    print(("passed" if passed else "FAILED") + (f"; see {folder}" if keep else ""))
     raise typer.Exit(not passed)
 
 

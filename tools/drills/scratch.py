@@ -98,7 +98,7 @@ class Scratch:
 
     def commit(self, subject: str, *, broken: bool = False, **amounts: int) -> str:
         self.amounts |= amounts
-        text = f"# {subject}\n{_PACKAGE.format(**self.amounts)}" + "def (" * broken
+        text = f"# {subject}\n{_PACKAGE.format(**self.amounts)}" + ("def (" if broken else "")
         (self.repo / "planted/__init__.py").write_text(text)
         git(self.repo, "add", "--all")
         author = ("-c", "user.name=drill", "-c", "user.email=drill@example.invalid")

@@ -4,8 +4,8 @@ import itertools
 import math
 from collections.abc import Collection, Sequence
 
+from fused.measure.bisection.comparer import Comparer
 from fused.measure.bisection.culprit import is_measured
-from fused.measure.bisection.referee import Referee
 from fused.measure.project.commits import Commit, middles_first
 from fused.perf.comparison.model import Row, Verdict
 
@@ -18,8 +18,8 @@ class Bracket:
     The choices made here prove nothing. Only a fresh comparison of the final ends does.
     """
 
-    def __init__(self, line: Sequence[Commit], change: Row, referee: Referee) -> None:
-        self.line, self._change, self._referee = list(line), change, referee
+    def __init__(self, line: Sequence[Commit], change: Row, comparer: Comparer) -> None:
+        self.line, self._change, self._comparer = list(line), change, comparer
         self._broken: set[Commit] = set()
 
     def narrow(self, hints: Collection[str] = ()) -> None:
@@ -57,7 +57,7 @@ class Bracket:
 
     def _probe(self, base: Commit, head: Commit, *, longer: bool) -> Row | None:
         name = self._change.name
-        rows = self._referee.compare(
+        rows = self._comparer.compare(
             base.hash, head.hash, [name], self._threshold, longer=longer
         ).rows
         return next((row for row in rows if row.name == name and is_measured(row)), None)
@@ -65,7 +65,7 @@ class Bracket:
     @property
     def _threshold(self) -> float:
         """A large change is told from none quickly, but half of it may be one of two."""
-        least = self._referee.min_effect
+        least = self._comparer.min_effect
         if self._change.ratio is None:
             return least
         size = abs(self._change.ratio.estimate - 1)

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from fused.errors import ExitStatus, UsageError
 from fused.git import resolve_commit
+from fused.measure.bisection.comparer import Comparer
 from fused.measure.bisection.culprit import Culprit, having
-from fused.measure.bisection.referee import Referee
 from fused.measure.bisection.search import Search
 from fused.measure.project.commits import merge_base, require_whole_history
 from fused.perf.comparison.model import Comparison, Verdict
@@ -54,20 +54,20 @@ def resolve_ends(repo: Path, good: str, bad: str) -> tuple[str, str, list[str]]:
         require_whole_history(repo, "bisection")
         raise UsageError(f"{good} and {bad} share no history; `fused compare` can compare them")
     note = f"{good} is not an ancestor of {bad}, so the search began where they part: {fork[:8]}."
-    return fork, new, [note] * (fork != old)
+    return fork, new, [] if fork == old else [note]
 
 
 def bisect(
-    repo: Path, good: str, bad: str, referee: Referee, bench: Sequence[str] = ()
+    repo: Path, good: str, bad: str, comparer: Comparer, bench: Sequence[str] = ()
 ) -> Bisection:
     old, new, notes = resolve_ends(repo, good, bad)
-    ends = referee.survey(old, new, None, bench)
+    ends = comparer.survey(old, new, None, bench)
     # With something to follow, time is better spent on that than on the doubtful cases.
     if not ends.having(Verdict.SLOWER):
-        ends = referee.clarify(ends)
-    found = Search(repo, referee).explain(having(ends, Verdict.SLOWER))
+        ends = comparer.clarify(ends)
+    found = Search(repo, comparer).explain(having(ends, Verdict.SLOWER))
     culprits = sorted((each for each in found if each.is_worse), key=lambda each: each.bad.time)
-    if referee.ran_out:
+    if comparer.ran_out:
         notes.append("The time ran out before the search was complete; raise --budget.")
-    seconds = round(referee.deadline.spent, 1)
-    return Bisection(ends, tuple(culprits), tuple(notes), referee.comparisons, seconds)
+    seconds = round(comparer.deadline.spent, 1)
+    return Bisection(ends, tuple(culprits), tuple(notes), comparer.comparisons, seconds)

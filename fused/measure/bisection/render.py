@@ -22,7 +22,7 @@ def describe_effect(row: Row) -> str:
         format_value(side.value if side else None, row.unit) for side in (row.base, row.head)
     )
     if row.ratio is None:
-        return values + " (exact)" * row.exact
+        return f"{values} (exact)" if row.exact else values
     low, high = row.ratio.low, row.ratio.high
     bounds = f" [{format_change(low)}, {format_change(high)}]" if low and high else ""
     return f"{format_change(row.ratio.estimate)}{' (exact)' if row.exact else bounds}, {values}"
@@ -44,7 +44,7 @@ def effects(comparison: Comparison) -> list[str]:
     rows = sorted(comparison.rows, key=_size, reverse=True)
     lines = [f"{row.name}: {describe_effect(row)}" for row in rows[:_SHOWN_CASES]]
     more = len(rows) - _SHOWN_CASES
-    return lines + [f"and {more} more"] * (more > 0)
+    return [*lines, f"and {more} more"] if more > 0 else lines
 
 
 def text_item(title: str, details: Sequence[str]) -> list[str]:

@@ -10,11 +10,11 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from fused.measure.bisection.comparer import Comparer, commits_of
 from fused.measure.bisection.culprit import CHANGED, Culprit, Unsplit, having, is_measured, only
 from fused.measure.bisection.narrowing import Bracket
-from fused.measure.bisection.referee import Referee, commits_of
-from fused.measure.machines.local import OutOfTimeError
 from fused.measure.project.commits import Commit, is_ancestor, mainline, path_between
+from fused.measure.timing.deadline import OutOfTimeError
 from fused.perf.comparison.model import Comparison, Row, Verdict
 
 # Gradual change has no culprit, so searches that end on an innocent commit are limited.
@@ -23,10 +23,10 @@ _MOST_MISSES = 3
 
 class Search:
     def __init__(
-        self, repo: Path, referee: Referee, hints: Mapping[str, Collection[str]] | None = None
+        self, repo: Path, comparer: Comparer, hints: Mapping[str, Collection[str]] | None = None
     ) -> None:
         """`hints` has, for a case, the commits that its change probably lies between."""
-        self._repo, self._referee, self._hints = repo, referee, hints or {}
+        self._repo, self._comparer, self._hints = repo, comparer, hints or {}
 
     def explain(self, ends: Comparison, misses: int = 0) -> list[Culprit]:
         """The culprits of `ends`, whose rows all changed. One that does not repeat gets none."""
@@ -36,11 +36,11 @@ class Search:
         if len(line) < 2:
             return []
         lead = max(ends.rows, key=_clarity)
-        bracket = Bracket(line, lead, self._referee)
+        bracket = Bracket(line, lead, self._comparer)
         try:
             bracket.narrow(self._hints.get(lead.name, ()))
             names = [row.name for row in ends.rows]
-            step = self._referee.quantify(bracket.line[0].hash, bracket.line[-1].hash, names)
+            step = self._comparer.quantify(bracket.line[0].hash, bracket.line[-1].hash, names)
         except OutOfTimeError:
             others = only(ends, set(_rows(ends)) - {lead.name})
             if bracket.line == line:
@@ -55,7 +55,7 @@ class Search:
             for culprit in self._look_inside(blamed)
         ]
         for culprit in found:
-            self._referee.on_found(culprit)
+            self._comparer.on_found(culprit)
         missed = not _alike(step, only(ends, [lead.name])).rows
         try:
             for culprit in self._look_around(ends, step, lead.name, misses + missed):
@@ -63,7 +63,7 @@ class Search:
                 if not (missed and culprit.unsplit is Unsplit.GRADUAL):
                     found.append(culprit)
             if len(line) > 2 and (left := _unexplained(ends, found)).rows:
-                again = self._referee.quantify(*commits_of(ends), _rows(left))
+                again = self._comparer.quantify(*commits_of(ends), _rows(left))
                 found += _blame(line, _alike(again, left), Unsplit.GRADUAL)
         except OutOfTimeError:
             found += _blame(line, _unexplained(ends, found), Unsplit.OUT_OF_TIME)
@@ -86,7 +86,7 @@ class Search:
             ]
             if base == head or not open_cases:
                 continue
-            flank = self._referee.settle(base, head, open_cases)
+            flank = self._comparer.settle(base, head, open_cases)
             changed = {*_rows(_alike(flank, ends)), *_rows(having(flank, Verdict.SLOWER))}
             for name in changed:
                 measured[name].append(_rows(flank)[name])
@@ -99,7 +99,7 @@ class Search:
         ratios = [part.ratio.estimate for part in parts if part.ratio and part.verdict in CHANGED]
         if whole.ratio is None or not ratios:
             return False
-        return abs(whole.ratio.estimate / math.prod(ratios) - 1) < self._referee.min_effect / 2
+        return abs(whole.ratio.estimate / math.prod(ratios) - 1) < self._comparer.min_effect / 2
 
     def _look_inside(self, blamed: Culprit) -> list[Culprit]:
         """A merge keeps the blame only for what its branch does not show by itself."""
@@ -111,7 +111,7 @@ class Search:
             if not branch or not branch[0].parents:
                 continue
             try:
-                ends = self._referee.settle(branch[0].parents[0], tip, blamed.cases)
+                ends = self._comparer.settle(branch[0].parents[0], tip, blamed.cases)
             except OutOfTimeError:
                 break
             inside += [

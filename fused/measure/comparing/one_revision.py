@@ -16,14 +16,14 @@ from fused.measure.project.config import Project, Revision
 from fused.measure.project.virtualenv import BuildError
 from fused.measure.timing.cores import idlest_cores
 from fused.measure.workers.connection import WorkerError
-from fused.measure.workers.handle import Case, SkippedError, Suite, Worker
-from fused.measure.workers.pair import Entrant, SideError, play
+from fused.measure.workers.handle import SkippedError, Suite, SuiteCase, Worker
+from fused.measure.workers.pair import PairSide, SideError, run_pair
 from fused.measure.workers.selection import Selection
 
 
 @dataclass
 class CaseResult:
-    case: Case
+    case: SuiteCase
     status: Literal["ok", "skipped", "failed"] = "ok"
     samples: list[list[float]] = field(default_factory=list)  # by process, then by round
     note: str = ""
@@ -35,7 +35,7 @@ class RevisionResult:
     revision: Revision
     machine: Machine
     cases: list[CaseResult]
-    benchmarks: dict[str, dict[str, Any]]  # asv's benchmarks.json, which `Case.index` refers to
+    benchmarks: dict[str, dict[str, Any]]  # asv's benchmarks.json, which a case's index refers to
     # What stopped a whole part: "build", "import" or a module's name. Each has a `traceback`.
     broken: dict[str, WorkerError]
     loaded: dict[str, str]
@@ -107,7 +107,7 @@ def list_cases(
 
 
 def _with_controls(results: list[CaseResult]) -> list[list[CaseResult]]:
-    def key(case: Case) -> tuple[str, ...]:
+    def key(case: SuiteCase) -> tuple[str, ...]:
         return case.benchmark, *(value for name, value in case.params.items() if name != "impl")
 
     controls = {key(result.case): result for result in results if result.case.is_control}
@@ -123,12 +123,12 @@ def _sample(
 ) -> None:
     """Add one process's samples. If one of the two stops, the other goes on alone."""
     while running := {result.case.name: result for result in group if result.status == "ok"}:
-        entrants = {
-            name: Entrant(worker, result.case)
+        pair = {
+            name: PairSide(worker, result.case)
             for (name, result), worker in zip(running.items(), workers, strict=False)
         }
         try:
-            values = play(entrants, seconds=seconds, cores=cores)
+            values = run_pair(pair, seconds=seconds, cores=cores)
         except SideError as error:
             stopped = running[error.side]
             stopped.note, stopped.samples = str(error), []

@@ -16,7 +16,7 @@ from fused.measure.project.build import build_revision
 from fused.measure.project.config import Project, Revision
 from fused.measure.project.virtualenv import BuildError
 from fused.measure.workers.connection import WorkerError
-from fused.measure.workers.handle import Case, Suite, Worker
+from fused.measure.workers.handle import Suite, SuiteCase, Worker
 from fused.measure.workers.selection import NoMatchError, Selection
 from fused.perf.comparison.model import DEFAULT_MIN_EFFECT, Comparison, Kind, Row, Side
 from fused.perf.comparison.sequential import Rule
@@ -169,8 +169,8 @@ def _plan(
 
 
 def _on_device(
-    cases: Sequence[Case], selection: Selection, device: str, notes: list[str]
-) -> list[Case]:
+    cases: Sequence[SuiteCase], selection: Selection, device: str, notes: list[str]
+) -> list[SuiteCase]:
     chosen = [
         case
         for case in cases

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from fused.measure.timing.deadline import Deadline
 from fused.perf.comparison.model import Row
 from fused.perf.comparison.sequential import LOOKS, Evidence, Rule, looks_changed
 
@@ -19,26 +20,16 @@ _USUAL_SECONDS, _USUAL_ROUNDS, _LONGEST_SECONDS = 0.04, 10, 1.0
 _LEAD = 3
 
 
-class Budget:
+class Budget(Deadline):
     """A limit that the user gave is hard. The default one bends for slow cases and for hangs."""
 
     def __init__(self, limit: float | None, clock: Callable[[], float] = time.monotonic) -> None:
+        super().__init__(limit or _LEAST_DEFAULT, clock)
         self.is_hard = limit is not None
-        self.limit = limit or _LEAST_DEFAULT
-        self.clock = clock
-        self._start = clock()
 
     def plan_for(self, cases: int) -> None:
         if not self.is_hard:
             self.limit = max(_SECONDS_PER_CASE * cases, _LEAST_DEFAULT)
-
-    @property
-    def spent(self) -> float:
-        return self.clock() - self._start
-
-    @property
-    def left(self) -> float:
-        return self.limit - self.spent
 
     @property
     def patience(self) -> float:

@@ -10,8 +10,8 @@ from fused.measure.comparing.schedule import Budget, Trial, next_sweep, seconds_
 from fused.measure.timing.cores import idlest_cores
 from fused.measure.timing.timer import TURN_SECONDS
 from fused.measure.workers.connection import WorkerError, WorkerTimeoutError
-from fused.measure.workers.handle import Case, Worker
-from fused.measure.workers.pair import Entrant, SideError, play
+from fused.measure.workers.handle import SuiteCase, Worker
+from fused.measure.workers.pair import PairSide, SideError, run_pair
 from fused.perf.comparison.model import Row, Verdict
 from fused.perf.comparison.rows import pooled
 from fused.perf.comparison.sequential import Evidence, Rule, assess, is_settled, pairs_to_settle
@@ -26,7 +26,7 @@ _RSS_RESOLUTION = 2**20
 
 @dataclass(frozen=True)
 class Entry:
-    case: Case
+    case: SuiteCase
     sides: tuple[str, ...]  # "base", "head" or both: those that have the case
 
 
@@ -61,10 +61,10 @@ class Sweeper:
             for trial in self._random.sample(chosen, len(chosen)):
                 if self.budget.allows(trial.evidence.pairs, trial.last_cost):
                     self._report(trial)
-                    self._play(trial, cores, restart_cost / len(chosen))
+                    self._run_pair(trial, cores, restart_cost / len(chosen))
         return [replace(self._row(trial), params=self._case(trial).params) for trial in self.trials]
 
-    def _case(self, trial: Trial) -> Case:
+    def _case(self, trial: Trial) -> SuiteCase:
         return self.entries[trial.evidence.name].case
 
     def _restart(self, trials: Sequence[Trial], sweep: int) -> None:
@@ -84,15 +84,15 @@ class Sweeper:
         pair, name = current.evidence.pairs + 1, current.evidence.name
         self.progress(f"{settled}/{total} settled; pair {pair}, {name}", done)
 
-    def _play(self, trial: Trial, cores: list[int], restart_share: float) -> None:
+    def _run_pair(self, trial: Trial, cores: list[int], restart_share: float) -> None:
         case, evidence = self._case(trial), trial.evidence
         sides = self.entries[case.name].sides
-        entrants = {side: Entrant(self.workers[side], case) for side in sides}
+        pair = {side: PairSide(self.workers[side], case) for side in sides}
         seconds = seconds_of_turns(trial, self.budget, len(self.trials), restart_share)
         slow = evidence.pairs > 0 and min(evidence.base[-1] + evidence.head[-1]) > TURN_SECONDS
         start, patience = self.budget.clock(), self.budget.patience
         try:
-            values = play(entrants, seconds=seconds, cores=cores, patience=patience, slow=slow)
+            values = run_pair(pair, seconds=seconds, cores=cores, patience=patience, slow=slow)
         except SideError as error:
             cause = error.cause
             if not (isinstance(cause, WorkerTimeoutError) and cause.seconds == patience):
@@ -101,7 +101,8 @@ class Sweeper:
                 trial.row = self._row(trial)
             else:
                 cause = WorkerError(f"{cause}, all that --budget allowed", cause.traceback)
-                trial.row = failed_row(case.name, self._label(error.side), cause)
+                row = failed_row(case.name, self._label(error.side), cause)
+                trial.row = replace(row, out_of_time=True)
             self.budget.refund(self.budget.clock() - start)
             return
         if len(values) == 1:
@@ -121,9 +122,9 @@ class Sweeper:
         """Try the other side alone, since a reader's first question is whose fault it is."""
         case, causes, measured = self._case(trial), {error.side: error.cause}, {}
         for side in set(self.entries[case.name].sides) - {error.side}:
-            alone = {side: Entrant(self.workers[side], case)}
+            alone = {side: PairSide(self.workers[side], case)}
             try:
-                values = play(alone, seconds=0, cores=cores, patience=self.budget.patience)
+                values = run_pair(alone, seconds=0, cores=cores, patience=self.budget.patience)
                 measured[side] = pooled([values[side]])
             except SideError as other:
                 causes[side] = other.cause
@@ -147,7 +148,9 @@ class Sweeper:
         evidence = trial.evidence
         if not evidence.pairs:
             note = "the time ran out before its turn; raise --budget, or choose cases with -b"
-            return Row(evidence.name, Verdict.INCONCLUSIVE, unit=evidence.unit, note=note)
+            return Row(
+                evidence.name, Verdict.INCONCLUSIVE, unit=evidence.unit, note=note, out_of_time=True
+            )
         row = assess(evidence, self.rule)
         if row.verdict is Verdict.INCONCLUSIVE:
             return replace(row, note=self._advice(evidence))
@@ -163,7 +166,7 @@ class Sweeper:
         return f"about {needed} process pairs should settle it: --budget {minutes}m"
 
 
-def _no_evidence(case: Case) -> Evidence:
+def _no_evidence(case: SuiteCase) -> Evidence:
     stated = case.higher_is_better
     higher = higher_is_better(case.unit) if stated is None else bool(stated)
     resolution = _RSS_RESOLUTION if case.type == "peakmemory" else 0

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from fused.errors import ExitStatus, IncompleteError
 from fused.measure.comparing.sweeps import Progress
 from fused.measure.history.store import Store
-from fused.measure.machines.jobs import Catalogue, Job, Record, Slot, Status
-from fused.measure.machines.local import Deadline, Lab, OutOfTimeError, silent
+from fused.measure.machines.jobs import CaseList, Job, Record, Slot, Status
+from fused.measure.machines.pool import MachinePool, silent
 from fused.measure.project.commits import Commit
+from fused.measure.timing.deadline import Deadline, OutOfTimeError
 from fused.text.units import count
 
 # If this many commits cannot import the suite, the fault is the suite's or the environment's.
@@ -17,7 +18,7 @@ _DISCOVERY_TRIES = 5
 
 
 @dataclass(frozen=True)
-class Standing:
+class CommitStatus:
     """What is on record for one commit's cases, controls and versions aside."""
 
     working: tuple[str, ...] = ()
@@ -38,7 +39,7 @@ class Standing:
 
 
 @dataclass
-class Tally:
+class RecordingSummary:
     measured: list[Commit] = field(default_factory=list)
     failed: list[Commit] = field(default_factory=list)  # those measured in which anything failed
     stored: list[Commit] = field(default_factory=list)  # before this run
@@ -52,24 +53,28 @@ class Tally:
 
     def __str__(self) -> str:
         parts = [f"{count(len(self.measured), 'commit')} measured"]
-        parts += [f"{len(self.failed)} of them with failures"] * bool(self.failed)
-        parts += [f"{len(self.left)} left for want of time"] * bool(self.left)
-        parts += [f"{len(self.stored)} already"] * bool(self.stored)
-        parts += ["no values"] * (not self.has_values)
+        if self.failed:
+            parts.append(f"{len(self.failed)} of them with failures")
+        if self.left:
+            parts.append(f"{len(self.left)} left for want of time")
+        if self.stored:
+            parts.append(f"{len(self.stored)} already")
+        if not self.has_values:
+            parts.append("no values")
         return ", ".join(parts)
 
 
-class Recorder:
+class HistoryRecorder:
     def __init__(
-        self, lab: Lab, store: Store, candidates: Sequence[str], bench: Sequence[str] = ()
+        self, pool: MachinePool, store: Store, candidates: Sequence[str], bench: Sequence[str] = ()
     ) -> None:
         """The first of the `candidates` that imports the suite says which cases there are."""
-        self._lab, self._store = lab, store
-        self.series = lab.series()
-        self.catalogue = _discover(lab, candidates)
-        self.slots = self.catalogue.select(bench)
+        self._pool, self._store = pool, store
+        self.series = pool.series()
+        self.case_list = _discover(pool, candidates)
+        self.slots = self.case_list.select(bench)
         self._judged = {slot.case.name for slot in self.slots if slot.is_judged}
-        store.describe_benchmarks(self.catalogue.benchmarks, complete=not self.catalogue.broken)
+        store.describe_benchmarks(self.case_list.benchmarks, complete=not self.case_list.broken)
 
     def record(
         self,
@@ -79,12 +84,12 @@ class Recorder:
         retry: bool = False,
         progress: Progress = silent,
         on_stored: Callable[[Commit, Record], object] = lambda commit, record: None,
-    ) -> Tally:
+    ) -> RecordingSummary:
         """Measure in the given order. `retry` gives the cases that failed another try."""
-        tally, by_hash = Tally(), {commit.hash: commit for commit in commits}
+        summary, by_hash = RecordingSummary(), {commit.hash: commit for commit in commits}
         due: list[Commit] = []
         for commit in commits:
-            (due if self._due(commit, retry) else tally.stored).append(commit)
+            (due if self._due(commit, retry) else summary.stored).append(commit)
 
         def jobs() -> Iterator[Job]:
             for commit in due:
@@ -92,32 +97,32 @@ class Recorder:
                 if slots := self._due(commit, retry):
                     yield Job(commit.hash, slots)
                 else:
-                    tally.stored.append(commit)
+                    summary.stored.append(commit)
 
         def report(what: str, fraction: float | None) -> None:
-            done = len(tally.measured)
+            done = len(summary.measured)
             progress(f"commit {done + 1}/{len(due)}: {what}", (done + (fraction or 0)) / len(due))
 
         if due:
-            records = self._lab.measure(jobs(), deadline, report)
+            records = self._pool.measure(jobs(), deadline, report)
             with suppress(OutOfTimeError), closing(records):
                 for record in records:
                     commit = by_hash[record.commit]
                     self._store.add(record, commit.time)
-                    tally.measured.append(commit)
+                    summary.measured.append(commit)
                     if any(outcome.status == "failed" for outcome in record.outcomes):
-                        tally.failed.append(commit)
+                        summary.failed.append(commit)
                     on_stored(commit, record)
-        done = {*tally.measured, *tally.stored}
-        tally.left = [commit for commit in due if commit not in done]
-        tally.has_values = any(self.standing(commit).working for commit in commits)
-        return tally
+        done = {*summary.measured, *summary.stored}
+        summary.left = [commit for commit in due if commit not in done]
+        summary.has_values = any(self.commit_status(commit).working for commit in commits)
+        return summary
 
-    def standing(self, commit: Commit) -> Standing:
+    def commit_status(self, commit: Commit) -> CommitStatus:
         judged = {
             name: state for name, state in self._states(commit).items() if name in self._judged
         }
-        return Standing(
+        return CommitStatus(
             tuple(name for name, (status, _) in judged.items() if status == "ok"),
             {name: note for name, (status, note) in judged.items() if status == "failed"},
         )
@@ -138,14 +143,14 @@ class Recorder:
         return states
 
 
-def _discover(lab: Lab, candidates: Sequence[str]) -> Catalogue:
+def _discover(pool: MachinePool, candidates: Sequence[str]) -> CaseList:
     tried = list(dict.fromkeys(candidates))[:_DISCOVERY_TRIES]
-    catalogues = []
+    case_lists = []
     for commit in tried:
-        catalogues.append(catalogue := lab.discover(commit))
-        if not catalogue.broken:
+        case_lists.append(case_list := pool.discover(commit))
+        if not case_list.broken:
             break
-    best = max(catalogues, key=lambda catalogue: len(catalogue.slots))
+    best = max(case_lists, key=lambda case_list: len(case_list.slots))
     if best.slots:
         return best
     if not best.broken:

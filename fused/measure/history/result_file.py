@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from fused.measure.machines.jobs import Outcome, Record, Slot, Status
+from fused.measure.machines.jobs import CaseOutcome, Record, Slot, Status
 
 ASV_FORMAT = 2
 # Of the "fused" entry, which holds what asv has no column for. asv ignores it.
@@ -127,7 +127,7 @@ class ResultFile:
         return self._document | {"result_columns": _COLUMNS, "results": results, "fused": self._own}
 
 
-def _cell(outcome: Outcome) -> Cell:
+def _cell(outcome: CaseOutcome) -> Cell:
     from asv_runner.statistics import compute_stats
 
     if outcome.status != "ok":

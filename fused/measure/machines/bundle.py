@@ -15,19 +15,19 @@ from fused.measure.project.commits import require_whole_history
 from fused.measure.project.config import Project, digest
 from fused.measure.project.virtualenv import remove
 
-LARGEST_PARCEL = 1 << 30
+LARGEST_BUNDLE = 1 << 30
 
 
 @dataclass(frozen=True)
-class Parcel:
+class Bundle:
     project: Project  # as the sender sees it
     root: Path  # on the sender: the folder that holds both the configuration and the suite
     files: dict[str, tuple[int, bytes]]  # under `root`: mode and contents
-    bundle: bytes
+    history: bytes  # a git bundle
     key: str
 
 
-def pack(project: Project) -> Parcel:
+def pack(project: Project) -> Bundle:
     """The repository's history, and today's suite and configuration as they lie on disk."""
     require_whole_history(project.repo, "--scheduler")
     root = Path(os.path.commonpath([project.folder, project.suite]))
@@ -37,40 +37,40 @@ def pack(project: Project) -> Parcel:
     with tempfile.TemporaryDirectory() as scratch:
         file = Path(scratch, "bundle")
         git(project.repo, "bundle", "create", "--quiet", file, "HEAD", "--all")
-        if sum(path.stat().st_size for path in (file, *paths)) > LARGEST_PARCEL:
+        if sum(path.stat().st_size for path in (file, *paths)) > LARGEST_BUNDLE:
             raise UsageError(
                 "the repository and the benchmarks come to over 1 GiB, too much to send to a "
                 "cluster; run this from a clone made with --single-branch, or on each machine"
             )
-        bundle = file.read_bytes()
+        history = file.read_bytes()
     files = {str(p.relative_to(root)): (p.stat().st_mode & 0o777, p.read_bytes()) for p in paths}
     contents = [
         (name, mode, hashlib.sha256(data).hexdigest()) for name, (mode, data) in files.items()
     ]
     key = digest(contents, git(project.repo, "show-ref", "--head"))
-    return Parcel(project, root, files, bundle, key)
+    return Bundle(project, root, files, history, key)
 
 
-def unpack(parcel: Parcel) -> Project:
+def unpack(bundle: Bundle) -> Project:
     """The project on this machine. Its repository stays in one place, so builds are reused."""
-    sent = parcel.project
+    sent = bundle.project
     home = cache_dir() / "received" / digest(str(sent.repo))
     repo, tree, stamp = home / "repo", home / "files", home / "key"
     repo.mkdir(parents=True, exist_ok=True)
     with FileLock(home / "lock"):
-        if not stamp.exists() or stamp.read_text() != parcel.key:
+        if not stamp.exists() or stamp.read_text() != bundle.key:
             stamp.unlink(missing_ok=True)
-            (home / "bundle").write_bytes(parcel.bundle)
+            (home / "bundle").write_bytes(bundle.history)
             git(repo, "init", "--quiet", "--bare")
             git(repo, "fetch", "--quiet", home / "bundle", "+refs/*:refs/*", "+HEAD:refs/sent")
             (home / "bundle").unlink()
             remove(tree)
-            for name, (mode, data) in parcel.files.items():
+            for name, (mode, data) in bundle.files.items():
                 (tree / name).parent.mkdir(parents=True, exist_ok=True)
                 (tree / name).write_bytes(data)
                 (tree / name).chmod(mode)
-            stamp.write_text(parcel.key)
-    config_path = tree / sent.config_path.relative_to(parcel.root)
+            stamp.write_text(bundle.key)
+    config_path = tree / sent.config_path.relative_to(bundle.root)
     return replace(sent, config_path=config_path, repo=repo, has_working_tree=False)
 
 

@@ -1,4 +1,4 @@
-"""A lab on a Dask cluster. A task is a whole commit or a whole pair, and only the client stores."""
+"""A Dask cluster. A task is a whole commit or a whole pair, and only the client stores."""
 
 import os
 import warnings
@@ -12,11 +12,13 @@ import distributed
 import fused
 from fused.errors import IncompleteError, UsageError
 from fused.measure.comparing.sweeps import Progress
-from fused.measure.machines.bundle import Parcel, pack, unpack
-from fused.measure.machines.jobs import Catalogue, Job, Record
-from fused.measure.machines.local import Deadline, LocalLab, Pairing, Settings, silent
+from fused.measure.machines.bundle import Bundle, pack, unpack
+from fused.measure.machines.jobs import CaseList, Job, Record
+from fused.measure.machines.local import LocalPool
+from fused.measure.machines.pool import Pairing, Settings, silent
 from fused.measure.machines.series import Series, local_series
 from fused.measure.project.config import Project
+from fused.measure.timing.deadline import Deadline
 from fused.perf.comparison.model import Comparison
 
 T = TypeVar("T")
@@ -27,7 +29,7 @@ _POLL_SECONDS = 0.5
 
 
 @contextmanager
-def connect(project: Project, settings: Settings, address: str) -> Iterator["ClusterLab"]:
+def connect(project: Project, settings: Settings, address: str) -> Iterator["DaskPool"]:
     if not address.strip():  # Dask would take that as a request to start a cluster.
         raise UsageError("--scheduler needs an address, such as tcp://HOST:8786")
     try:
@@ -38,7 +40,7 @@ def connect(project: Project, settings: Settings, address: str) -> Iterator["Clu
         ) from None
     with client:
         try:
-            yield ClusterLab(client, project, settings)
+            yield DaskPool(client, project, settings)
         except distributed.KilledWorker:
             raise IncompleteError(
                 "one task outlived several workers; see their logs, then run the same command to "
@@ -50,7 +52,7 @@ def connect(project: Project, settings: Settings, address: str) -> Iterator["Clu
             ) from None
 
 
-class ClusterLab:
+class DaskPool:
     def __init__(self, client: Any, project: Project, settings: Settings) -> None:
         self._client, self._project, self._settings = client, project, settings
         self._series: list[Series] = []
@@ -61,13 +63,13 @@ class ClusterLab:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")
             # A task, unlike scattered data, outlives the worker that holds its result.
-            self._parcel = client.submit(_keep, _Opaque(pack(project)), pure=False)
+            self._bundle = client.submit(_keep, _Opaque(pack(project)), pure=False)
 
     def series(self) -> Sequence[Series]:
         """Live: a machine that joins later adds its own."""
         return self._series
 
-    def discover(self, commit: str) -> Catalogue:
+    def discover(self, commit: str) -> CaseList:
         return self._call(_discover, commit, Deadline(None))
 
     def compare(self, pairing: Pairing, deadline: Deadline, progress: Progress) -> Comparison:
@@ -98,7 +100,7 @@ class ClusterLab:
                 future.release()
 
     def _call(
-        self, task: Callable[[LocalLab, Any, Deadline], T], what: object, deadline: Deadline
+        self, task: Callable[[LocalPool, Any, Deadline], T], what: object, deadline: Deadline
     ) -> T:
         """Always on the same worker while it lives, since a regression may be one machine's."""
         future = self._submit(task, what, deadline, self._workers()[0])
@@ -112,7 +114,7 @@ class ClusterLab:
         # If that worker is lost, the scheduler gives the task to another.
         return self._client.submit(
             _run,
-            self._parcel,
+            self._bundle,
             _Opaque((task, what, self._settings, deadline.left)),
             workers=[worker],
             allow_other_workers=True,
@@ -159,11 +161,11 @@ def _finished(futures: list[Any]) -> list[Any]:
     return [future for future in futures if future.done()]
 
 
-def _keep(parcel: _Opaque) -> _Opaque:
-    return parcel
+def _keep(bundle: _Opaque) -> _Opaque:
+    return bundle
 
 
-def _run(parcel: _Opaque, order: _Opaque) -> object:
+def _run(bundle: _Opaque, order: _Opaque) -> object:
     task, what, settings, seconds = order.value
     # Dask tunes malloc and fixes the hash seed for its workers, which benchmarks would inherit.
     for name, value in dask.config.get("distributed.nanny.pre-spawn-environ", {}).items():
@@ -171,18 +173,18 @@ def _run(parcel: _Opaque, order: _Opaque) -> object:
             os.environ.pop(name, None)
     if os.environ.get("PYTHONHASHSEED") == "6640":
         os.environ.pop("PYTHONHASHSEED", None)
-    received: Parcel = parcel.value
-    return task(LocalLab(unpack(received), settings), what, Deadline(seconds))
+    received: Bundle = bundle.value
+    return task(LocalPool(unpack(received), settings), what, Deadline(seconds))
 
 
-def _discover(lab: LocalLab, commit: str, deadline: Deadline) -> Catalogue:
-    return lab.discover(commit)
+def _discover(pool: LocalPool, commit: str, deadline: Deadline) -> CaseList:
+    return pool.discover(commit)
 
 
-def _measure(lab: LocalLab, job: Job, deadline: Deadline) -> Record:
-    [record] = lab.measure(iter([job]), deadline, silent)
+def _measure(pool: LocalPool, job: Job, deadline: Deadline) -> Record:
+    [record] = pool.measure(iter([job]), deadline, silent)
     return record
 
 
-def _compare(lab: LocalLab, pairing: Pairing, deadline: Deadline) -> Comparison:
-    return lab.compare(pairing, deadline, silent)
+def _compare(pool: LocalPool, pairing: Pairing, deadline: Deadline) -> Comparison:
+    return pool.compare(pairing, deadline, silent)

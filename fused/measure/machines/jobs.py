@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from fused.measure.comparing.one_revision import RevisionResult
 from fused.measure.machines.series import Series
-from fused.measure.workers.handle import Case
+from fused.measure.workers.handle import SuiteCase
 from fused.measure.workers.selection import Selection
 
 Status = Literal["ok", "skipped", "failed"]
@@ -17,7 +17,7 @@ Status = Literal["ok", "skipped", "failed"]
 class Slot:
     """A case, and its place in asv's files."""
 
-    case: Case
+    case: SuiteCase
     params: tuple[str, ...]  # as reprs
     version: str | None
 
@@ -32,7 +32,7 @@ class Slot:
 
 
 @dataclass(frozen=True)
-class Catalogue:
+class CaseList:
     """Today's benchmarks, as one commit sees them."""
 
     slots: tuple[Slot, ...]
@@ -40,7 +40,7 @@ class Catalogue:
     broken: dict[str, str] = field(default_factory=dict)  # "build", "import" or a module -> why
 
     @staticmethod
-    def of(result: RevisionResult) -> "Catalogue":
+    def of(result: RevisionResult) -> "CaseList":
         grids = {
             name: list(itertools.product(*about.get("params", ())))
             for name, about in result.benchmarks.items()
@@ -56,7 +56,7 @@ class Catalogue:
         broken = {
             part: f"{error}\n{error.traceback}".strip() for part, error in result.broken.items()
         }
-        return Catalogue(tuple(slots), result.benchmarks, broken)
+        return CaseList(tuple(slots), result.benchmarks, broken)
 
     def select(self, patterns: Sequence[str]) -> tuple[Slot, ...]:
         """The cases that match, with their controls and the records of versions."""
@@ -74,7 +74,7 @@ class Catalogue:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class CaseOutcome:
     slot: Slot
     status: Status
     samples: tuple[float, ...] = ()
@@ -93,30 +93,32 @@ class Record:
 
     commit: str
     series: Series
-    outcomes: tuple[Outcome, ...]
+    outcomes: tuple[CaseOutcome, ...]
     versions: dict[str, str]  # of the third-party packages that were imported
     started_at: float
     seconds: float
     log: str = ""  # of the first failure
 
 
-def outcomes_of(job: Job, result: RevisionResult) -> tuple[Outcome, ...]:
+def outcomes_of(job: Job, result: RevisionResult) -> tuple[CaseOutcome, ...]:
     found = {each.case.name: each for each in result.cases}
     outcomes = []
     for slot in job.slots:
         parts = [part for part in ("build", "import", slot.case.module) if part in result.broken]
         if each := found.get(slot.case.name):
             samples = tuple(itertools.chain.from_iterable(each.samples))
-            outcomes.append(Outcome(slot, each.status, samples, each.note))
+            outcomes.append(CaseOutcome(slot, each.status, samples, each.note))
         elif parts:
-            outcomes.append(Outcome(slot, "failed", note=f"{parts[0]}: {result.broken[parts[0]]}"))
+            outcomes.append(
+                CaseOutcome(slot, "failed", note=f"{parts[0]}: {result.broken[parts[0]]}")
+            )
         else:
             outcomes.append(absent(slot))
     return tuple(outcomes)
 
 
-def absent(slot: Slot) -> Outcome:
-    return Outcome(slot, "skipped", note="this commit has no such case")
+def absent(slot: Slot) -> CaseOutcome:
+    return CaseOutcome(slot, "skipped", note="this commit has no such case")
 
 
 def _twin_key(slot: Slot) -> tuple[str, ...]:

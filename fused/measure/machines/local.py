@@ -1,111 +1,28 @@
-"""Where measurements are taken. History, bisection and the nightly run see only a `Lab`."""
+"""Takes measurements on this machine."""
 
-import math
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Protocol
 
 from filelock import FileLock, Timeout
 
-from fused.errors import IncompleteError, UsageError, require_extra
+from fused.errors import IncompleteError
 from fused.files import cache_dir
 from fused.measure.comparing.one_revision import measure_revision
-from fused.measure.comparing.revisions import check_settings, compare
+from fused.measure.comparing.revisions import compare
 from fused.measure.comparing.sweeps import Progress
-from fused.measure.machines.jobs import Catalogue, Job, Record, absent, outcomes_of
+from fused.measure.machines.jobs import CaseList, Job, Record, absent, outcomes_of
+from fused.measure.machines.pool import Pairing, Settings
 from fused.measure.machines.series import Series, local_series
 from fused.measure.project.config import Project
+from fused.measure.timing.deadline import Deadline
 from fused.measure.workers.selection import NoMatchError
 from fused.perf.comparison.model import Comparison
 
 _DISK_FULL = ("No space left on device", "Disk quota exceeded")
 
 
-class OutOfTimeError(IncompleteError):
-    def __init__(self, message: str = "the time ran out; raise --budget") -> None:
-        super().__init__(message)
-
-
-class Deadline:
-    def __init__(self, seconds: float | None, clock: Callable[[], float] = time.monotonic) -> None:
-        self.clock = clock
-        self._start = clock()
-        self._end = self._start + (math.inf if seconds is None else seconds)
-
-    @property
-    def spent(self) -> float:
-        return self.clock() - self._start
-
-    @property
-    def left(self) -> float:
-        return self._end - self.clock()
-
-    def share(self, fraction: float) -> "Deadline":
-        return Deadline(self.left * fraction, self.clock)
-
-    def check(self) -> None:
-        if self.left <= 0:
-            raise OutOfTimeError
-
-
-@dataclass(frozen=True)
-class Settings:
-    threads: int = 1
-    processes: int = 3  # for each case of a history
-    seconds: float = 0.1  # of timing in each of them
-    machine: str | None = None  # names the series, in place of the hardware
-
-
-@dataclass(frozen=True)
-class Pairing:
-    """A comparison to be made. With no `cases`, it is of all that match `bench`."""
-
-    base: str
-    head: str
-    cases: tuple[str, ...] | None
-    min_effect: float
-    budget: float | None
-    bench: tuple[str, ...] = ()
-    pairs_for_change: int = 0
-
-
-class Lab(Protocol):
-    def series(self) -> Sequence[Series]:
-        """Those that its measurements may belong to."""
-
-    def discover(self, commit: str) -> Catalogue: ...
-
-    def measure(
-        self, jobs: Iterator[Job], deadline: Deadline, progress: Progress
-    ) -> Generator[Record]:
-        """Records as they finish. It takes each job only when it can start it."""
-
-    def compare(self, pairing: Pairing, deadline: Deadline, progress: Progress) -> Comparison:
-        """Both sides run on one machine."""
-
-
-def silent(what: str, fraction: float | None) -> None:
-    """The `Progress` that shows nothing."""
-
-
-@contextmanager
-def open_lab(project: Project, settings: Settings, scheduler: str | None = None) -> Iterator[Lab]:
-    check_settings(threads=settings.threads)
-    if scheduler is None:
-        yield LocalLab(project, settings)
-        return
-    if settings.machine:
-        raise UsageError("--machine would put unlike workers in one series; drop it or --scheduler")
-    require_extra("cluster", "distributed")
-    from fused.measure.machines.dask import connect
-
-    with connect(project, settings, scheduler) as lab:
-        yield lab
-
-
-class LocalLab:
+class LocalPool:
     """This machine. Runs that share a cache folder take turns, so as not to disturb each other."""
 
     def __init__(self, project: Project, settings: Settings) -> None:
@@ -115,8 +32,8 @@ class LocalLab:
     def series(self) -> Sequence[Series]:
         return [self._series]
 
-    def discover(self, commit: str) -> Catalogue:
-        return Catalogue.of(measure_revision(commit, project=self._project, processes=0))
+    def discover(self, commit: str) -> CaseList:
+        return CaseList.of(measure_revision(commit, project=self._project, processes=0))
 
     def measure(
         self, jobs: Iterator[Job], deadline: Deadline, progress: Progress

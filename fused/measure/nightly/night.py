@@ -9,19 +9,19 @@ from filelock import Timeout
 
 from fused.errors import ExitStatus, IncompleteError, UsageError
 from fused.git import resolve_commit
+from fused.measure.bisection.comparer import Comparer
 from fused.measure.bisection.culprit import Culprit, is_measured, only
-from fused.measure.bisection.referee import Referee
-from fused.measure.history.recording import Recorder
+from fused.measure.history.recording import HistoryRecorder
 from fused.measure.history.store import Store
 from fused.measure.machines.jobs import Record
-from fused.measure.machines.local import OutOfTimeError
 from fused.measure.nightly.accepted import accepted_path, read_accepted, reason_for
-from fused.measure.nightly.inquiry import Inquiry
-from fused.measure.nightly.ledger import Ledger
-from fused.measure.nightly.suspects import find_suspects
+from fused.measure.nightly.checks import NightlyChecks
+from fused.measure.nightly.history_steps import find_history_steps
+from fused.measure.nightly.state import NightlyState
 from fused.measure.nightly.timeline import Timeline
 from fused.measure.project.commits import Commit, coarse_to_fine, require_whole_history
 from fused.measure.project.config import Project
+from fused.measure.timing.deadline import OutOfTimeError
 from fused.perf.comparison.model import Comparison, Verdict
 from fused.perf.results.loading import load_quietly
 
@@ -66,13 +66,13 @@ class Night:
 
 
 class Nightly:
-    def __init__(self, project: Project, store: Store, referee: Referee, revision: str) -> None:
+    def __init__(self, project: Project, store: Store, comparer: Comparer, revision: str) -> None:
         require_whole_history(project.repo, "a nightly run")
-        self._project, self._store, self._referee = project, store, referee
+        self._project, self._store, self._comparer = project, store, comparer
         self._timeline = Timeline(project.repo, resolve_commit(project.repo, revision))
         self._accepted = read_accepted(accepted_path(project))
-        self._ledger_path = store.private / "nightly.state"
-        self._ledger: Ledger | None = None
+        self._state_path = store.private / "nightly.state"
+        self._state: NightlyState | None = None
 
     def run(
         self,
@@ -87,18 +87,18 @@ class Nightly:
         date = datetime.now(UTC).isoformat(timespec="seconds")
         night = Night(self._project.config.project, self._timeline.commits[-1], date)
         with self._alone():
-            self._ledger = Ledger.load(self._ledger_path)
+            self._state = NightlyState.load(self._state_path)
             try:
                 self._work(night, bench, start, on_stored)
             except IncompleteError as error:
                 night.problems.append(f"The run stopped early: {error}")
-            night.comparisons = self._referee.comparisons
-            night.seconds = round(self._referee.deadline.spent, 1)
-            if self._ledger:
-                _sort_regressions(night, self._ledger, self._timeline, self._accepted)
+            night.comparisons = self._comparer.comparisons
+            night.seconds = round(self._comparer.deadline.spent, 1)
+            if self._state:
+                _sort_regressions(night, self._state, self._timeline, self._accepted)
             publish(night)
-            if ledger := self._ledger:
-                ledger.regressions = tuple(replace(r, alerted=True) for r in ledger.regressions)
+            if state := self._state:
+                state.regressions = tuple(replace(r, alerted=True) for r in state.regressions)
                 self._save()
         return night
 
@@ -109,20 +109,20 @@ class Nightly:
         start: int | None,
         on_stored: Callable[[Commit, Record], object],
     ) -> None:
-        commits, referee = self._timeline.commits, self._referee
+        commits, comparer = self._timeline.commits, self._comparer
         # Doubling the distance gets past a long run of broken commits.
         candidates = [commits[max(-back, -len(commits))].hash for back in (1, 2, 4, 16, 64)]
-        recorder = Recorder(referee.lab, self._store, candidates, bench)
+        recorder = HistoryRecorder(comparer.pool, self._store, candidates, bench)
         if start is None:
             start = self._last_checked(recorder)
         is_first = start is None
         start = len(commits) - 1 if start is None else start
         self._record(night, recorder, commits[start:], on_stored)
-        standings = {i: recorder.standing(commits[i]) for i in range(start, len(commits))}
+        statuses = {i: recorder.commit_status(commits[i]) for i in range(start, len(commits))}
         night.broken = [
-            Breakage(commits[i], standing.failures, str(standing))
-            for i, standing in standings.items()
-            if standing.failures and (i > start or commits[i] == night.tip)
+            Breakage(commits[i], commit_status.failures, str(commit_status))
+            for i, commit_status in statuses.items()
+            if commit_status.failures and (i > start or commits[i] == night.tip)
         ]
         if night.broken and night.broken[-1].commit == night.tip:
             night.problems.append(
@@ -130,32 +130,32 @@ class Nightly:
             )
         night.problems += [
             f"{part} does not load: {why.splitlines()[0]}"
-            for part, why in recorder.catalogue.broken.items()
+            for part, why in recorder.case_list.broken.items()
         ]
-        working = [i for i, standing in standings.items() if standing.working]
+        working = [i for i, commit_status in statuses.items() if commit_status.working]
         if not working:
             night.problems.append("Nothing was measured.")
             return
-        ledger = self._ledger = self._ledger or Ledger(commits[start].hash, commits[start].hash)
-        ledger.checked = commits[start].hash
-        if self._timeline.place(ledger.origin) is None:
-            ledger.origin = ledger.checked
+        state = self._state = self._state or NightlyState(commits[start].hash, commits[start].hash)
+        state.checked = commits[start].hash
+        if self._timeline.place(state.origin) is None:
+            state.origin = state.checked
         self._save()
         if is_first:
             night.notes.append(f"The next run will compare new commits with {night.tip.label}.")
             return
-        baseline = working[0] if standings[start].is_broken else start
+        baseline = working[0] if statuses[start].is_broken else start
         night.baseline = commits[baseline]
-        self._inquire(night, recorder, baseline, working[-1], standings[working[-1]].working)
+        self._run_checks(night, recorder, baseline, working[-1], statuses[working[-1]].working)
 
     def _record(
         self,
         night: Night,
-        recorder: Recorder,
+        recorder: HistoryRecorder,
         commits: Sequence[Commit],
         on_stored: Callable[[Commit, Record], object],
     ) -> None:
-        deadline, progress = self._referee.deadline, self._referee.progress
+        deadline, progress = self._comparer.deadline, self._comparer.progress
         share = deadline.share(_HISTORY_SHARE)
         tip, *others = coarse_to_fine(commits)
         # A failure of the tip may have been the machine's, so it gets another try each night.
@@ -171,43 +171,48 @@ class Nightly:
                 "fills the gaps."
             )
 
-    def _inquire(
-        self, night: Night, recorder: Recorder, baseline: int, head: int, cases: Sequence[str]
+    def _run_checks(
+        self,
+        night: Night,
+        recorder: HistoryRecorder,
+        baseline: int,
+        head: int,
+        cases: Sequence[str],
     ) -> None:
-        assert self._ledger is not None
-        referee, timeline = self._referee, self._timeline
+        assert self._state is not None
+        comparer, timeline = self._comparer, self._timeline
         table = load_quietly(self._store.folder, self._project.repo)
         table = table[table["machine"].isin([series.machine for series in recorder.series])]
-        suspects = find_suspects(table, timeline, referee.min_effect)
-        inquiry = Inquiry(timeline, self._ledger, self._save, referee, head, cases, suspects)
-        night.surveys, night.dismissed = inquiry.surveys, inquiry.dismissed
-        night.improvements = inquiry.improvements
-        inquiry.compare_with(baseline)
-        inquiry.resume()
-        inquiry.confirm_suspects()
-        inquiry.check_drift(baseline)
-        existing = {slot.case.name for slot in recorder.catalogue.slots}
-        if recorder.catalogue.broken:  # Its cases are not gone for good.
-            existing.update(case for old in self._ledger.regressions for case in old.remaining)
-        inquiry.look_for_fixes(lambda culprit: reason_for(culprit, self._accepted), existing)
+        steps = find_history_steps(table, timeline, comparer.min_effect)
+        checks = NightlyChecks(timeline, self._state, self._save, comparer, head, cases, steps)
+        night.surveys, night.dismissed = checks.surveys, checks.dismissed
+        night.improvements = checks.improvements
+        checks.compare_with(baseline)
+        checks.resume()
+        checks.confirm_history_steps()
+        checks.check_drift(baseline)
+        existing = {slot.case.name for slot in recorder.case_list.slots}
+        if recorder.case_list.broken:  # Its cases are not gone for good.
+            existing.update(case for old in self._state.regressions for case in old.remaining)
+        checks.look_for_fixes(lambda culprit: reason_for(culprit, self._accepted), existing)
 
-        rows = [row for survey in inquiry.surveys for row in survey.rows]
+        rows = [row for survey in checks.surveys for row in survey.rows]
         unclear = [row for row in rows if row.verdict is Verdict.INCONCLUSIVE]
-        if referee.ran_out or not all(map(is_measured, unclear)):
+        if comparer.ran_out or not all(map(is_measured, unclear)):
             raise OutOfTimeError
         if not any(map(is_measured, rows)):
             night.problems.append("No case could be compared with an earlier commit.")
         if count := len({row.name for row in unclear}):
             night.notes.append(f"Inconclusive in the paired runs: {count} of {len(cases)} cases.")
 
-    def _last_checked(self, recorder: Recorder) -> int | None:
-        """Without a ledger, results from `fused history` or asv make a baseline."""
-        if self._ledger and (place := self._timeline.place(self._ledger.checked)) is not None:
+    def _last_checked(self, recorder: HistoryRecorder) -> int | None:
+        """Without stored state, results from `fused history` or asv make a baseline."""
+        if self._state and (place := self._timeline.place(self._state.checked)) is not None:
             return place
         commits = self._timeline.commits
         recent = max(len(commits) - 1 - _FIRST_LOOKBACK, 0)
         order = [*range(recent, len(commits) - 1), *reversed(range(recent))]
-        return next((i for i in order if recorder.standing(commits[i]).working), None)
+        return next((i for i in order if recorder.commit_status(commits[i]).working), None)
 
     def _place_since(self, since: str) -> int:
         commit = resolve_commit(self._project.repo, since)
@@ -217,8 +222,8 @@ class Nightly:
         return self._timeline.positions[commit]
 
     def _save(self) -> None:
-        if self._ledger:
-            self._ledger.save(self._ledger_path)
+        if self._state:
+            self._state.save(self._state_path)
 
     @contextmanager
     def _alone(self) -> Iterator[None]:
@@ -233,13 +238,13 @@ class Nightly:
 
 
 def _sort_regressions(
-    night: Night, ledger: Ledger, timeline: Timeline, accepted: Mapping[str, str]
+    night: Night, state: NightlyState, timeline: Timeline, accepted: Mapping[str, str]
 ) -> None:
-    present = [each for each in ledger.regressions if timeline.span(each.culprit)]
+    present = [each for each in state.regressions if timeline.span(each.culprit)]
     for regression in sorted(present, key=lambda each: timeline.span(each.culprit).stop):
         culprit = regression.culprit
         if regression.is_fixed:
-            if regression.checked == ledger.checked:
+            if regression.checked == state.checked:
                 night.fixed.append(culprit)
         elif reason := reason_for(culprit, accepted):
             night.accepted.append((culprit, reason))

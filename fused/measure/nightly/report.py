@@ -43,7 +43,9 @@ def headline(night: Night) -> str:
         return "Incomplete"
     if night.baseline is None:
         return "No baseline yet"
-    return "No new regression" + f"; {len(night.known)} known" * bool(night.known)
+    if night.known:
+        return f"No new regression; {len(night.known)} known"
+    return "No new regression"
 
 
 def scope(night: Night) -> str:
@@ -104,7 +106,7 @@ def to_page(night: Night, has_history: bool) -> str:
         scope=scope(night),
         sections=sections(night),
         surveys=[Markup(survey.to_html()) for survey in night.surveys],
-        history=f"{HISTORY_FOLDER}/index.html" * has_history,
+        history=f"{HISTORY_FOLDER}/index.html" if has_history else "",
     )
 
 

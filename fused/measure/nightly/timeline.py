@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from fused.git import find_commit
+from fused.measure.bisection.comparer import commits_of
 from fused.measure.bisection.culprit import Culprit, Unsplit
-from fused.measure.bisection.referee import commits_of
 from fused.measure.project.commits import mainline
 
 

@@ -30,7 +30,7 @@ class SkippedError(Exception):
 
 
 @dataclass(frozen=True)
-class Case:
+class SuiteCase:
     name: str  # its identity, in every process and run
     module: str
     benchmark: str  # asv's name, without the parameters
@@ -57,7 +57,7 @@ class Case:
 class Suite:
     """What one revision makes of today's benchmarks."""
 
-    cases: dict[str, Case] = field(default_factory=dict)
+    cases: dict[str, SuiteCase] = field(default_factory=dict)
     benchmarks: dict[str, dict[str, Any]] = field(default_factory=dict)  # asv's benchmarks.json
     broken: dict[str, WorkerError] = field(default_factory=dict)  # by module
 
@@ -99,7 +99,7 @@ class Worker:
                     module = message.get("importing", module)
                     if "error" in message:
                         suite.broken[message["module"]] = _error_in(message)
-                    suite.cases |= {c["name"]: Case(**c) for c in message.get("cases", ())}
+                    suite.cases |= {c["name"]: SuiteCase(**c) for c in message.get("cases", ())}
                     suite.benchmarks |= {b["name"]: b for b in message.get("benchmarks", ())}
             except WorkerError as error:
                 if module is None or module == self.build.project.suite.name:
@@ -122,7 +122,7 @@ class Worker:
             if "ready" in message:
                 self._accept(message)
 
-    def prepare(self, case: Case, timeout: float) -> None:
+    def prepare(self, case: SuiteCase, timeout: float) -> None:
         """Run the case's `setup_cache`, unless another case that shares it already has."""
         if case.cache_key is None:
             return
@@ -137,7 +137,7 @@ class Worker:
         if failure := self._caches[case.cache_key]:
             raise failure
 
-    def open(self, case: Case, cores: list[int], timeout: float, slow: bool) -> int | None:
+    def open(self, case: SuiteCase, cores: list[int], timeout: float, slow: bool) -> int | None:
         """Set up and warm up. Returns the calls that suit a turn, or None for a single turn."""
         self._begin(case, timeout, cores=cores, slow=slow)
         reply = self._reply(timeout)
@@ -209,7 +209,7 @@ class Worker:
                 )
             self.loaded[package] = str(Path(file).relative_to(self.build.folder.parent))
 
-    def _begin(self, case: Case, timeout: float, **request: object) -> None:
+    def _begin(self, case: SuiteCase, timeout: float, **request: object) -> None:
         self.wait_until_ready()
         # As in asv, cases run in the folder where their setup_cache left its files.
         folder = self._scratch / digest(case.cache_key)

@@ -10,7 +10,7 @@ from functools import partial
 from fused.measure.timing.cores import pinned
 from fused.measure.timing.timer import take_turns
 from fused.measure.workers.connection import WorkerError
-from fused.measure.workers.handle import Case, SkippedError, Worker
+from fused.measure.workers.handle import SkippedError, SuiteCase, Worker
 
 # Sides that are this close make equally many calls a turn, and so share its fixed costs alike.
 _COMPARABLE = 4
@@ -18,9 +18,9 @@ _BLOCK = 8
 
 
 @dataclass(frozen=True)
-class Entrant:
+class PairSide:
     worker: Worker
-    case: Case
+    case: SuiteCase
 
 
 class SideError(Exception):
@@ -31,8 +31,8 @@ class SideError(Exception):
         self.side, self.cause = side, cause
 
 
-def play(
-    entrants: Mapping[str, Entrant],
+def run_pair(
+    pair: Mapping[str, PairSide],
     *,
     seconds: float,
     cores: list[int],
@@ -41,16 +41,16 @@ def play(
 ) -> dict[str, list[float]]:
     """Each side's value in each round. `patience` caps the benchmark's own timeouts."""
     # Whoever sets up first gets different memory, so that too is left to chance.
-    sides = random.SystemRandom().sample(list(entrants), len(entrants))
+    sides = random.SystemRandom().sample(list(pair), len(pair))
 
     def timeout(side: str, own: float | None = None) -> float:
-        worker, case = entrants[side].worker, entrants[side].case
+        worker, case = pair[side].worker, pair[side].case
         default: float = worker.build.project.config.default_benchmark_timeout
         return min(own or case.timeout or default, patience)
 
     def turn(side: str, number: int) -> float:
         with _blaming(side):
-            value = entrants[side].worker.turn(number, timeout(side))
+            value = pair[side].worker.turn(number, timeout(side))
             if math.isnan(value):
                 raise SkippedError("it returned NaN")
             if math.isinf(value):
@@ -60,7 +60,7 @@ def play(
     try:
         numbers = {}
         for side in sides:
-            worker, case = entrants[side].worker, entrants[side].case
+            worker, case = pair[side].worker, pair[side].case
             with _blaming(side):
                 worker.prepare(case, timeout(side, case.cache_timeout))
                 numbers[side] = worker.open(case, cores, timeout(side), slow)
@@ -74,11 +74,11 @@ def play(
             )
         for side in sides:
             with _blaming(side):
-                entrants[side].worker.close(timeout(side))
+                pair[side].worker.close(timeout(side))
     except SideError:
         for side in sides:
             with contextlib.suppress(WorkerError, SkippedError):
-                entrants[side].worker.close(timeout(side))
+                pair[side].worker.close(timeout(side))
         raise
     return values
 

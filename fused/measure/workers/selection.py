@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 
 from fused.errors import UsageError
-from fused.measure.workers.handle import Case
+from fused.measure.workers.handle import SuiteCase
 from fused.text.name_filter import Patterns
 
 
@@ -27,10 +27,10 @@ class Selection:
     def matches(self, name: str) -> bool:
         return self.is_everything or name in (self.names or ()) or self._patterns.found_in(name)
 
-    def asks_for_control(self, case: Case) -> bool:
+    def asks_for_control(self, case: SuiteCase) -> bool:
         return case.name in (self.names or ()) or any("control" in text for text in self.patterns)
 
-    def asks_for_device(self, case: Case) -> bool:
+    def asks_for_device(self, case: SuiteCase) -> bool:
         return case.name in (self.names or ()) or any(case.device in text for text in self.patterns)
 
     def no_match(self, available: Iterable[str]) -> NoMatchError:

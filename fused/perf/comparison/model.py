@@ -103,6 +103,7 @@ class Row:
     peers: tuple[Peer, ...] = ()
     note: str = ""  # one line: why it failed or was skipped, or what would settle it
     traceback: str = ""
+    out_of_time: bool = False  # the budget ended before both sides had been measured once
 
     @property
     def speedup(self) -> Ratio | None:

@@ -6,12 +6,12 @@ from fused.errors import UsageError
 from fused.measure.bisection import render
 from fused.measure.bisection.culprit import Unsplit
 from fused.measure.bisection.outcome import bisect
-from tests.measure.simulation import SimulatedLab
+from tests.measure.simulation import SimulatedPool
 
 
-def run(world, good=None, budget=None, bench=(), lab=None, **options):
-    lab = lab or SimulatedLab(world, **options)
-    return bisect(world.project.repo, good or world.root, world.head, lab.referee(budget), bench)
+def run(world, good=None, budget=None, bench=(), pool=None, **options):
+    pool = pool or SimulatedPool(world, **options)
+    return bisect(world.project.repo, good or world.root, world.head, pool.comparer(budget), bench)
 
 
 def named(bisection):
@@ -32,11 +32,11 @@ def test_one_slow_commit_among_64(world, place):
 
 def test_heavy_noise_costs_time_and_never_blames_the_innocent(world):
     culprit = world.grow(64, {40: {"add": 1.05}})[40]
-    labs = [SimulatedLab(world, seed, noise=0.05) for seed in range(20)]
-    found = [named(run(world, bench=["add"], lab=lab)) for lab in labs]
+    pools = [SimulatedPool(world, seed, noise=0.05) for seed in range(20)]
+    found = [named(run(world, bench=["add"], pool=pool)) for pool in pools]
     assert all(each in ({}, {culprit: {"add"}}) for each in found)
     assert sum(map(bool, found)) >= 18
-    assert any(pairing.budget for lab in labs for pairing in lab.pairings)
+    assert any(pairing.budget for pool in pools for pairing in pool.pairings)
 
 
 @pytest.mark.parametrize("factors", [{}, {"add": 0.8}])
@@ -66,16 +66,16 @@ def test_a_speed_up_is_not_blamed(world):
 
 def test_a_wrong_turn_is_undone(world):
     commits = world.grow(32, {3: {"add": 1.05}})
-    lab = SimulatedLab(world)
+    pool = SimulatedPool(world)
     lies = {commits[15]}
 
     def value(commit, case):
-        lying = commit in lies and len(lab.pairings) == 2
+        lying = commit in lies and len(pool.pairings) == 2
         return world.value(world.root if lying else commit, case)
 
-    lab.value = value
-    assert named(run(world, lab=lab)) == {commits[3]: {"add"}}
-    assert lab.pairings[1].head in lies
+    pool.value = value
+    assert named(run(world, pool=pool)) == {commits[3]: {"add"}}
+    assert pool.pairings[1].head in lies
 
 
 def test_broken_commits_are_stepped_over(world):
@@ -105,12 +105,12 @@ def test_gradual_change_blames_no_commit(world):
 
 def test_out_of_time_gives_the_range_so_far(world):
     commits = world.grow(64, {20: {"add": 1.1}})
-    lab = SimulatedLab(world)
-    bisection = run(world, budget=22, bench=["add"], lab=lab)
+    pool = SimulatedPool(world)
+    bisection = run(world, budget=22, bench=["add"], pool=pool)
     [culprit] = bisection.culprits
     assert culprit.unsplit is Unsplit.OUT_OF_TIME
     assert commits.index(culprit.good.hash) < 20 <= commits.index(culprit.bad.hash)
-    assert lab.now <= 22
+    assert pool.now <= 22
 
 
 def test_a_culprit_inside_a_merged_branch(world):

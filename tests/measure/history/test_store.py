@@ -9,13 +9,13 @@ import pytest
 from asv.results import Results
 
 from fused.errors import UsageError
-from fused.measure.history.recording import Recorder
+from fused.measure.history.recording import HistoryRecorder
 from fused.measure.history.store import Store
-from fused.measure.machines.jobs import Catalogue
-from fused.measure.machines.local import Deadline
+from fused.measure.machines.jobs import CaseList
 from fused.measure.machines.series import local_series
 from fused.measure.project.commits import coarse_to_fine, commits_in
-from tests.measure.simulation import SimulatedLab, documents, record, series, slot
+from fused.measure.timing.deadline import Deadline
+from tests.measure.simulation import SimulatedPool, documents, record, series, slot
 
 COMMIT = "a" * 40
 SAMPLES = (1.0, 2.0, 3.0)
@@ -111,20 +111,20 @@ def test_any_start_of_the_order_covers_the_range(count):
 
 def test_a_pattern_brings_controls_and_versions_along():
     slots = [slot("t", case, impl) for case in "ab" for impl in ("fused", "control")]
-    catalogue = Catalogue((*slots, slot("env.track_version_torch")), {})
-    names = [each.case.name for each in catalogue.select(["a, fused"])]
+    case_list = CaseList((*slots, slot("env.track_version_torch")), {})
+    names = [each.case.name for each in case_list.select(["a, fused"])]
     assert names == ["t(a, fused)", "t(a, control)", "env.track_version_torch"]
 
 
 def test_a_run_resumes_and_retries_only_when_asked(world, store):
     broken = world.grow(9, {4: {"broken": True}})[4]
-    lab, commits = SimulatedLab(world), commits_in(world.project.repo, world.head)
-    recorder = Recorder(lab, store, [broken, world.head])
-    short = recorder.record(commits, Deadline(35, lambda: lab.now))
+    pool, commits = SimulatedPool(world), commits_in(world.project.repo, world.head)
+    recorder = HistoryRecorder(pool, store, [broken, world.head])
+    short = recorder.record(commits, Deadline(35, lambda: pool.now))
     assert (len(short.measured), len(short.left), short.exit_status) == (3, 7, 3)
     rest = recorder.record(commits, Deadline(None))
     assert ([each.hash for each in rest.failed], rest.exit_status) == ([broken], 3)
     assert recorder.record(commits, Deadline(None)).exit_status == 0
-    assert lab.measured == [commit.hash for commit in commits]
+    assert pool.measured == [commit.hash for commit in commits]
     recorder.record(commits, Deadline(None), retry=True)
-    assert lab.measured[10:] == [broken]
+    assert pool.measured[10:] == [broken]

@@ -8,19 +8,19 @@ from fused.measure.history.store import Store
 from fused.measure.nightly import report
 from fused.measure.nightly.accepted import accept, accepted_path, read_accepted
 from fused.measure.nightly.night import Nightly
-from tests.measure.simulation import SimulatedLab
+from tests.measure.simulation import SimulatedPool
 
 
 @pytest.fixture
-def lab(world):
-    return SimulatedLab(world)
+def pool(world):
+    return SimulatedPool(world)
 
 
 @pytest.fixture
-def night(world, lab):
+def night(world, pool):
     def run(budget=None, publish=lambda night: None, **options):
         store = Store.of(world.project)
-        return Nightly(world.project, store, lab.referee(budget), world.head).run(
+        return Nightly(world.project, store, pool.comparer(budget), world.head).run(
             publish, **options
         )
 
@@ -31,11 +31,11 @@ def hashes(culprits):
     return [culprit.bad.hash for culprit in culprits]
 
 
-def test_a_first_run_has_no_baseline(world, lab, night):
+def test_a_first_run_has_no_baseline(world, pool, night):
     world.grow(3)
     first = night()
     assert (report.headline(first), first.exit_status) == ("No baseline yet", 0)
-    assert lab.measured == [world.head]
+    assert pool.measured == [world.head]
     again = night()
     assert (report.headline(again), again.exit_status) == ("No new regression", 0)
     assert again.comparisons == 1
@@ -61,12 +61,12 @@ def test_one_alert_then_known_then_fixed(world, night):
     assert (hashes(later.new), later.fixed) == ([relapse], [])
 
 
-def test_a_machine_that_changes_speed_raises_no_alert(world, lab, night):
-    lab.noise = 0.015
+def test_a_machine_that_changes_speed_raises_no_alert(world, pool, night):
+    pool.noise = 0.015
     night()
     dismissed = 0
     for i in range(16):
-        lab.weather = lambda commit, speed=1 + 0.3 * (i // 6 % 2): speed
+        pool.weather = lambda commit, speed=1 + 0.3 * (i // 6 % 2): speed
         world.commit()
         tonight = night()
         assert tonight.exit_status == 0
@@ -138,12 +138,12 @@ def test_an_alert_that_was_never_published_is_raised_again(world, night):
     assert night().new == []
 
 
-def test_a_search_that_runs_out_of_time_is_finished_without_a_second_alert(world, lab, night):
+def test_a_search_that_runs_out_of_time_is_finished_without_a_second_alert(world, pool, night):
     night()
     commits = world.grow(64, {20: {"add": 1.1}})
-    start = lab.now
+    start = pool.now
     short = night(budget=55)
-    assert lab.now - start <= 55
+    assert pool.now - start <= 55
     assert ([each.unsplit for each in short.new], short.exit_status) == ([Unsplit.OUT_OF_TIME], 1)
     longer = night()
     assert ([str(each.title) for each in longer.known], longer.new) == (
@@ -194,12 +194,12 @@ def test_a_rewritten_branch(world, night):
     assert (hashes(tonight.new), tonight.known) == ([commits[2]], [])
 
 
-def test_a_machine_without_the_regression_cannot_call_it_fixed(world, lab, night):
+def test_a_machine_without_the_regression_cannot_call_it_fixed(world, pool, night):
     night()
     slow = world.commit(add=1.1)
     night()
     world.commit()
-    lab.machine, lab.value = "other", lambda commit, case: world.value(world.root, case)
+    pool.machine, pool.value = "other", lambda commit, case: world.value(world.root, case)
     assert hashes(night().known) == [slow]
 
 

@@ -31,7 +31,7 @@ class Server:
             os.set_inheritable(descriptor, False)
         self.requests = os.fdopen(requests, "rb")
         self.replies = os.fdopen(replies, "wb")
-        self.cases: dict[str, suite.Case] = {}
+        self.cases: dict[str, suite.AsvCase] = {}
         self.options = self.receive()
 
     def receive(self) -> Message:
@@ -115,7 +115,7 @@ class Server:
         else:
             self.send(**self.provenance())
 
-    def take_turns(self, case: suite.Case, slow: bool) -> None:
+    def take_turns(self, case: suite.AsvCase, slow: bool) -> None:
         benchmark = case.benchmark
         benchmark.set_param_idx(case.index)
         benchmark._redo_setup_next = False

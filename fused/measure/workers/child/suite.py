@@ -20,7 +20,7 @@ _LONGEST_LABEL = 80
 
 
 @dataclass(frozen=True)
-class Case:
+class AsvCase:
     """One benchmark with one choice of parameters."""
 
     name: str
@@ -71,7 +71,7 @@ def module_names(folder: Path, package: str) -> Iterator[str]:
             yield f"{package}.{module.name}"
 
 
-def cases_in(module_name: str) -> Iterator[Case]:
+def cases_in(module_name: str) -> Iterator[AsvCase]:
     module = importlib.import_module(module_name)
     # asv_runner would walk the whole suite, and stop at the first module that fails to import.
     walk, discovery.disc_modules = discovery.disc_modules, lambda *_, **__: [module]
@@ -84,7 +84,7 @@ def cases_in(module_name: str) -> Iterator[Case]:
         for index, labels in enumerate(itertools.product(*axes)):
             name = f"{benchmark.name}({', '.join(labels)})" if labels else benchmark.name
             params = dict(zip(benchmark.param_names, labels, strict=True))
-            yield Case(name, module_name, benchmark, index, params)
+            yield AsvCase(name, module_name, benchmark, index, params)
 
 
 def _labels(values: list[object]) -> list[str]:
@@ -112,5 +112,6 @@ def _spell(value: object, nested: bool = False) -> str:
     if type(value) is list:
         return "[" + ", ".join(_spell(item, True) for item in value) + "]"
     if type(value) is tuple:
-        return "(" + ", ".join(_spell(item, True) for item in value) + "," * (len(value) == 1) + ")"
+        inner = ", ".join(_spell(item, True) for item in value)
+        return f"({inner},)" if len(value) == 1 else f"({inner})"
     return repr(value)

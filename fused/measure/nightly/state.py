@@ -26,7 +26,7 @@ class Regression:
 
 
 @dataclass
-class Ledger:
+class NightlyState:
     origin: str  # the first baseline; nothing older is reported
     checked: str  # the newest commit that has been compared with the one checked before it
     # For each case, where its drift is measured from, if that has moved on from the origin.
@@ -43,11 +43,11 @@ class Ledger:
         write_text(path, json.dumps(data, indent=1) + "\n")
 
     @staticmethod
-    def load(path: Path) -> "Ledger | None":
+    def load(path: Path) -> "NightlyState | None":
         try:
             data = json.loads(path.read_bytes())
             version = data["version"]
-            ledger: Ledger | None = decode(Ledger, data) if version == _VERSION else None
+            state: NightlyState | None = decode(NightlyState, data) if version == _VERSION else None
         except FileNotFoundError:
             return None
         except (ValueError, TypeError, KeyError, RecursionError) as error:
@@ -55,6 +55,6 @@ class Ledger:
                 f"{path} is damaged ({error}); restore it, or delete it to forget which "
                 "regressions were reported"
             ) from None
-        if ledger is None:
+        if state is None:
             raise UsageError(f"{path} has format version {version!r}; upgrade fused-bench")
-        return ledger
+        return state

@@ -1,4 +1,4 @@
-"""Orders paired comparisons from a lab, within a deadline, and keeps a log of them."""
+"""Orders paired comparisons from a pool of machines, within a deadline, and keeps a log of them."""
 
 import math
 from collections.abc import Callable, Collection, Sequence
@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 
 from fused.measure.bisection.culprit import Culprit, is_measured
 from fused.measure.comparing.sweeps import Progress
-from fused.measure.machines.local import Deadline, Lab, OutOfTimeError, Pairing, silent
+from fused.measure.machines.pool import MachinePool, Pairing, silent
+from fused.measure.timing.deadline import Deadline, OutOfTimeError
 from fused.measure.workers.selection import NoMatchError
 from fused.perf.comparison.model import Comparison, Kind, Side, Verdict
 
@@ -20,8 +21,8 @@ _PAIRS_TO_QUOTE = 9
 
 
 @dataclass
-class Referee:
-    lab: Lab
+class Comparer:
+    pool: MachinePool
     min_effect: float
     deadline: Deadline
     progress: Progress = silent
@@ -94,10 +95,9 @@ class Referee:
             self.deadline.check()
             if pairing.budget is not None and pairing.budget <= 0:
                 raise OutOfTimeError
-            comparison = self.lab.compare(pairing, self.deadline, report)
+            comparison = self.pool.compare(pairing, self.deadline, report)
             # Neither a broken commit nor an unclear case, but one that never had its turn.
-            starved = [row for row in comparison.rows if "--budget" in row.note]
-            if len(starved) == len(comparison.rows) and not any(map(is_measured, starved)):
+            if all(row.out_of_time for row in comparison.rows):
                 raise OutOfTimeError
         except OutOfTimeError:
             self.ran_out = True

@@ -1,9 +1,10 @@
-"""The paired runs of one night. Each finding goes into the ledger as soon as it is made."""
+"""The paired runs of one night. Each finding is saved as soon as it is made."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
+from fused.measure.bisection.comparer import Comparer, commits_of
 from fused.measure.bisection.culprit import (
     Culprit,
     Unsplit,
@@ -12,65 +13,64 @@ from fused.measure.bisection.culprit import (
     only,
     without_samples,
 )
-from fused.measure.bisection.referee import Referee, commits_of
 from fused.measure.bisection.search import Search
-from fused.measure.nightly.ledger import Ledger, Regression
-from fused.measure.nightly.suspects import Suspect
+from fused.measure.nightly.history_steps import HistoryStep
+from fused.measure.nightly.state import NightlyState, Regression
 from fused.measure.nightly.timeline import Timeline, overlap
 from fused.perf.comparison.model import Comparison, Verdict
 
 
-class Inquiry:
+class NightlyChecks:
     """Any step may raise `OutOfTimeError`. What it did not finish is taken up the next night."""
 
     def __init__(
         self,
         timeline: Timeline,
-        ledger: Ledger,
+        state: NightlyState,
         save: Callable[[], object],
-        referee: Referee,
+        comparer: Comparer,
         head: int,
         cases: Collection[str],
-        suspects: Sequence[Suspect],
+        steps: Sequence[HistoryStep],
     ) -> None:
         """`head` is the newest position that works, and `cases` are those that work there."""
-        self._timeline, self._ledger, self._save, self._referee = timeline, ledger, save, referee
-        self._head, self._cases, self._suspects = head, list(cases), suspects
+        self._timeline, self._state, self._save, self._comparer = timeline, state, save, comparer
+        self._head, self._cases, self._steps = head, list(cases), steps
         self.surveys: list[Comparison] = []
         self.improvements: list[Culprit] = []
         self.dismissed: list[Comparison] = []
         hints: dict[str, set[str]] = defaultdict(set)
-        for suspect in suspects:
-            for case in suspect.cases:
-                hints[case] |= {self._hash(suspect.span[0] - 1), self._hash(suspect.span[-1])}
-        self._search = Search(timeline.repo, referee, hints)
+        for step in steps:
+            for case in step.cases:
+                hints[case] |= {self._hash(step.span[0] - 1), self._hash(step.span[-1])}
+        self._search = Search(timeline.repo, comparer, hints)
 
     def resume(self) -> None:
         """Searches that ran out of time. They were reported then, so they raise no second alert."""
         for old in self._open():
             if old.culprit.unsplit is Unsplit.OUT_OF_TIME:
-                self._referee.deadline.check()
+                self._comparer.deadline.check()
                 found = self._search.explain(old.culprit.comparison)
-                self._ledger.swap(old)
+                self._state.swap(old)
                 self._enter(found, alerted=old.alerted)
 
     def compare_with(self, baseline: int) -> None:
         """Every case, since a history shows neither a small step nor one in its last points."""
         if baseline < self._head:
             self._survey(baseline, self._cases)
-        self._ledger.checked = self._hash(self._head)
+        self._state.checked = self._hash(self._head)
         self._save()
 
-    def confirm_suspects(self) -> None:
-        for suspect in self._suspects:
-            cases = [case for case in suspect.cases if self._is_fresh(case, suspect)]
+    def confirm_history_steps(self) -> None:
+        for step in self._steps:
+            cases = [case for case in step.cases if self._is_fresh(case, step)]
             if not cases:
                 continue
-            good, bad = self._hash(suspect.span[0] - 1), self._hash(suspect.span[-1])
-            paired = self._referee.settle(good, bad, cases)
+            good, bad = self._hash(step.span[0] - 1), self._hash(step.span[-1])
+            paired = self._comparer.settle(good, bad, cases)
             if (cleared := having(paired, Verdict.UNCHANGED, Verdict.FASTER)).rows:
                 self.dismissed.append(cleared)
-            self._ledger.examined |= dict.fromkeys(cases, bad)
+            self._state.examined |= dict.fromkeys(cases, bad)
             self._enter(self._search.explain(having(paired, Verdict.SLOWER)))
 
     def check_drift(self, baseline: int) -> None:
@@ -94,23 +94,23 @@ class Inquiry:
                 continue
             cured = {case for case in old.remaining if case not in existing}
             if cases := [case for case in old.remaining if case in self._cases]:
-                now = self._referee.settle(self._hash(span[0] - 1), head, cases)
+                now = self._comparer.settle(self._hash(span[0] - 1), head, cases)
                 well = [row.name for row in now.having(Verdict.UNCHANGED, Verdict.FASTER)]
                 if well and _set_up(now) != _set_up(old.culprit.comparison):
                     # A machine that never had the regression cannot say that it has gone.
-                    then = self._referee.settle(*commits_of(old.culprit.comparison), well)
+                    then = self._comparer.settle(*commits_of(old.culprit.comparison), well)
                     well = [row.name for row in then.having(Verdict.SLOWER)]
                 cured.update(well)
             remaining = tuple(case for case in old.remaining if case not in cured)
-            self._ledger.swap(old, replace(old, remaining=remaining, checked=head))
+            self._state.swap(old, replace(old, remaining=remaining, checked=head))
             self._save()
 
     def _survey(self, base: int, cases: Sequence[str]) -> None:
-        survey = self._referee.survey(self._hash(base), self._hash(self._head), cases)
+        survey = self._comparer.survey(self._hash(base), self._hash(self._head), cases)
         self.surveys.append(survey)
         self._enter(self._search.explain(having(survey, Verdict.SLOWER)))
         unclear = having(survey, Verdict.INCONCLUSIVE)
-        second = self._referee.clarify(unclear)
+        second = self._comparer.clarify(unclear)
         rows = {row.name: row for row in (*survey.rows, *second.rows)}
         survey = self.surveys[-1] = replace(survey, rows=tuple(rows.values()))
         self._enter(self._search.explain(having(second, Verdict.SLOWER)))
@@ -140,7 +140,7 @@ class Inquiry:
         """It may have been found before: on another case, as part of a range, or before a kill."""
         span, cases = self._timeline.span(culprit), set(culprit.cases)
         same = None
-        for old in self._ledger.regressions:
+        for old in self._state.regressions:
             if (old.culprit.good, old.culprit.bad) == (culprit.good, culprit.bad):
                 same = old
             elif old.culprit.unsplit and overlap(self._timeline.span(old.culprit), span):
@@ -157,32 +157,31 @@ class Inquiry:
         merged = replace(entry.culprit.comparison, rows=entry.culprit.comparison.rows + added.rows)
         remaining = (*entry.remaining, *(row.name for row in added.rows))
         culprit = replace(entry.culprit, comparison=merged)
-        self._ledger.swap(same, replace(entry, culprit=culprit, remaining=remaining))
+        self._state.swap(same, replace(entry, culprit=culprit, remaining=remaining))
 
-    def _is_fresh(self, case: str, suspect: Suspect) -> bool:
-        examined = self._timeline.place(self._ledger.examined.get(case, self._ledger.origin)) or 0
+    def _is_fresh(self, case: str, step: HistoryStep) -> bool:
+        examined = self._timeline.place(self._state.examined.get(case, self._state.origin)) or 0
         return (
-            suspect.is_open
+            step.is_open
             and case in self._cases
-            and suspect.span[-1] > examined
+            and step.span[-1] > examined
             and not any(
-                case in old.culprit.cases
-                and overlap(self._timeline.span(old.culprit), suspect.span)
-                for old in self._ledger.regressions
+                case in old.culprit.cases and overlap(self._timeline.span(old.culprit), step.span)
+                for old in self._state.regressions
             )
         )
 
     def _open(self) -> list[Regression]:
-        regressions = self._ledger.regressions
+        regressions = self._state.regressions
         return [old for old in regressions if old.remaining and self._timeline.span(old.culprit)]
 
     def _anchor(self, case: str) -> int:
-        position = self._timeline.place(self._ledger.anchors.get(case, self._ledger.origin))
+        position = self._timeline.place(self._state.anchors.get(case, self._state.origin))
         return self._head if position is None else position
 
     def _move_anchors(self, cases: Collection[str], position: int) -> None:
         for case in cases:
-            self._ledger.anchors[case] = self._hash(max(self._anchor(case), position))
+            self._state.anchors[case] = self._hash(max(self._anchor(case), position))
 
     def _hash(self, position: int) -> str:
         return self._timeline.commits[position].hash

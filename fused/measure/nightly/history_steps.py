@@ -10,16 +10,18 @@ from fused.perf.regressions.attribution import Cause, State
 
 
 @dataclass(frozen=True)
-class Suspect:
+class HistoryStep:
     cases: tuple[str, ...]
     span: range  # the positions at which it may have come in
     is_open: bool  # it got worse, and has stayed so
 
 
-def find_suspects(table: pd.DataFrame, timeline: Timeline, min_effect: float) -> list[Suspect]:
+def find_history_steps(
+    table: pd.DataFrame, timeline: Timeline, min_effect: float
+) -> list[HistoryStep]:
     """The surest and largest first."""
     analysis = analyse(table, min_effect=min_effect)
-    suspects = []
+    steps = []
     for finding in analysis.findings:
         ends = (analysis.commits[order].hash or "" for order in (finding.since, finding.until))
         since, until = map(timeline.positions.get, ends)
@@ -28,5 +30,5 @@ def find_suspects(table: pd.DataFrame, timeline: Timeline, min_effect: float) ->
             continue
         cases = tuple(dict.fromkeys(change.name for change in finding.changes))
         is_open = finding.worse and finding.state is State.OPEN
-        suspects.append(Suspect(cases, range(since + 1, until + 1), is_open))
-    return suspects
+        steps.append(HistoryStep(cases, range(since + 1, until + 1), is_open))
+    return steps
