@@ -42,9 +42,7 @@ class GpuStopwatch:
     def __call__(self, call: Callable[[], object]) -> GpuTime:
         hold = self._hold
         while hold <= _LONGEST_HOLD:
-            # A read, of four times the cache: a write would leave lines for the call to write back.
-            self._other_data.sum()
-            torch.cuda._sleep(hold)
+            self._flush_and_hold(hold)
             self._start.record()
             began = time.perf_counter()
             call()
@@ -58,6 +56,15 @@ class GpuStopwatch:
                 return GpuTime(self._start.elapsed_time(self._end) / 1000, launch)
             hold *= 2
         raise UnavailableError("the call waits for the GPU, so its kernels cannot be timed apart")
+
+    def _flush_and_hold(self, cycles: int) -> None:
+        # A read, of four times the cache: a write would leave lines for the call to write back.
+        self._other_data.sum()
+        if sleep := getattr(torch.cuda, "_sleep", None):
+            sleep(cycles)
+        else:  # Each read takes the GPU about as long as the shortest hold.
+            for _ in range(cycles // _SHORTEST_HOLD):
+                self._other_data.sum()
 
 
 def probe_gpu_memory(call: Callable[[], object]) -> MemoryUse:

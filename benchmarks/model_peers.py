@@ -4,15 +4,14 @@ import importlib.util
 import sys
 import tempfile
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext, redirect_stdout
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, redirect_stdout, suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from .case import Builder, Implementation, UnavailableError
 from .peers import compiled, onnx_options, with_the_cores_to_itself
@@ -22,7 +21,25 @@ _ONNX_OPSET = 23
 
 
 def tensors_of(result: Any) -> list[Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, Tensor)]
+    return [leaf for leaf in _leaves(result) if isinstance(leaf, Tensor)]
+
+
+def _leaves(tree: Any) -> list[Any]:
+    """torch's own walk also enters the classes that libraries have registered with it."""
+    with suppress(UnavailableError):
+        return list(_private("torch.utils._pytree", "tree_leaves")(tree))
+    branches = list(tree.values()) if isinstance(tree, Mapping) else tree
+    if isinstance(branches, list | tuple):
+        return [leaf for branch in branches for leaf in _leaves(branch)]
+    return [tree]
+
+
+def _private(module: str, name: str) -> Any:
+    """A name that torch may drop, which must cost no more than the peer that needs it."""
+    try:
+        return getattr(importlib.import_module(module), name)
+    except (ImportError, AttributeError):
+        raise UnavailableError(f"torch {torch.__version__} has no {module}.{name}") from None
 
 
 def in_torch(model: Callable[..., Any], args: Any, kwargs: Any) -> Implementation:
@@ -38,7 +55,8 @@ class _Flat(nn.Module):
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         given = iter(tensors)
-        args, kwargs = pytree.tree_map_only(Tensor, lambda _: next(given), self._example)
+        replace_each = _private("torch.utils._pytree", "tree_map_only")
+        args, kwargs = replace_each(Tensor, lambda _: next(given), self._example)
         return tuple(tensors_of(self.model(*args, **kwargs)))
 
 
@@ -62,7 +80,7 @@ class ModelPeers:
         model = self._model
         implementation = in_torch(compiled(lambda *a, **k: model(*a, **k)), args, kwargs)
         # Freezing folds constants and packs the weights.
-        with torch._inductor.config.patch(freezing=True), implementation.turn():
+        with _private("torch._inductor", "config").patch(freezing=True), implementation.turn():
             implementation.call()
         return implementation
 

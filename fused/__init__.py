@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from fused.graph import explain as explain
     from fused.graph import export_onnx as export_onnx
     from fused.graph import fuse as fuse
+    from fused.harness.runner import bench as bench
     from fused.measure.comparing.revisions import compare as compare
     from fused.measure.timing.race import race as race
     from fused.runtime import optimize as optimize
@@ -27,7 +28,7 @@ _EXPORTS: dict[str, str] = {
     "FusedError": "fused.errors",
     "IncompleteError": "fused.errors",
     "UsageError": "fused.errors",
-    "bench": "fused.benchmarks.runner",
+    "bench": "fused.harness.runner",
     "explain": "fused.graph",
     "export_onnx": "fused.graph",
     "fuse": "fused.graph",

@@ -15,7 +15,7 @@ LOGIC = (ast.FunctionDef, ast.ClassDef, ast.For, ast.While, ast.Try)
 # Of the cases that a notebook chooses, the smallest few, in the fewest rounds.
 BRIEFLY = """
 import math
-from fused.benchmarks import runner
+from fused.harness import runner
 def briefly(cases, device, run=runner.run_cases, **options):
     few = sorted(cases, key=lambda case: math.prod(case.shape))[:4]
     return run(few, device, **options | {"seconds": 0})

@@ -26,9 +26,9 @@ from fused.benchmarks.case import Case, UnavailableError
 from fused.benchmarks.catalogue import select
 from fused.benchmarks.gpu import current_gpu
 from fused.benchmarks.process import measuring_with
-from fused.benchmarks.runner import run_cases
 from fused.errors import ExitStatus, FusedError, UsageError
 from fused.files import write_text
+from fused.harness.runner import run_cases
 from fused.launch import shortcut
 from fused.launch.cuda import CudaBackend
 from fused.launch.kernel import ELEMENT_TYPES

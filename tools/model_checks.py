@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 import fused
-from benchmarks.cases.models import PRETRAINED
-from benchmarks.memory import probe_memory
-from benchmarks.model_peers import tensors_of
+from fused.benchmarks.cases.models import PRETRAINED
+from fused.benchmarks.memory import probe_memory
+from fused.benchmarks.model_peers import tensors_of
 from fused.graph.loading import load
 
 _COLUMNS = (

@@ -8,10 +8,11 @@ import torch
 from asv_runner.benchmarks.time import TimeBenchmark
 
 import fused
-from fused.benchmarks import gpu, history, runner
+from fused.benchmarks import gpu, history
 from fused.benchmarks.case import Case, Implementation, Mode, PreparedCase, UnavailableError
 from fused.benchmarks.gpu import GpuStopwatch
 from fused.errors import UsageError
+from fused.harness import runner
 from fused.perf.comparison.render.terminal import to_text
 
 CUDA = torch.device("cuda", 0)
@@ -84,6 +85,13 @@ def test_cuda_kernel_time_leaves_out_the_launch_and_starts_cold(simulated, launc
     for _ in range(30):
         taken = stopwatch(call)
         assert (taken.kernels, taken.launch) == pytest.approx((8e-6, launch))
+
+
+@pytest.mark.parametrize("launch", [5e-6, 3e-3])
+def test_cuda_is_timed_without_torchs_private_sleep(simulated, launch):
+    del gpu.torch.cuda._sleep
+    taken = GpuStopwatch(CUDA)(simulated.work(kernels=8e-6, launch=launch))
+    assert (taken.kernels, taken.launch) == pytest.approx((8e-6, launch))
 
 
 def test_a_call_that_waits_for_cuda_is_not_given_a_time(simulated):

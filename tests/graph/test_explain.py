@@ -9,13 +9,13 @@ from torch import nn
 from typer.testing import CliRunner
 
 import fused
-from benchmarks.networks import PyTextGelu, chain
+from fused.benchmarks.networks import PyTextGelu, chain
 from fused.cli.app import app
 from tests.graph.support import randn
 
 MODEL = """
 import torch
-from benchmarks.networks import PyTextGelu
+from fused.benchmarks.networks import PyTextGelu
 
 def with_inputs():
     print("building")

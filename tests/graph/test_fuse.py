@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fused
-from benchmarks.networks import PyTextGelu, Tagger, chain
+from fused.benchmarks.networks import PyTextGelu, Tagger, chain
 from fused.graph.capture import capture
 from fused.graph.passes import backend, rewrite
 from tests.graph.support import FRONT_ENDS, Compiled, fused_ops, randn

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fused
-from benchmarks.networks import PyTextGelu, chain
+from fused.benchmarks.networks import PyTextGelu, chain
 from fused.errors import IncompleteError
 from tests.graph.support import randn
 

@@ -7,10 +7,10 @@ import torch
 import fused
 from fused.benchmarks.catalogue import select
 from fused.benchmarks.process import CPU
-from fused.benchmarks.runner import run_cases
-from fused.benchmarks.summary import noise_warning, summarise
 from fused.benchmarks.workload import Workload
 from fused.errors import ExitStatus
+from fused.harness.runner import run_cases
+from fused.harness.summary import noise_warning, summarise
 from fused.perf.comparison.model import Peer, Ratio, Row, Verdict
 
 DOUBLE = Workload(

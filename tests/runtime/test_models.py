@@ -3,8 +3,8 @@ import torch
 from torch import nn
 
 import fused
-from benchmarks.cases.models import DeepAndWide
-from benchmarks.memory import probe_memory
+from fused.benchmarks.cases.models import DeepAndWide
+from fused.benchmarks.memory import probe_memory
 from tests.runtime.support import assert_like, check, tensors, transformer
 
 

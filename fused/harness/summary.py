@@ -9,10 +9,12 @@ from dataclasses import dataclass
 from statistics import geometric_mean
 from typing import TYPE_CHECKING
 
-from .case import EAGER, FLOOR, Case, Mode
+from fused.benchmarks.case import EAGER, FLOOR, Mode
+from fused.perf.comparison.model import Row
+from fused.text.units import count, format_speedup
 
-if TYPE_CHECKING:
-    from fused.perf.comparison.model import Row
+if TYPE_CHECKING:  # mypy knows that folder only by its name in a checkout.
+    from benchmarks.case import Case
 
 # A kernel cannot be expected to beat a copy, so it is named only when further off than this.
 _NEAR_THE_FLOOR = 1.2
@@ -45,8 +47,6 @@ def recycling_note(kept_bytes: int) -> Iterator[str]:
 
 
 def summarise(outcomes: Sequence[tuple[Case, Row]]) -> Iterator[str]:
-    from fused.text.units import count, format_speedup
-
     kinds: dict[tuple[str, str, str], list[_Speedup]] = defaultdict(list)
     for case, row in outcomes:
         best = row.fastest_peer

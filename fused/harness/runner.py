@@ -1,8 +1,4 @@
-"""Checks and times cases, and gathers the outcome as a comparison.
-
-asv imports every module here beside a `fused` of any age, so what the first commit of `fused`
-lacks is imported inside functions.
-"""
+"""Checks and times cases, and gathers the outcome as a comparison."""
 
 from __future__ import annotations
 
@@ -21,19 +17,24 @@ from typing import TYPE_CHECKING
 import torch
 
 import fused
+from fused.benchmarks.case import FLOOR, FUSED, UnavailableError, installed_ops
+from fused.benchmarks.cases.models import users_case
+from fused.benchmarks.catalogue import select
+from fused.benchmarks.check import PEER_TOLERANCE, WrongOutputError, checked
+from fused.benchmarks.gpu import GpuStopwatch, current_gpu, probe_gpu_memory
+from fused.benchmarks.memory import probe_memory
+from fused.benchmarks.process import CPU, measuring_with
 from fused.errors import FusedError, UsageError
+from fused.git import find_commit, try_git
+from fused.harness.summary import noise_warning, recycling_note, summarise
+from fused.machine import describe_gpus, describe_machine
+from fused.measure.timing.timer import calls_per_turn, take_turns, wall_clock
+from fused.perf.comparison.model import Comparison, Kind, Memory, Peer, Row, Side, Verdict
+from fused.perf.comparison.paired import stretches
+from fused.perf.comparison.rows import paired_row
 
-from .case import FLOOR, FUSED, Case, Implementation, PreparedCase, UnavailableError, installed_ops
-from .cases.models import users_case
-from .catalogue import select
-from .check import PEER_TOLERANCE, WrongOutputError, checked
-from .gpu import GpuStopwatch, current_gpu, probe_gpu_memory
-from .memory import probe_memory
-from .process import CPU, measuring_with
-from .summary import noise_warning, recycling_note, summarise
-
-if TYPE_CHECKING:
-    from fused.perf.comparison.model import Comparison, Row
+if TYPE_CHECKING:  # mypy knows that folder only by its name in a checkout.
+    from benchmarks.case import Case, Implementation, PreparedCase
 
 _MIN_ROUNDS = 10
 # A call this long does not notice what ran before it, and is steady enough for fewer rounds.
@@ -88,9 +89,10 @@ def _device(name: str) -> torch.device:
     if name not in ("cpu", "cuda"):
         raise UsageError(f"device must be 'cpu' or 'cuda', not {name!r}")
     try:
-        return CPU if name == "cpu" else current_gpu()
+        device: torch.device = CPU if name == "cpu" else current_gpu()
     except UnavailableError as reason:
         raise UsageError(f"cannot measure on cuda: {reason}; see `fused doctor`") from None
+    return device
 
 
 def run_cases(
@@ -101,9 +103,6 @@ def run_cases(
     seconds: float,
     progress: Callable[[str, float], None] | None = None,
 ) -> Comparison:
-    from fused.machine import describe_gpus, describe_machine
-    from fused.perf.comparison.model import Comparison, Kind, Row, Side, Verdict
-
     baselines = {case.baseline for case in cases}
     base = next(iter(baselines)) if len(baselines) == 1 else "baseline"
     commit = _commit_under_test()
@@ -145,8 +144,6 @@ def run_cases(
 
 def _commit_under_test() -> str | None:
     """None for a wheel or edited code, whose results belong to no commit."""
-    from fused.git import find_commit, try_git
-
     root = Path(fused.__file__).parent.parent
     if not (root / ".git").exists() or shutil.which("git") is None:
         return None
@@ -167,8 +164,6 @@ def _parameters(case: Case) -> dict[str, str]:
 
 def _outcome(case: Case, device: torch.device, peers: bool, seconds: float) -> Row:
     """The case's row, whatever happens: one bad case does not end a sweep."""
-    from fused.perf.comparison.model import Row, Verdict
-
     try:
         measure = _measure if device == CPU else _measure_on_gpu
         return measure(case, case.prepare(case, device), peers, seconds)
@@ -181,10 +176,6 @@ def _outcome(case: Case, device: torch.device, peers: bool, seconds: float) -> R
 
 
 def _measure(case: Case, prepared: PreparedCase, peers: bool, seconds: float) -> Row:
-    from fused.perf.comparison.model import Memory
-    from fused.perf.comparison.paired import stretches
-    from fused.perf.comparison.rows import paired_row
-
     ready, absent = _admit(case, prepared, peers)
     rounds = _race(ready, seconds)
     memory = {}
@@ -204,8 +195,6 @@ def _measure(case: Case, prepared: PreparedCase, peers: bool, seconds: float) ->
 
 
 def _completed(row: Row, prepared: PreparedCase, absent: Mapping[str, str]) -> Row:
-    from fused.perf.comparison.model import Peer
-
     return replace(
         row,
         bytes_moved=prepared.bytes_moved,
@@ -216,11 +205,6 @@ def _completed(row: Row, prepared: PreparedCase, absent: Mapping[str, str]) -> R
 
 def _measure_on_gpu(case: Case, prepared: PreparedCase, peers: bool, seconds: float) -> Row:
     """Launch times come as floors: no loop of calls can run faster than its launches."""
-    from fused.measure.timing.timer import take_turns
-    from fused.perf.comparison.model import Memory
-    from fused.perf.comparison.paired import stretches
-    from fused.perf.comparison.rows import paired_row
-
     ready, absent = _admit(case, prepared, peers)
     stopwatch = GpuStopwatch(current_gpu())
     launches: dict[str, list[float]] = {name: [] for name in ready}
@@ -229,7 +213,7 @@ def _measure_on_gpu(case: Case, prepared: PreparedCase, peers: bool, seconds: fl
         with ready[name].turn():
             taken = stopwatch(ready[name].call)
         launches[name].append(taken.launch)
-        return taken.kernels
+        return float(taken.kernels)
 
     turns = {name: partial(turn, name) for name in ready}
     take_turns(turns, seconds=0, min_rounds=2)  # Warms up, and finds how long to hold the GPU.
@@ -268,8 +252,6 @@ def _admit(
 
 
 def _race(ready: Mapping[str, Implementation], seconds: float) -> dict[str, list[float]]:
-    from fused.measure.timing.timer import calls_per_turn, take_turns, wall_clock
-
     stopwatch = wall_clock()
     durations: list[float] = []
 
