@@ -17,6 +17,8 @@ import torch
 from fused.launch.build import SOURCES
 from fused.launch.kernel import ELEMENT_TYPES, Kernel
 from fused.launch.nvcc import Gpus, Nvcc, find_nvcc
+from fused.text.tables.layout import Table
+from fused.text.tables.markdown import table_markdown
 
 # An H100's. It sizes grids on the host, so registers do not depend on it.
 _MULTIPROCESSORS = 132
@@ -104,9 +106,9 @@ def main() -> None:
                 spilled = f", {found.local_bytes} B spilled" if found.local_bytes else ""
                 cell = f"{found.registers}, {found.shared_bytes} B{spilled}"
                 cells.setdefault(found.name, []).append(cell)
-    print(f"| Kernel | {' | '.join(map(str.lower, ELEMENT_TYPES.values()))} |\n|---|---|---|---|")
-    for name, row in sorted(cells.items()):
-        print(f"| {name} | {' | '.join(row)} |".replace("<", "&lt;"))
+    header = ["Kernel", *map(str.lower, ELEMENT_TYPES.values())]
+    rows = ([name, *row] for name, row in sorted(cells.items()))
+    print(table_markdown(Table.of([header, *rows])))
 
 
 if __name__ == "__main__":

@@ -32,8 +32,8 @@ from fused.harness.runner import run_cases
 from fused.launch import shortcut
 from fused.launch.cuda import CudaBackend
 from fused.launch.kernel import ELEMENT_TYPES
-from fused.perf.comparison.model import Comparison, Row, Verdict
-from fused.perf.comparison.render.terminal import print_comparison
+from fused.perf.comparison.comparison import Comparison, print_comparison
+from fused.perf.comparison.model import Row, Verdict
 from tools.cuda_resources import all_kernels
 
 ROOT = Path(__file__).parents[1]

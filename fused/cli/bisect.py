@@ -34,7 +34,7 @@ def bisect(
     from fused.measure.machines.pool import Settings
     from fused.measure.project.config import Project
     from fused.measure.timing.deadline import Deadline
-    from fused.perf.comparison.render.terminal import print_comparison
+    from fused.perf.comparison.comparison import print_comparison
 
     exit_on_signals()
     deadline, project = Deadline(budget), Project.load(config)

@@ -13,7 +13,7 @@ from fused.errors import UsageError
 from fused.files import replacing
 
 if TYPE_CHECKING:
-    from fused.perf.comparison.model import Comparison
+    from fused.perf.comparison.comparison import Comparison
 
 
 def file_to_save(text: str | None) -> Path | None:
@@ -35,7 +35,7 @@ def file_to_save(text: str | None) -> Path | None:
 
 def show_and_save(comparison: "Comparison", output_format: Format, path: Path | None) -> None:
     """A failure of either leaves the other."""
-    from fused.perf.comparison.render.terminal import print_comparison
+    from fused.perf.comparison.comparison import print_comparison
 
     try:
         if output_format is Format.TERMINAL:

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from fused.measure.bisection.culprit import Culprit
     from fused.measure.machines.jobs import Record
     from fused.measure.project.commits import Commit
-    from fused.perf.comparison.model import Comparison
+    from fused.perf.comparison.comparison import Comparison
 
 
 @contextmanager

@@ -29,7 +29,8 @@ from fused.git import find_commit, try_git
 from fused.harness.summary import noise_warning, recycling_note, summarise
 from fused.machine import describe_gpus, describe_machine
 from fused.measure.timing.timer import calls_per_turn, take_turns, wall_clock
-from fused.perf.comparison.model import Comparison, Kind, Memory, Peer, Row, Side, Verdict
+from fused.perf.comparison.comparison import Comparison
+from fused.perf.comparison.model import Kind, Memory, Peer, Row, Side, Verdict
 from fused.perf.comparison.paired import stretches
 from fused.perf.comparison.rows import paired_row
 

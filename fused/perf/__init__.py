@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fused.perf import figures as figures
-    from fused.perf.comparison.model import Comparison as Comparison
+    from fused.perf.comparison.comparison import Comparison as Comparison
     from fused.perf.notebook.display import embed_plotly as embed_plotly
     from fused.perf.notebook.display import explore as explore
     from fused.perf.regressions.analysis import analyse as analyse
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 # Public name -> the module that defines it.
 _EXPORTS = {
-    "Comparison": "comparison.model",
+    "Comparison": "comparison.comparison",
     "UnreadableFileWarning": "results.loading",
     "analyse": "regressions.analysis",
     "change_points": "regressions.steps",

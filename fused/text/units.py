@@ -47,6 +47,11 @@ def format_number(value: float) -> str:
     return f"{value:,.{max(decimals, 0)}f}"
 
 
+def format_difference(difference: float, unit: str) -> str:
+    """A value with its sign: `+3 KiB`."""
+    return ("+" if difference > 0 else "") + format_value(difference, unit)
+
+
 def format_change(ratio: float) -> str:
     """A ratio as a signed percentage: 1.209 is `+20.9%`."""
     percent = 100 * (ratio - 1)
@@ -69,4 +74,4 @@ def higher_is_better(unit: str) -> bool:
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"

@@ -13,7 +13,6 @@ from fused.benchmarks.case import Case, Implementation, Mode, PreparedCase, Unav
 from fused.benchmarks.gpu import GpuStopwatch
 from fused.errors import UsageError
 from fused.harness import runner
-from fused.perf.comparison.render.terminal import to_text
 
 CUDA = torch.device("cuda", 0)
 CYCLE = 0.5e-9
@@ -113,7 +112,7 @@ def test_a_cuda_run_shows_kernels_launches_memory_and_the_gpu(simulated):
     assert launches == pytest.approx({"eager launch": 9e-6, "fused launch": 4e-6})
     assert row.fastest_peer is None
     assert (row.head.memory.peak_bytes, row.head.memory.allocations) == (512, 3)
-    assert "Simulated GPU" in to_text(result)
+    assert "Simulated GPU" in repr(result)
 
 
 def as_asv_loads(suite):

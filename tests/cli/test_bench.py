@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from fused.perf.comparison.model import Comparison
+from fused.perf.comparison.comparison import Comparison
 
 CASE = "layer_norm 1x768 float32"
 

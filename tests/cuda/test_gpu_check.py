@@ -9,7 +9,8 @@ import torch
 
 from fused.benchmarks.catalogue import select
 from fused.benchmarks.process import CPU
-from fused.perf.comparison.model import Comparison, Verdict
+from fused.perf.comparison.comparison import Comparison
+from fused.perf.comparison.model import Verdict
 from tools import gpu_check
 
 SUITE = """

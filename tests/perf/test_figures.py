@@ -4,7 +4,8 @@ import pytest
 
 from fused.errors import UsageError
 from fused.perf import analyse, explore, figures, load
-from fused.perf.comparison.model import Comparison, Kind, Memory, Side
+from fused.perf.comparison.comparison import Comparison
+from fused.perf.comparison.model import Kind, Memory, Side
 from fused.perf.comparison.rows import paired_row
 from tests.perf.samples import asv_file, asv_history, noisy, write
 

@@ -14,6 +14,8 @@ from fused.cli.options import parse_duration
 from fused.errors import FusedError, UsageError
 from fused.files import cache_dir, write_text
 from fused.machine import describe_machine
+from fused.text.tables.layout import Table
+from fused.text.tables.markdown import table_markdown
 from tools.calibration.trials import SCENARIOS, Calibration, TrialResult
 from tools.neighbour import busy_neighbour
 
@@ -72,9 +74,8 @@ def main(
 def summarise(outcomes: list[TrialResult]) -> str:
     """A Markdown table, with a column for each tool."""
     columns = [_figures([done for done in outcomes if done.tool == tool]) for tool in _TOOLS]
-    lines = [["", *_TOOLS.values()], ["---", "--:", "--:"]]
-    lines += [[label, *(column[label] for column in columns)] for label in columns[0]]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    rows = ([label, *(column[label] for column in columns)] for label in columns[0])
+    return table_markdown(Table.of([["", *_TOOLS.values()], *rows]))
 
 
 def _figures(outcomes: list[TrialResult]) -> dict[str, str]:

@@ -16,7 +16,7 @@ from fused.errors import IncompleteError
 from fused.git import git
 from fused.measure.project.build import build_revision
 from fused.measure.project.config import Project
-from fused.perf.comparison.model import Comparison
+from fused.perf.comparison.comparison import Comparison
 
 CASES = [
     f"{kind}_{size}"

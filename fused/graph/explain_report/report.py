@@ -2,7 +2,6 @@
 
 import dataclasses
 import difflib
-import html
 import itertools
 import json
 import re
@@ -20,6 +19,9 @@ from fused.graph.driver import Fusion, NearMiss
 from fused.graph.explain_report.picture import Picture, draw
 from fused.graph.explain_report.sketch import Sketch, Step, sketch
 from fused.graph.passes import rewrite
+from fused.text.tables.html import table_html
+from fused.text.tables.layout import Table
+from fused.text.tables.terminal import table_lines
 
 _FORMAT = {"format": "fused-explain", "version": 1}
 _WHOLE_MODEL = "(model)"
@@ -73,13 +75,13 @@ class Report:
         return json.dumps({**_FORMAT, **sizes, "fused": fused, "declined": declined}, indent=2)
 
     def to_text(self, width: int = 80) -> str:
-        lines = _columns(self._counts()) if self.fused or self.declined else ["No rule applies."]
+        lines = table_lines(self._counts()) if self.fused or self.declined else ["No rule applies."]
         for title, entries in (("Fused", self._fused()), ("Declined", self._declined())):
             lines += ["", title] if entries else []
             for rule, paths, detail in entries:
                 lines += _wrap(f"{rule}: {detail}", width, 2)
                 lines += (f"      {path}" for path in paths)
-        return "\n".join([*lines, "", *_columns(self._sizes())])
+        return "\n".join([*lines, "", *table_lines(self._sizes())])
 
     def __repr__(self) -> str:
         return self.to_text()
@@ -93,8 +95,9 @@ class Report:
             (["declined", "module", "why"], self._declined()),
         ):
             if entries:
-                tables.append([header, *([r, "\n".join(paths), d] for r, paths, d in entries)])
-        return "<div>" + "".join(map(_html_table, tables)) + "</div>"
+                rows = ([rule, "\n".join(paths), detail] for rule, paths, detail in entries)
+                tables.append(Table.of([header, *rows], (0, 1, 2)))
+        return "<div>" + "".join(map(table_html, tables)) + "</div>"
 
     def _first_block(self) -> str:
         indices = (_INDEX.search(fusion.path) for fusion in self.fused)
@@ -103,22 +106,24 @@ class Report:
         ops = sum(_within(step, block) for step in self.before.steps)
         return block if ops > 2 else ""
 
-    def _counts(self) -> list[list[str]]:
+    def _counts(self) -> Table:
         fused = Counter(fusion.rule for fusion in self.fused)
         declined = Counter(miss.rule for miss in self.declined)
         rows = ([rule, str(fused[rule]), str(declined[rule])] for rule in sorted(fused | declined))
-        return [["rule", "fused", "declined"], *rows]
+        return Table.of([["rule", "fused", "declined"], *rows])
 
-    def _sizes(self) -> list[list[str]]:
+    def _sizes(self) -> Table:
         sides = (self.before, self.after)
         scale = max(0, min(3, (self.before.intermediate_bytes.bit_length() - 1) // 10))
         unit = ("B", "KiB", "MiB", "GiB")[scale]
         sizes = (f"{side.intermediate_bytes / 1024**scale:.{min(scale, 1)}f}" for side in sides)
-        return [
-            ["", "before", "after"],
-            ["nodes", *(str(side.nodes) for side in sides)],
-            ["intermediates", *(f"{size} {unit}" for size in sizes)],
-        ]
+        return Table.of(
+            [
+                ["", "before", "after"],
+                ["nodes", *(str(side.nodes) for side in sides)],
+                ["intermediates", *(f"{size} {unit}" for size in sizes)],
+            ]
+        )
 
     def _fused(self) -> list[tuple[str, list[str], str]]:
         def detail(fusion: Fusion) -> str:
@@ -167,17 +172,3 @@ def _wrap(text: str, width: int, indent: int) -> list[str]:
     return textwrap.wrap(
         text, width, initial_indent=margin, subsequent_indent=2 * margin, break_long_words=False
     )
-
-
-def _columns(rows: list[list[str]]) -> list[str]:
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows]
-
-
-def _html_table(rows: list[list[str]]) -> str:
-    def line(cells: list[str], tag: str) -> str:
-        style = 'style="text-align:left;white-space:pre-line"'
-        return "<tr>" + "".join(f"<{tag} {style}>{html.escape(c)}</{tag}>" for c in cells) + "</tr>"
-
-    body = "".join(line(row, "td") for row in rows[1:])
-    return f'<table style="margin-left:0"><thead>{line(rows[0], "th")}</thead>{body}</table>'

@@ -9,7 +9,8 @@ from fused.measure.comparing.sweeps import Progress
 from fused.measure.machines.pool import MachinePool, Pairing, silent
 from fused.measure.timing.deadline import Deadline, OutOfTimeError
 from fused.measure.workers.selection import NoMatchError
-from fused.perf.comparison.model import Comparison, Kind, Side, Verdict
+from fused.perf.comparison.comparison import Comparison
+from fused.perf.comparison.model import Kind, Side, Verdict
 
 # What `compare` allows itself, near enough. A second attempt gets several times as much.
 _LEAST_SECONDS, _SECONDS_PER_CASE, _SECOND_ATTEMPT = 30.0, 4.0, 4

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 
 from fused.measure.project.commits import Commit
-from fused.perf.comparison.model import Comparison, Measurement, Row, Verdict
+from fused.perf.comparison.comparison import Comparison
+from fused.perf.comparison.model import Measurement, Row, Verdict
 
 CHANGED = (Verdict.SLOWER, Verdict.FASTER)
 

@@ -10,7 +10,8 @@ from fused.measure.bisection.comparer import Comparer
 from fused.measure.bisection.culprit import Culprit, having
 from fused.measure.bisection.search import Search
 from fused.measure.project.commits import merge_base, require_whole_history
-from fused.perf.comparison.model import Comparison, Verdict
+from fused.perf.comparison.comparison import Comparison
+from fused.perf.comparison.model import Verdict
 from fused.text.units import count
 
 

@@ -7,7 +7,8 @@ from typing import Any
 
 from fused.measure.bisection.culprit import Culprit
 from fused.measure.bisection.outcome import Bisection
-from fused.perf.comparison.model import Comparison, Row
+from fused.perf.comparison.comparison import Comparison
+from fused.perf.comparison.model import Row
 from fused.perf.comparison.render.layout import verdict_word
 from fused.text.escape import escape_markdown, plain
 from fused.text.units import count, format_change, format_value

@@ -15,7 +15,8 @@ from fused.measure.bisection.culprit import CHANGED, Culprit, Unsplit, having, i
 from fused.measure.bisection.narrowing import Bracket
 from fused.measure.project.commits import Commit, is_ancestor, mainline, path_between
 from fused.measure.timing.deadline import OutOfTimeError
-from fused.perf.comparison.model import Comparison, Row, Verdict
+from fused.perf.comparison.comparison import Comparison
+from fused.perf.comparison.model import Row, Verdict
 
 # Gradual change has no culprit, so searches that end on an innocent commit are limited.
 _MOST_MISSES = 3

@@ -18,7 +18,8 @@ from fused.measure.project.virtualenv import BuildError
 from fused.measure.workers.connection import WorkerError
 from fused.measure.workers.handle import Suite, SuiteCase, Worker
 from fused.measure.workers.selection import NoMatchError, Selection
-from fused.perf.comparison.model import DEFAULT_MIN_EFFECT, Comparison, Kind, Row, Side
+from fused.perf.comparison.comparison import Comparison
+from fused.perf.comparison.model import DEFAULT_MIN_EFFECT, Kind, Row, Side
 from fused.perf.comparison.sequential import Rule
 
 _HEADLINE_PACKAGES = ("torch", "numpy")

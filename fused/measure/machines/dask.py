@@ -19,7 +19,7 @@ from fused.measure.machines.pool import Pairing, Settings, silent
 from fused.measure.machines.series import Series, local_series
 from fused.measure.project.config import Project
 from fused.measure.timing.deadline import Deadline
-from fused.perf.comparison.model import Comparison
+from fused.perf.comparison.comparison import Comparison
 
 T = TypeVar("T")
 

@@ -17,7 +17,7 @@ from fused.measure.machines.series import Series, local_series
 from fused.measure.project.config import Project
 from fused.measure.timing.deadline import Deadline
 from fused.measure.workers.selection import NoMatchError
-from fused.perf.comparison.model import Comparison
+from fused.perf.comparison.comparison import Comparison
 
 _DISK_FULL = ("No space left on device", "Disk quota exceeded")
 

@@ -8,7 +8,7 @@ from fused.measure.comparing.sweeps import Progress
 from fused.measure.machines.jobs import CaseList, Job, Record
 from fused.measure.machines.series import Series
 from fused.measure.timing.deadline import Deadline
-from fused.perf.comparison.model import Comparison
+from fused.perf.comparison.comparison import Comparison
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,8 @@ from fused.measure.bisection.search import Search
 from fused.measure.nightly.history_steps import HistoryStep
 from fused.measure.nightly.state import NightlyState, Regression
 from fused.measure.nightly.timeline import Timeline, overlap
-from fused.perf.comparison.model import Comparison, Verdict
+from fused.perf.comparison.comparison import Comparison
+from fused.perf.comparison.model import Verdict
 
 
 class NightlyChecks:

@@ -22,7 +22,8 @@ from fused.measure.nightly.timeline import Timeline
 from fused.measure.project.commits import Commit, coarse_to_fine, require_whole_history
 from fused.measure.project.config import Project
 from fused.measure.timing.deadline import OutOfTimeError
-from fused.perf.comparison.model import Comparison, Verdict
+from fused.perf.comparison.comparison import Comparison
+from fused.perf.comparison.model import Verdict
 from fused.perf.results.loading import load_quietly
 
 # The history gets this much of the time. Verdicts come from the paired runs, which get the rest.

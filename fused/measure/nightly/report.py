@@ -12,7 +12,7 @@ from fused.files import check_replaceable, write_text
 from fused.measure.bisection.culprit import Culprit
 from fused.measure.bisection.render import culprit_data, effects, markdown_item, text_item
 from fused.measure.nightly.night import Night
-from fused.perf.comparison.model import Comparison
+from fused.perf.comparison.comparison import Comparison
 from fused.perf.report.page import page_style, page_template
 from fused.text.escape import escape_markdown, plain, plain_lines
 from fused.text.units import count

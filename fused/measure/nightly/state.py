@@ -8,7 +8,7 @@ from pathlib import Path
 from fused.errors import UsageError
 from fused.files import write_text
 from fused.measure.bisection.culprit import Culprit
-from fused.perf.comparison.json_format import decode, finite
+from fused.perf.records import decode, finite
 
 _FORMAT, _VERSION = "fused-nightly-state", 1
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from fused.errors import UsageError
 from fused.measure.timing.race import Contender, race
-from fused.perf.comparison.model import Comparison
+from fused.perf.comparison.comparison import Comparison
 
 _NAMED = re.compile(r"([A-Za-z_][\w.+-]*):\s+(.+)")
 

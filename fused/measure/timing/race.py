@@ -11,10 +11,10 @@ from typing import Any
 from fused.errors import UsageError
 from fused.machine import Machine, describe_machine
 from fused.measure.timing.timer import Call, Stopwatch, time_in_turns, wall_clock
+from fused.perf.comparison.comparison import Comparison
 from fused.perf.comparison.model import (
     DEFAULT_CONFIDENCE,
     DEFAULT_MIN_EFFECT,
-    Comparison,
     Kind,
     Row,
     Side,

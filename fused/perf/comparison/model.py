@@ -1,17 +1,12 @@
-"""The comparison: computed once, then rendered for the terminal, Markdown, JSON and Jupyter."""
+"""What a comparison is made of, as plain data. The fields are also its JSON format."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 from enum import StrEnum
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 from fused.errors import ExitStatus
 from fused.machine import Machine
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 DEFAULT_MIN_EFFECT = 0.02
 DEFAULT_CONFIDENCE = 0.95
@@ -131,8 +126,8 @@ class Side:
 
 
 @dataclass(frozen=True, repr=False)
-class Comparison:
-    """Two sides, case by case. Print it, display it, or take `to_frame()` or `plot()`."""
+class ComparisonData:
+    """Two sides, case by case. `Comparison` adds the ways to show and store it."""
 
     kind: Kind
     base: Side
@@ -157,52 +152,3 @@ class Comparison:
         if self.having(Verdict.FAILED) or unreached or not measured:
             return ExitStatus.INCOMPLETE
         return ExitStatus.OK
-
-    def to_frame(self) -> pd.DataFrame:
-        """A row per case, in base units, with a column per parameter and per peer."""
-        from fused.perf.comparison.render.frame import to_frame
-
-        return to_frame(self)
-
-    def to_markdown(self) -> str:
-        from fused.perf.comparison.render.markdown import to_markdown
-
-        return to_markdown(self)
-
-    def to_html(self) -> str:
-        """A fragment that carries its own style."""
-        from fused.perf.comparison.render.html import to_html
-
-        return to_html(self)
-
-    def to_json(self) -> str:
-        from fused.perf.comparison.json_format import to_json
-
-        return to_json(self)
-
-    @staticmethod
-    def from_json(text: str) -> Comparison:
-        from fused.perf.comparison.json_format import from_json
-
-        return from_json(text)
-
-    @staticmethod
-    def load(path: str | Path) -> Comparison:
-        """From a file that `--save` wrote, gzipped or not."""
-        from fused.perf.comparison.json_format import from_file
-
-        return from_file(Path(path).expanduser())
-
-    def plot(self) -> Any:
-        """A plotly figure of the speed-ups with their intervals."""
-        from fused.perf import figures
-
-        return figures.speedups(self)
-
-    def __repr__(self) -> str:
-        from fused.perf.comparison.render.terminal import to_text
-
-        return to_text(self)
-
-    def _repr_html_(self) -> str:
-        return self.to_html()

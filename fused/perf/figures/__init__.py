@@ -1,9 +1,9 @@
 """Plotly figures, in one theme. Each function returns a figure that can be restyled or saved."""
 
+from fused.perf.comparison.render.chart import speedups
 from fused.perf.figures.arena import lifetimes
 from fused.perf.figures.cases import distributions, memory
 from fused.perf.figures.ceilings import Ceilings
-from fused.perf.figures.comparisons import speedups
 from fused.perf.figures.limits import roofline
 from fused.perf.figures.over_time import heatmap, history
 from fused.perf.figures.sizes import scaling

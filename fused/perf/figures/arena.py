@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import plotly.graph_objects as go
 
-from fused.perf.figures import theme
+from fused.perf import theme
 from fused.text.escape import escape_plotly
 from fused.text.units import format_value, scale_for
 

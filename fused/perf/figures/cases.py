@@ -4,11 +4,11 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from fused.perf.figures import theme
+from fused.perf import theme
 from fused.perf.figures.selection import Source, snapshot, where
 from fused.perf.results.table import clean_samples
 from fused.text.escape import escape_plotly
-from fused.text.units import format_value
+from fused.text.units import count, format_value
 
 _MAX_ROWS = 30
 _DRAWN_SAMPLES = 400
@@ -142,5 +142,5 @@ def _rows_figure(
 def _memory_label(peak: float, held: float, allocations: float) -> str:
     label = format_value(peak, "bytes")
     if allocations >= 0:
-        label += f" in {allocations:,.0f} allocation{'s' * bool(allocations != 1)}"
+        label += f" in {count(round(allocations), 'allocation')}"
     return f"{label} + {format_value(held, 'bytes')} held" if held > 0 else label

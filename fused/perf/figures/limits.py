@@ -5,7 +5,7 @@ import json
 import plotly.graph_objects as go
 
 from fused.machine import describe_machine
-from fused.perf.figures import theme
+from fused.perf import theme
 from fused.perf.figures.ceilings import Ceilings, measure_ceilings
 from fused.perf.figures.selection import Source, snapshot, where
 from fused.text.escape import escape_plotly

@@ -7,20 +7,15 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from fused.perf.figures import theme
+from fused.perf import theme
 from fused.perf.figures.selection import matching
 from fused.perf.regressions.analysis import Analysis, analyse
 from fused.perf.regressions.attribution import Change
-from fused.perf.regressions.describe import (
-    describe_change,
-    kind_of,
-    short_names,
-    size_of,
-    split_name,
-)
-from fused.perf.regressions.histories import Commit, History
+from fused.perf.regressions.describe import describe_change, kind_of, size_of
+from fused.perf.regressions.histories import History, StoredCommit
 from fused.perf.results.readers.run import Role
 from fused.text.escape import escape_plotly
+from fused.text.names import short_names, split_name
 from fused.text.units import count, format_change, format_speedup, format_value, scale_for
 
 _HEATMAP_COMMITS = 600
@@ -168,7 +163,7 @@ def _add_points(
     figure: go.Figure,
     name: str,
     values: np.ndarray,
-    commits: list[Commit],
+    commits: list[StoredCommit],
     unit: str,
     divisor: float,
     colour: str,
@@ -222,11 +217,11 @@ def _add_changes(
         )
 
 
-def _about(commit: Commit) -> tuple[str, str | None]:
+def _about(commit: StoredCommit) -> tuple[str, str | None]:
     return f"{commit.label} · {commit.date[:10]}" if commit.date else commit.label, commit.subject
 
 
-def _commit_axis(commits: list[Commit]) -> dict[str, object]:
+def _commit_axis(commits: list[StoredCommit]) -> dict[str, object]:
     """Commits are evenly spaced: dates bunch up, tie, and run backwards after a rebase."""
     ticks = list(range(len(commits) - 1, -1, -math.ceil(len(commits) / 6)))[::-1]
     labels = [(theme.shorten(commits[i].label, 18), commits[i].date or "") for i in ticks]

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import pandas as pd
 
 from fused.errors import UsageError
-from fused.perf.comparison.model import Comparison
+from fused.perf.comparison.comparison import Comparison
 from fused.perf.regressions.histories import lanes_of
 from fused.perf.results.table import as_table
 from fused.text.escape import plain

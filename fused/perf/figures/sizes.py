@@ -9,10 +9,10 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from fused.errors import UsageError
-from fused.perf.figures import theme
+from fused.perf import theme
 from fused.perf.figures.selection import Source, snapshot, where
-from fused.perf.regressions.describe import short_names
 from fused.text.escape import escape_plotly
+from fused.text.names import short_names
 from fused.text.units import format_value
 
 _SIZE_NAMES = ("elements", "size", "n", "arg1")

@@ -73,7 +73,7 @@ class Explorer:
             parts = [
                 commit.label,
                 (commit.date or "")[:10],
-                "◆ step" * (i in steps),
+                "◆ step" if i in steps else "",
                 commit.subject,
             ]
             options.append((plain(" · ".join(filter(None, parts))), i))

@@ -2,18 +2,20 @@
 
 import math
 from collections import Counter, defaultdict
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
 from fused.errors import UsageError
 from fused.perf.comparison.model import DEFAULT_MIN_EFFECT
-from fused.perf.regressions.attribution import Cause, Change, Confidence, State, changes_in
-from fused.perf.regressions.histories import Commit, History, commits_of, histories_of
+from fused.perf.regressions.attribution import Cause, Change, Confidence, changes_in
+from fused.perf.regressions.findings import AnalysisData, Failure, Finding, Suspect
+from fused.perf.regressions.histories import History, commits_of, histories_of
 from fused.perf.regressions.levels import MIN_RUN
+from fused.perf.regressions.overview import lay_out
 from fused.perf.results.readers.run import Role
+from fused.text.tables.html import to_html
 
 # A case that missed this many of its machine's latest commits is no longer being measured.
 _RETIRED_AFTER = 10
@@ -24,109 +26,8 @@ _WIDESPREAD_SHARE, _WIDESPREAD_CASES = 0.5, 8
 _SUSPECT_LOOKBACK, _SUSPECT_LEAST = 60, 10
 
 
-@dataclass(frozen=True)
-class Finding:
-    """The changes that went one way at one commit, for one cause. Largest first."""
-
-    order: int
-    since: int  # the cause probably lies after this commit,
-    until: int  # and no later than this one
-    changes: tuple[Change, ...]
-    note: str = ""
-
-    @property
-    def worse(self) -> bool:
-        return self.changes[0].worse
-
-    @property
-    def cause(self) -> Cause:
-        return self.changes[0].cause
-
-    @property
-    def state(self) -> State:
-        return self.changes[0].state
-
-    @property
-    def confidence(self) -> Confidence:
-        return min((change.confidence for change in self.changes), key=list(Confidence).index)
-
-
-@dataclass(frozen=True)
-class Failure:
-    """A case that failed when it was last run."""
-
-    name: str
-    machine: str
-    order: int  # the first of its unbroken run of failures
-    ever_worked: bool
-
-
-@dataclass(frozen=True)
-class Suspect:
-    """A case whose newest values are the worst in a long while, too few yet to be a step."""
-
-    name: str
-    machine: str
-    unit: str
-    order: int
-    before: float
-    after: float
-
-
-@dataclass(frozen=True, eq=False)
-class Analysis:
-    table: pd.DataFrame
-    min_effect: float
-    commits: dict[int, Commit]
-    histories: list[History]
-    findings: list[Finding]  # the surest and largest first
-    failures: list[Failure]
-    suspects: list[Suspect]
-
-    @property
-    def regressions(self) -> list[Finding]:
-        """What got worse, is still so, and has no explanation but a commit."""
-        return [
-            finding
-            for finding in self.findings
-            if finding.worse and finding.state is State.OPEN and finding.cause is Cause.COMMIT
-        ]
-
-    def changes_of(self, history: History) -> list[Change]:
-        """Oldest first."""
-        return self._changes.get((history.name, history.machine, history.unit), [])
-
-    @cached_property
-    def _changes(self) -> dict[tuple[str, str, str], list[Change]]:
-        changes = [change for finding in self.findings for change in finding.changes]
-        by_history = defaultdict(list)
-        for change in sorted(changes, key=lambda change: change.order):
-            by_history[change.name, change.machine, change.unit].append(change)
-        return dict(by_history)
-
-    def to_frame(self) -> pd.DataFrame:
-        """A row for each change, in the order of the findings."""
-        columns = ["name", "machine", "direction", "change", "change_low", "change_high", "before"]
-        columns += ["after", "unit", "commit", "subject", "date", "since", "until", "confidence"]
-        columns += ["state", "recovered_at", "cause", "detail"]
-        records = []
-        for finding in self.findings:
-            commit = self.commits[finding.order]
-            for each in finding.changes:
-                afters = (each.after, each.after_low, each.after_high)
-                recovery = None if each.recovered_at is None else self.commits[each.recovered_at]
-                records.append(
-                    [
-                        *(each.name, each.machine, "worse" if each.worse else "better"),
-                        *(x / each.before - 1 if each.before > 0 else math.nan for x in afters),
-                        *(each.before, each.after, each.unit),
-                        *(commit.label, commit.subject, commit.date),
-                        *(self.commits[finding.since].label, self.commits[finding.until].label),
-                        *(str(each.confidence), str(each.state), recovery and recovery.label),
-                        *(str(each.cause), each.detail),
-                    ]
-                )
-        return pd.DataFrame(records, columns=columns)
+class Analysis(AnalysisData):
+    """Display it, or take `to_frame()`."""
 
     def __repr__(self) -> str:
         return (
@@ -135,9 +36,7 @@ class Analysis:
         )
 
     def _repr_html_(self) -> str:
-        from fused.perf.notebook.display import findings_html
-
-        return findings_html(self)
+        return to_html(lay_out(self))
 
 
 def analyse(table: pd.DataFrame, *, min_effect: float = DEFAULT_MIN_EFFECT) -> Analysis:

@@ -1,17 +1,14 @@
 """Findings in plain words, shared by the figures, the page, the Markdown and the terminal."""
 
-import re
-from collections import Counter
-
-from fused.perf.regressions.analysis import Analysis, Failure, Finding, Suspect
 from fused.perf.regressions.attribution import Cause, Change, State
-from fused.text.units import format_change, format_speedup, format_value
+from fused.perf.regressions.findings import AnalysisData, Failure, Finding, Suspect
+from fused.text.units import format_change, format_difference, format_speedup, format_value
 
 
 def difference(before: float, after: float, unit: str, as_factor: bool | None = None) -> str:
     """`+12.0%`; from a doubling on, `6.84×`; and from zero, which has no ratio, `+3 KiB`."""
     if before <= 0 or after < 0:
-        return "+" * (after > before) + format_value(after - before, unit)
+        return format_difference(after - before, unit)
     if as_factor is None:
         as_factor = after >= 2 * before
     return (format_speedup if as_factor else format_change)(after / before)
@@ -49,7 +46,7 @@ def describe_change(change: Change) -> list[str]:
     return [*lines, change.detail] if change.detail else lines
 
 
-def range_of(finding: Finding, analysis: Analysis) -> str:
+def range_of(finding: Finding, analysis: AnalysisData) -> str:
     """Empty where the cause lies between two neighbouring measurements."""
     width = finding.until - finding.since
     if width <= 1:
@@ -58,14 +55,14 @@ def range_of(finding: Finding, analysis: Analysis) -> str:
     return f"or nearby, in {since}..{until}"
 
 
-def status_of(finding: Finding, analysis: Analysis) -> str:
+def status_of(finding: Finding, analysis: AnalysisData) -> str:
     """Why a finding needs no action, if it does not."""
     if finding.cause is not Cause.COMMIT:
         return finding.changes[0].detail
     return state_of(max(finding.changes, key=lambda change: change.recovered_at or 0), analysis)
 
 
-def state_of(change: Change, analysis: Analysis) -> str:
+def state_of(change: Change, analysis: AnalysisData) -> str:
     if change.recovered_at is not None:
         label = analysis.commits[change.recovered_at].label
         return f"{'recovered' if change.worse else 'undone'} by {label}"
@@ -79,28 +76,15 @@ def kind_of(change: Change) -> str:
     return "worse" if change.worse else "better"
 
 
-def describe_failure(failure: Failure, analysis: Analysis) -> str:
+def describe_failure(failure: Failure, analysis: AnalysisData) -> str:
     return f"{failure.name} on {failure.machine}: {failing_since(failure, analysis)}"
 
 
-def failing_since(failure: Failure, analysis: Analysis) -> str:
+def failing_since(failure: Failure, analysis: AnalysisData) -> str:
     label = analysis.commits[failure.order].label
     return f"failing since {label}" if failure.ever_worked else "has never given a value"
 
 
-def describe_suspect(suspect: Suspect, analysis: Analysis) -> str:
+def describe_suspect(suspect: Suspect, analysis: AnalysisData) -> str:
     size = difference(suspect.before, suspect.after, suspect.unit)
     return f"{suspect.name} on {suspect.machine}: {size} at {analysis.commits[suspect.order].label}"
-
-
-def split_name(name: str) -> tuple[str, str]:
-    """A name's modules, which can be shown faintly, and the part that tells it from others."""
-    match = re.match(r"(?:[\w/.-]+::)+(?=.)|(?:\w+\.)+(?=\w+\.\w+(?:\(|$))", name)
-    return (match[0], name[match.end() :]) if match else ("", name)
-
-
-def short_names(names: list[str]) -> list[str]:
-    """Names without their modules, wherever that still tells them apart."""
-    tails = [split_name(name)[1] for name in names]
-    owners = Counter(tail for _, tail in set(zip(names, tails, strict=True)))
-    return [tail if owners[tail] == 1 else name for name, tail in zip(names, tails, strict=True)]

@@ -20,7 +20,7 @@ _parse_context = cache(json.loads)
 
 
 @dataclass(frozen=True)
-class Commit:
+class StoredCommit:
     """A state of the code. A run with uncommitted changes, or with no commit, is one of its own."""
 
     label: str
@@ -60,12 +60,12 @@ class History:
         return runs
 
 
-def commits_of(table: pd.DataFrame) -> dict[int, Commit]:
+def commits_of(table: pd.DataFrame) -> dict[int, StoredCommit]:
     """The table's commits, by their `order`."""
     first = table[["order", "revision", "commit", "date", "subject"]].drop_duplicates("order")
     first = first.astype(object).where(first.notna(), None).sort_values("order")
     return {
-        order: Commit(label, commit, date and date.isoformat(), subject)
+        order: StoredCommit(label, commit, date and date.isoformat(), subject)
         for order, label, commit, date, subject in first.itertuples(index=False)
     }
 
@@ -125,18 +125,18 @@ def _merge_reruns(
 
 
 @dataclass
-class _Lane:
+class _Setup:
     machines: list[str]
     environments: list[str]
     groups: list[int]
     first: int
     last: int
 
-    def continues_into(self, other: "_Lane") -> bool:
+    def continues_into(self, other: "_Setup") -> bool:
         """They may share the commit at which one took over from the other."""
         return self.first < other.first and self.last <= other.first and self.last < other.last
 
-    def extend(self, other: "_Lane") -> None:
+    def extend(self, other: "_Setup") -> None:
         self.machines += other.machines
         self.environments += other.environments
         self.groups += other.groups
@@ -151,9 +151,9 @@ def lanes_of(table: pd.DataFrame) -> "pd.Categorical[Any]":
     """
     grouped = table.groupby(["machine", "environment"], observed=True, sort=False)["order"]
     spans: Any = grouped.agg(["min", "max"])
-    by_machine: dict[str, list[_Lane]] = defaultdict(list)
+    by_machine: dict[str, list[_Setup]] = defaultdict(list)
     pieces = [
-        _Lane([machine], [environment], [group], first, last)
+        _Setup([machine], [environment], [group], first, last)
         for group, ((machine, environment), first, last) in enumerate(spans.itertuples())
     ]
     for piece in sorted(pieces, key=lambda piece: piece.first):
@@ -177,7 +177,7 @@ def lanes_of(table: pd.DataFrame) -> "pd.Categorical[Any]":
     return by_group.take(grouped.ngroup().to_numpy())
 
 
-def _likeness(lane: _Lane, piece: _Lane) -> int:
+def _likeness(lane: _Setup, piece: _Setup) -> int:
     return len(set(lane.environments[-1].split("-")) & set(piece.environments[0].split("-")))
 
 

@@ -1,14 +1,14 @@
-"""The report on a set of results. `Report` holds what it says; the other modules render it."""
+"""The report on a set of results. `content` has what it says; the other modules render it."""
 
 from pathlib import Path
 
 from fused.files import check_replaceable, write_text
-from fused.perf.report.content import Report, build_report
+from fused.perf.report.content import HistoryReport, build_report
 from fused.perf.report.exports import FORMAT, to_csv, to_json
 from fused.perf.report.page import to_page
 from fused.perf.report.summary import to_markdown
 
-__all__ = ["Report", "build_report", "check_folder", "write_report"]
+__all__ = ["HistoryReport", "build_report", "check_folder", "write_report"]
 
 _RENDERERS = {
     "index.html": to_page,
@@ -22,7 +22,7 @@ def check_folder(folder: Path) -> None:
     check_replaceable(folder, FORMAT, ("index.html", "report.json"), ("summary.md", "changes.csv"))
 
 
-def write_report(report: Report, folder: Path) -> Path:
+def write_report(report: HistoryReport, folder: Path) -> Path:
     """Write the page, the Markdown summary, the JSON and the CSV. Returns the page's path."""
     check_folder(folder)
     texts = {name: render(report) for name, render in _RENDERERS.items()}

@@ -1,69 +1,28 @@
 """What a report says, apart from how it looks."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import pandas as pd
 
 from fused.errors import ExitStatus, IncompleteError
-from fused.perf.comparison.model import DEFAULT_MIN_EFFECT, Comparison, Verdict
-from fused.perf.regressions.analysis import Analysis, Finding, analyse
-from fused.perf.regressions.attribution import Cause, State
-from fused.perf.regressions.describe import size_of
+from fused.perf.comparison.comparison import Comparison
+from fused.perf.comparison.model import DEFAULT_MIN_EFFECT, Verdict
+from fused.perf.regressions import overview
+from fused.perf.regressions.analysis import Analysis, analyse
 from fused.perf.regressions.histories import lanes_of
 from fused.perf.regressions.levels import MIN_RUN
 from fused.perf.unpaired.sides import compare
-from fused.text.units import count, format_change
+from fused.text.units import count
 
 
 @dataclass(frozen=True)
-class Section:
-    key: str
-    title: str
-    explanation: str
-    findings: list[Finding]
-
-
-# A finding goes to the first section that takes it.
-_SECTIONS: list[tuple[str, str, str, Callable[[Finding], bool]]] = [
-    (
-        "elsewhere",
-        "Not the commit's doing",
-        "Something else changed at the same point: the machine, a dependency or the benchmark.",
-        lambda finding: finding.cause is not Cause.COMMIT,
-    ),
-    (
-        "regressions",
-        "Open regressions",
-        "The surest and largest first. These were not timed in turns, so confirm before reverting.",
-        lambda finding: finding.worse and finding.state is State.OPEN,
-    ),
-    (
-        "past",
-        "Past regressions",
-        "These have since recovered, or are no longer measured.",
-        lambda finding: finding.worse,
-    ),
-    ("improvements", "Improvements", "The surest and largest first.", lambda finding: True),
-]
-
-
-@dataclass(frozen=True)
-class Report:
+class HistoryReport:
     title: str
     analysis: Analysis
     # The last two runs of each machine whose history is too short to hold a step.
     recent: dict[str, Comparison]
     problems: tuple[str, ...] = ()
     commit_url: str | None = None  # a commit's page, less the hash
-
-    @property
-    def sections(self) -> dict[str, Section]:
-        sections = {key: Section(key, title, text, []) for key, title, text, _ in _SECTIONS}
-        for finding in self.analysis.findings:
-            key = next(key for key, *_, takes in _SECTIONS if takes(finding))
-            sections[key].findings.append(finding)
-        return sections
 
     @property
     def recently_worse(self) -> int:
@@ -77,46 +36,21 @@ class Report:
 
     @property
     def headline(self) -> str:
-        if regressions := self.analysis.regressions:
-            cases = {change.name for finding in regressions for change in finding.changes}
-            return (
-                f"{count(len(cases), 'benchmark')} got worse at {count(len(regressions), 'commit')}"
-            )
-        if self.recently_worse:
+        if self.recently_worse and not self.analysis.regressions:
             return f"{count(self.recently_worse, 'benchmark')} got worse in the latest run"
-        if failures := self.analysis.failures:
-            return f"No regression found, but {count(len(failures), 'benchmark')} failed"
-        if all(len(history.values) < 2 * MIN_RUN for history in self.analysis.histories):
-            return f"Too little history to find a step, which takes {2 * MIN_RUN} commits"
-        return "No open regressions"
+        return overview.headline(self.analysis)
+
+    @property
+    def sections(self) -> dict[str, overview.FindingGroup]:
+        return overview.sections(self.analysis)
 
     @property
     def aside(self) -> str:
-        """What is worse through no commit's fault, which a reader should still hear of at once."""
-        worse = [
-            change
-            for finding in self.sections["elsewhere"].findings
-            if finding.worse and finding.state is State.OPEN
-            for change in finding.changes
-        ]
-        if not worse:
-            return ""
-        cases = count(len({change.name for change in worse}), "benchmark")
-        largest = size_of(max(worse, key=lambda change: change.size))
-        return f"{cases} got worse for a reason other than a commit, by up to {largest}"
+        return overview.aside(self.analysis)
 
     @property
     def scope(self) -> str:
-        histories = self.analysis.histories
-        dates = sorted(commit.date[:10] for commit in self.analysis.commits.values() if commit.date)
-        parts = [
-            count(len({history.name for history in histories}), "benchmark"),
-            count(len({history.machine for history in histories}), "machine"),
-            count(len(self.analysis.commits), "commit"),
-            " to ".join(dict.fromkeys(dates[:1] + dates[-1:])),
-            f"changes over {format_change(1 + self.analysis.min_effect)[1:].replace('.0%', '%')}",
-        ]
-        return " · ".join(filter(None, parts))
+        return overview.scope(self.analysis)
 
 
 def build_report(
@@ -125,7 +59,7 @@ def build_report(
     *,
     min_effect: float = DEFAULT_MIN_EFFECT,
     commit_url: str | None = None,
-) -> Report:
+) -> HistoryReport:
     if table.empty:
         raise IncompleteError("the result files hold no measurements; did the benchmarks run?")
     recent = {}
@@ -137,4 +71,4 @@ def build_report(
             if any(row.base and row.head for row in comparison.rows):
                 recent[str(machine)] = comparison
     problems = tuple(table.attrs.get("problems", ()))
-    return Report(title, analyse(table, min_effect=min_effect), recent, problems, commit_url)
+    return HistoryReport(title, analyse(table, min_effect=min_effect), recent, problems, commit_url)

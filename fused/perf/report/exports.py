@@ -5,7 +5,7 @@ import math
 from dataclasses import asdict
 from typing import Any
 
-from fused.perf.report.content import Report
+from fused.perf.report.content import HistoryReport
 from fused.text.escape import escape_csv, plain
 
 FORMAT = "fused-report"
@@ -15,7 +15,7 @@ _COMMIT_FIELDS = {"order": "commit", "since": "since", "until": "until"}
 _COMMIT_FIELDS["recovered_at"] = "recovered_at"
 
 
-def to_json(report: Report) -> str:
+def to_json(report: HistoryReport) -> str:
     analysis = report.analysis
 
     def record(fields: dict[str, Any]) -> dict[str, Any]:
@@ -53,7 +53,7 @@ def to_json(report: Report) -> str:
     return json.dumps(document, indent=1) + "\n"
 
 
-def to_csv(report: Report) -> str:
+def to_csv(report: HistoryReport) -> str:
     """A row for each change. The byte-order mark tells Excel that it is UTF-8."""
     frame = report.analysis.to_frame()
     safe = frame.map(lambda cell: escape_csv(plain(cell)) if isinstance(cell, str) else cell)

@@ -15,13 +15,15 @@ from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
 import fused
-from fused.perf.figures import theme
+from fused.perf import theme
 from fused.perf.regressions import describe
-from fused.perf.regressions.analysis import Analysis, Finding
+from fused.perf.regressions.analysis import Analysis
 from fused.perf.regressions.attribution import Cause, State
+from fused.perf.regressions.findings import Finding
 from fused.perf.regressions.histories import History
-from fused.perf.report.content import Report
+from fused.perf.report.content import HistoryReport
 from fused.text.escape import escape_html, plain
+from fused.text.names import split_name
 from fused.text.units import count, format_value, scale_for
 
 _ASSETS = files(__package__) / "assets"
@@ -30,7 +32,7 @@ _HASH = re.compile(r"[0-9a-f]{7,64}")
 _ENDS = 10
 
 
-def to_page(report: Report) -> str:
+def to_page(report: HistoryReport) -> str:
     analysis = report.analysis
     script = "\n".join(_asset(name) for name in ("charts.js", "page.js"))
     plotly = get_plotlyjs()
@@ -44,6 +46,7 @@ def to_page(report: Report) -> str:
         commits=analysis.commits,
         describe=describe,
         count=count,
+        split_name=split_name,
         version=fused.__version__,
         link=_link,
         confirmation=lambda finding: _confirmation(finding, analysis),
@@ -132,7 +135,7 @@ def _history(history: History, analysis: Analysis) -> dict[str, Any]:
     missing = "failed" if history.failed[-1] else "skipped"
     latest = history.values[-1]
     return {
-        "name": [plain(part) for part in describe.split_name(history.name)],
+        "name": [plain(part) for part in split_name(history.name)],
         "machine": plain(history.machine),
         "control": history.control and plain(history.control),
         "symbol": plain(symbol),

@@ -1,18 +1,22 @@
 """The report in brief: Markdown for a pull request or a CI job's summary, and terminal lines."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from fused.perf.regressions import describe
-from fused.perf.regressions.analysis import Analysis, Finding
+from fused.perf.regressions.analysis import Analysis
 from fused.perf.regressions.attribution import Change
-from fused.perf.report.content import Report
+from fused.perf.regressions.findings import Finding
+from fused.perf.report.content import HistoryReport
 from fused.text.escape import escape_markdown, plain
+from fused.text.names import split_name
+from fused.text.tables.layout import Table
+from fused.text.tables.markdown import table_markdown
 
 # These keep a summary of any archive near the 65,536 characters that a GitHub comment may have.
 _FINDINGS, _CHANGES, _ITEMS = 15, 3, 15
 
 
-def to_markdown(report: Report) -> str:
+def to_markdown(report: HistoryReport) -> str:
     analysis = report.analysis
     blocks = [f"## {escape_markdown(f'{report.title}: {report.headline}')}", report.scope]
     blocks += [escape_markdown(report.aside)] if report.aside else []
@@ -38,7 +42,7 @@ def to_markdown(report: Report) -> str:
     return "\n\n".join(block.rstrip() for block in blocks) + "\n"
 
 
-def to_lines(report: Report, limit: int = 5) -> list[str]:
+def to_lines(report: HistoryReport, limit: int = 5) -> list[str]:
     lines = list(filter(None, [report.headline, report.aside, report.scope]))
     regressions = report.analysis.regressions
     for finding in regressions[:limit]:
@@ -49,7 +53,7 @@ def to_lines(report: Report, limit: int = 5) -> list[str]:
         lines += [
             "",
             f"{describe.size_of(worst):>9} {where}",
-            f"{'':10}{describe.split_name(worst.name)[1]}{more}",
+            f"{'':10}{split_name(worst.name)[1]}{more}",
         ]
     if len(regressions) > limit:
         lines += ["", f"and {len(regressions) - limit} more in the report"]
@@ -66,19 +70,13 @@ def _table(findings: Sequence[Finding], analysis: Analysis) -> str:
             rows.append(["" if i else first, *_cells(change)])
         if len(finding.changes) > _CHANGES:
             rows.append(["", f"and {len(finding.changes) - _CHANGES} more", "", "", "", ""])
-    header, *body = (_line(map(escape_markdown, row)) for row in rows)
-    rule = _line([":--", ":--", ":--", "--:", "--:", ":--"])
-    return "\n".join([header, rule, *body]) + _rest(findings, _FINDINGS)
+    return table_markdown(Table.of(rows, (0, 1, 2, 5))) + _rest(findings, _FINDINGS)
 
 
 def _cells(change: Change) -> list[str]:
     size = f"{describe.size_of(change)} ({describe.interval_of(change)})"
     levels = describe.levels_of(change.before, change.after, change.unit)
     return [change.name, change.machine, size, levels, change.confidence]
-
-
-def _line(cells: Iterable[str]) -> str:
-    return f"| {' | '.join(cells)} |"
 
 
 def _rest(items: Sequence[object], shown: int) -> str:

@@ -15,7 +15,7 @@ _MAX_TIPS = 4000
 
 
 @dataclass(frozen=True)
-class Revision:
+class PlacedRevision:
     """One state of the code: a commit, or a single run where no commit identifies it."""
 
     order: int
@@ -26,7 +26,7 @@ class Revision:
 
 
 @dataclass(frozen=True)
-class _Commit:
+class _GitCommit:
     rank: int
     time: float
     # Dates run backwards after a rebase. This one never does, so that it can be sorted on.
@@ -34,7 +34,7 @@ class _Commit:
     subject: str
 
 
-def place(runs: Sequence[Run], repo: Path | None) -> list[Revision]:
+def place(runs: Sequence[Run], repo: Path | None) -> list[PlacedRevision]:
     """Each run's revision."""
     known = _ask_git(repo, runs) if repo else {}
     keys = [run.commit if run.commit and not run.dirty else i for i, run in enumerate(runs)]
@@ -54,9 +54,9 @@ def place(runs: Sequence[Run], repo: Path | None) -> list[Revision]:
     for order, key in enumerate(sorted(first_runs, key=when)):
         run = first_runs[key]
         commit = known.get(run.commit or "")
-        label = run.commit[:8] + "+" * run.dirty if run.commit else _stem(run.file)
+        label = run.commit[:8] + ("+" if run.dirty else "") if run.commit else _stem(run.file)
         taken[label] += 1
-        revisions[key] = Revision(
+        revisions[key] = PlacedRevision(
             order,
             label if taken[label] == 1 else f"{label} ({taken[label]})",
             run.commit,
@@ -70,7 +70,7 @@ def _stem(file: str) -> str:
     return file.rpartition("/")[2].removesuffix(".gz").removesuffix(".json") or "run"
 
 
-def _ask_git(repo: Path, runs: Sequence[Run]) -> dict[str, _Commit]:
+def _ask_git(repo: Path, runs: Sequence[Run]) -> dict[str, _GitCommit]:
     times = {
         run.commit: run.commit_time or 0
         for run in runs
@@ -87,5 +87,5 @@ def _ask_git(repo: Path, runs: Sequence[Run]) -> dict[str, _Commit]:
         if commit in times:
             time, _, subject = rest.partition(" ")
             steady = max(steady, float(time))
-            known[commit] = _Commit(rank, float(time), steady, subject)
+            known[commit] = _GitCommit(rank, float(time), steady, subject)
     return known

@@ -12,8 +12,8 @@ import pandas as pd
 
 from fused.errors import IncompleteError, UsageError
 from fused.git import try_git
+from fused.perf.documents import UnreadableError, resembles_results
 from fused.perf.results.readers import FORMATS, Reader
-from fused.perf.results.readers.documents import UnreadableError, resembles_results
 from fused.perf.results.table import TableBuilder
 from fused.text.escape import plain
 from fused.text.units import count
@@ -60,7 +60,7 @@ def load_quietly(
     is_folder = root.is_dir()
     checkout = _checkout(repo) if repo else _enclosing_checkout(root)
     reader = Reader()
-    builder = TableBuilder(reader.catalogue)
+    builder = TableBuilder(reader.case_index)
     problems: list[str] = []
     with _without_garbage_collection():
         for file, name in _files(root, problems) if is_folder else [(root, root.name)]:

@@ -12,10 +12,10 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from fused.perf.comparison.model import Comparison
+from fused.perf.comparison.model import ComparisonData
 from fused.perf.results.commit_order import place
 from fused.perf.results.readers.own import runs_of
-from fused.perf.results.readers.run import Case, Catalogue, Run, base_unit
+from fused.perf.results.readers.run import CaseIndex, Run, StoredCase, base_unit
 from fused.text.units import higher_is_better
 
 _STATUSES = pd.CategoricalDtype(["ok", "failed", "skipped"])
@@ -29,9 +29,9 @@ Indices = NDArray[np.intp]
 class TableBuilder:
     """Packs each run as it arrives, so that the parsed JSON of a large archive never piles up."""
 
-    def __init__(self, catalogue: Catalogue) -> None:
+    def __init__(self, case_index: CaseIndex) -> None:
         self.runs: list[Run] = []
-        self._catalogue = catalogue
+        self._catalogue = case_index
         self._numbers: list[NDArray[np.float64]] = [np.empty((4, 0))]
         self._failed: list[int] = []
         self._counters: dict[str, dict[int, Any]] = {}
@@ -129,13 +129,13 @@ class TableBuilder:
         return samples
 
 
-def as_table(source: pd.DataFrame | Comparison) -> pd.DataFrame:
+def as_table(source: pd.DataFrame | ComparisonData) -> pd.DataFrame:
     """The results table of a comparison; a table is returned as it is."""
     if isinstance(source, pd.DataFrame):
         return source
-    catalogue = Catalogue()
-    builder = TableBuilder(catalogue)
-    runs = runs_of(source, catalogue)
+    case_index = CaseIndex()
+    builder = TableBuilder(case_index)
+    runs = runs_of(source, case_index)
     for run, side in zip(runs, (source.base, source.head)[-len(runs) :], strict=True):
         run.file = side.label
         builder.add(run)
@@ -184,7 +184,9 @@ def _dates(seconds: list[float | None], index: Indices) -> pd.DatetimeIndex:
     return pd.DatetimeIndex(times[index], tz="UTC")
 
 
-def _parameter_columns(cases: list[Case], case_of: Indices, taken: set[str]) -> dict[str, Any]:
+def _parameter_columns(
+    cases: list[StoredCase], case_of: Indices, taken: set[str]
+) -> dict[str, Any]:
     settings: dict[str, dict[int, str]] = {}
     for number, case in enumerate(cases):
         for name, text in case.params:

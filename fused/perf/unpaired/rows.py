@@ -10,20 +10,14 @@ import numpy as np
 import pandas as pd
 
 from fused.errors import UsageError
-from fused.perf.comparison.model import (
-    Comparison,
-    Kind,
-    Measurement,
-    Row,
-    Side,
-    Verdict,
-)
+from fused.perf.comparison.comparison import Comparison
+from fused.perf.comparison.model import Kind, Measurement, Row, Side, Verdict
 from fused.perf.comparison.rows import exact_row, pooled
 from fused.perf.regressions.histories import circumstances
 from fused.perf.regressions.levels import Floats
 from fused.perf.results.readers.run import Role
 from fused.perf.results.table import clean_samples
-from fused.perf.unpaired.verdicts import Pair, judge_pairs
+from fused.perf.unpaired.verdicts import CaseOnBothSides, judge_pairs
 from fused.text.escape import plain
 from fused.text.name_filter import Patterns
 
@@ -52,7 +46,7 @@ def compare_sides(
     keys = _matching([key for key in cases if cases[key]["role"] == Role.MEASURED], Patterns(bench))
     several = len({lane for lane, _ in keys}) > 1
     rows: list[Row] = []
-    pairs: dict[str, list[Pair]] = defaultdict(list)
+    pairs: dict[str, list[CaseOnBothSides]] = defaultdict(list)
     for key in keys:
         lane, name = key
         case = cases[key]
@@ -74,7 +68,9 @@ def compare_sides(
             control_shift = levels[1] - levels[0] if len(levels) == 2 else None
             history = histories.get(key, np.empty(0))
             runs = min(len(before[key]), len(after[key]))
-            pairs[lane].append(Pair(row, row.base, row.head, history, control_shift, runs))
+            pairs[lane].append(
+                CaseOnBothSides(row, row.base, row.head, history, control_shift, runs)
+            )
             rows += _memory_rows(row.name, before[key][-1], case)
     for lane, each in pairs.items():
         rows += judge_pairs(each, _time_shifts(lane, before, after), min_effect)

@@ -10,11 +10,8 @@ import pandas as pd
 
 from fused.errors import UsageError
 from fused.git import find_commit
-from fused.perf.comparison.model import (
-    DEFAULT_MIN_EFFECT,
-    Comparison,
-    Side,
-)
+from fused.perf.comparison.comparison import Comparison
+from fused.perf.comparison.model import DEFAULT_MIN_EFFECT, Side
 from fused.perf.regressions.histories import histories_of, lanes_of
 from fused.perf.results.loading import load_quietly
 from fused.perf.unpaired.rows import StoredSide, compare_sides

@@ -35,7 +35,7 @@ _TOO_CLOSE = (
 
 
 @dataclass(frozen=True)
-class Pair:
+class CaseOnBothSides:
     """A case that has a value on both sides."""
 
     row: Row  # still without its ratio and verdict
@@ -51,7 +51,9 @@ class Pair:
         return math.log(self.head.value) - math.log(self.base.value) if positive else None
 
 
-def judge_pairs(pairs: Sequence[Pair], timed: Sequence[float], min_effect: float) -> list[Row]:
+def judge_pairs(
+    pairs: Sequence[CaseOnBothSides], timed: Sequence[float], min_effect: float
+) -> list[Row]:
     """The cases of one machine, judged together. `timed` is the shift of each of its times."""
     shared = scatter = 0.0
     if len(timed) >= _ENOUGH_CASES:
@@ -61,7 +63,9 @@ def judge_pairs(pairs: Sequence[Pair], timed: Sequence[float], min_effect: float
     return [_judge(pair, z, shared, scatter, min_effect) for pair in pairs]
 
 
-def _judge(pair: Pair, z: float, shared: float, scatter: float, min_effect: float) -> Row:
+def _judge(
+    pair: CaseOnBothSides, z: float, shared: float, scatter: float, min_effect: float
+) -> Row:
     row, shift = pair.row, pair.shift
     if _is_exact(pair):
         exact = exact_row(
@@ -90,7 +94,7 @@ def _judge(pair: Pair, z: float, shared: float, scatter: float, min_effect: floa
     return replace(row, verdict=verdict, ratio=ratio, replicates=pair.runs, note=note)
 
 
-def _judge_difference(pair: Pair, z: float) -> Row:
+def _judge_difference(pair: CaseOnBothSides, z: float) -> Row:
     """For values at or below zero, which have no ratio."""
     noise = [
         abs(side.value) * ((side.spread or 0) + _ASSUMED_SPREAD) for side in (pair.base, pair.head)
@@ -101,7 +105,7 @@ def _judge_difference(pair: Pair, z: float) -> Row:
     return replace(pair.row, note=_TOO_CLOSE)
 
 
-def _is_exact(pair: Pair) -> bool:
+def _is_exact(pair: CaseOnBothSides) -> bool:
     """A count is exact once it has been seen to repeat itself. A time never is."""
     if pair.row.unit == "seconds":
         return False

@@ -6,7 +6,7 @@ import pytest
 
 import fused
 from fused.errors import ExitStatus
-from fused.perf.comparison.model import Comparison
+from fused.perf.comparison.comparison import Comparison
 from tests.measure.projects import Repo, rows_of
 
 SUITE = """

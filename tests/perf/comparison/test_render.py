@@ -8,18 +8,8 @@ from rich.console import Console
 
 from fused.errors import UsageError
 from fused.machine import Machine
-from fused.perf.comparison.model import (
-    Comparison,
-    Kind,
-    Measurement,
-    Memory,
-    Peer,
-    Ratio,
-    Row,
-    Side,
-    Verdict,
-)
-from fused.perf.comparison.render.terminal import print_comparison
+from fused.perf.comparison.comparison import Comparison, print_comparison
+from fused.perf.comparison.model import Kind, Measurement, Memory, Peer, Ratio, Row, Side, Verdict
 from fused.perf.comparison.rows import exact_row
 from fused.text.escape import escape_csv, escape_markdown, escape_plotly, markdown_block
 from fused.text.units import format_change, format_value, higher_is_better

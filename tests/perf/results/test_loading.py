@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 
 from fused.errors import IncompleteError, UsageError
 from fused.git import git
-from fused.perf import analyse, load
+from fused.perf import analyse, documents, load
 from fused.perf.results.loading import UnreadableFileWarning
-from fused.perf.results.readers import documents
 from tests.perf.samples import asv_file, asv_row, pytest_file, write
 
 TEXT = json.dumps(pytest_file({"test_é": 1.5}), indent=2, ensure_ascii=False)

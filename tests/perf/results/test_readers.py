@@ -3,7 +3,8 @@ import math
 import pytest
 
 from fused.perf import load
-from fused.perf.comparison.model import Comparison, Kind, Memory, Row, Side, Verdict
+from fused.perf.comparison.comparison import Comparison
+from fused.perf.comparison.model import Kind, Memory, Row, Side, Verdict
 from fused.perf.comparison.rows import paired_row
 from tests.perf.samples import asv_file, asv_row, pytest_file, write
 

@@ -1,1 +1,1 @@
-"""Views of a comparison, and the unit formatter and escapers that every view shares."""
+"""Views of a comparison: its tables, its DataFrame and its chart."""

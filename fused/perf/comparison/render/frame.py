@@ -5,12 +5,12 @@ from dataclasses import asdict
 
 import pandas as pd
 
-from fused.perf.comparison.model import Comparison, Ratio, Row
+from fused.perf.comparison.model import ComparisonData, Ratio, Row
 
 _COLUMNS = ["benchmark", "verdict", "base", "head", "unit"]
 
 
-def to_frame(comparison: Comparison) -> pd.DataFrame:
+def to_frame(comparison: ComparisonData) -> pd.DataFrame:
     """`change` is head over base, less one. `speedup` is above one where head is better."""
     records = [_record(row, comparison.base.label) for row in comparison.rows]
     return pd.DataFrame(records) if records else pd.DataFrame(columns=_COLUMNS)

@@ -2,12 +2,10 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from statistics import geometric_mean
-from typing import Literal
 
 from fused.perf.comparison.model import (
-    Comparison,
+    ComparisonData,
     Kind,
     Measurement,
     Memory,
@@ -16,16 +14,16 @@ from fused.perf.comparison.model import (
     Side,
     Verdict,
 )
+from fused.text.tables.layout import Cell, Layout, Table, Tone
 from fused.text.units import (
     MISSING,
     format_change,
+    format_difference,
     format_factor,
     format_speedup,
     format_value,
     scale_for,
 )
-
-Tone = Literal["", "good", "bad", "unsure"]
 
 _TONES: dict[Verdict, Tone] = {
     Verdict.FASTER: "good",
@@ -37,38 +35,7 @@ _NOT_A_TIME = {Verdict.FASTER: "better", Verdict.SLOWER: "worse"}
 _ROUTINE = (Verdict.UNCHANGED, Verdict.SKIPPED)
 
 
-@dataclass(frozen=True)
-class Cell:
-    text: str
-    aside: str = ""  # a spread, an interval or a footnote's mark, shown more faintly
-    tone: Tone = ""
-
-
-@dataclass(frozen=True)
-class Table:
-    headers: list[str]
-    rows: list[list[Cell]]
-    words: tuple[int, ...] = (0,)  # the columns that hold words, and so are aligned left
-    folded: str = ""  # if set, pages hide the table behind this title
-
-
-@dataclass
-class Layout:
-    heading: list[str]
-    summary: str = ""
-    tables: list[Table] = field(default_factory=list)
-    footnotes: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    tracebacks: dict[str, str] = field(default_factory=dict)  # title -> text
-
-    def mark(self, note: str) -> str:
-        """The mark of a footnote, which rows that have the same note share."""
-        if note and note not in self.footnotes:
-            self.footnotes.append(note)
-        return f"[{self.footnotes.index(note) + 1}]" if note else ""
-
-
-def lay_out(comparison: Comparison) -> Layout:
+def lay_out(comparison: ComparisonData) -> Layout:
     layout = Layout([str(comparison.machine)] if comparison.machine else [])
     if comparison.kind is Kind.IMPLEMENTATIONS:
         _add_speedups(layout, comparison)
@@ -86,7 +53,7 @@ def lay_out(comparison: Comparison) -> Layout:
     return layout
 
 
-def _add_changes(layout: Layout, comparison: Comparison) -> None:
+def _add_changes(layout: Layout, comparison: ComparisonData) -> None:
     layout.heading.insert(0, f"{_describe(comparison.base)} → {_describe(comparison.head)}")
     rows = sorted(comparison.rows, key=_importance)
     counts = Counter(verdict_word(row) for row in rows)
@@ -118,7 +85,7 @@ def _add_changes(layout: Layout, comparison: Comparison) -> None:
         layout.notes.append("These results were not timed in turns, so a change needs more proof.")
 
 
-def _add_speedups(layout: Layout, comparison: Comparison) -> None:
+def _add_speedups(layout: Layout, comparison: ComparisonData) -> None:
     rows = comparison.rows
     columns: dict[str, Callable[[Memory], int]] = {
         "peak": lambda memory: memory.peak_bytes,
@@ -155,7 +122,7 @@ def _add_speedups(layout: Layout, comparison: Comparison) -> None:
     )
 
 
-def _add_peers(layout: Layout, comparison: Comparison) -> None:
+def _add_peers(layout: Layout, comparison: ComparisonData) -> None:
     rows = [row for row in comparison.rows if row.peers]
     if not rows:
         return
@@ -224,7 +191,7 @@ def _change(row: Row) -> Cell:
     tone = _TONES[row.verdict] if row.verdict in _NOT_A_TIME else ""
     if row.base and row.head and (row.exact or not row.ratio):
         difference = row.head.value - row.base.value
-        text = "+" * (difference > 0) + format_value(difference, row.unit) if difference else "0"
+        text = format_difference(difference, row.unit) if difference else "0"
         return Cell(text, "exact" if row.exact else "", tone)
     if row.ratio is None:
         return Cell("")

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from fused.errors import FusedError
+from fused.perf.documents import UnreadableError, read_documents
 from fused.perf.results.readers import (
     asv,
     google_benchmark,
@@ -12,8 +13,7 @@ from fused.perf.results.readers import (
     pyperf,
     pytest_benchmark,
 )
-from fused.perf.results.readers.documents import UnreadableError, read_documents
-from fused.perf.results.readers.run import Catalogue, Run
+from fused.perf.results.readers.run import CaseIndex, Run
 
 FORMATS = "asv, pytest-benchmark, Google Benchmark, hyperfine, pyperf or fused"
 
@@ -21,11 +21,11 @@ _SELF_CONTAINED = (own, pytest_benchmark, google_benchmark, hyperfine, pyperf)
 
 
 class Reader:
-    """Reads the files of one load, which share a catalogue."""
+    """Reads the files of one load, which share an index of cases."""
 
     def __init__(self) -> None:
-        self.catalogue = Catalogue()
-        self._asv = asv.AsvReader(self.catalogue)
+        self.case_index = CaseIndex()
+        self._asv = asv.AsvReader(self.case_index)
 
     def read(self, path: Path) -> list[Run]:
         """The file's runs. There are none in a file that only accompanies results."""
@@ -50,7 +50,7 @@ class Reader:
             return [self._asv.read(document, path)]
         for tool in _SELF_CONTAINED:
             if tool.recognise(document):
-                runs: list[Run] = tool.read(document, self.catalogue)
+                runs: list[Run] = tool.read(document, self.case_index)
                 return runs
         is_report = str(document.get("format")).startswith("fused-")
         is_config = "project" in document and "repo" in document

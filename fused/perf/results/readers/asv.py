@@ -9,12 +9,12 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-from fused.perf.results.readers.documents import UnreadableError, read_documents
+from fused.perf.documents import UnreadableError, read_documents
 from fused.perf.results.readers.run import (
-    Case,
-    Catalogue,
+    CaseIndex,
     Role,
     Run,
+    StoredCase,
     facts,
     setting,
     text_or_none,
@@ -60,9 +60,9 @@ class _Grid:
 class _Suite:
     """The benchmarks of one benchmarks.json, and the parameter grids met so far."""
 
-    def __init__(self, index: dict[str, Any], catalogue: Catalogue) -> None:
+    def __init__(self, index: dict[str, Any], case_index: CaseIndex) -> None:
         self.index = index
-        self.catalogue = catalogue
+        self.case_index = case_index
         self.latest: dict[tuple[str, Any], _Grid] = {}
         self.layouts: dict[tuple[tuple[str, ...], str], list[int]] = {}
         self._all: dict[tuple[str, Any, str], _Grid] = {}
@@ -103,14 +103,16 @@ class _Suite:
                 twin = (*values[:control_axis], _CONTROL, *values[control_axis + 1 :])
                 control = _name(benchmark, twin)
             settings = tuple(zip(names, values, strict=True))
-            case = Case(benchmark, _name(benchmark, values), unit, settings, version, role, control)
-            cases.append(self.catalogue.number(case))
+            case = StoredCase(
+                benchmark, _name(benchmark, values), unit, settings, version, role, control
+            )
+            cases.append(self.case_index.number(case))
         return _Grid(params, cases, [None] * len(cases), dependency)
 
 
 class AsvReader:
-    def __init__(self, catalogue: Catalogue) -> None:
-        self._catalogue = catalogue
+    def __init__(self, case_index: CaseIndex) -> None:
+        self._catalogue = case_index
         self._suites: dict[Path, _Suite] = {}
         self._by_index: dict[Path | None, _Suite] = {}
 
@@ -176,9 +178,8 @@ def _describe(document: dict[str, Any]) -> Run:
     machine = params.pop("machine", None)
     requirements = facts(document.get("requirements") or {})
     python = document.get("python") or params.get("python")
-    unnamed = [f"py{python}"] * bool(python) + [
-        "".join(pin) for pin in sorted(requirements.items())
-    ]
+    unnamed = [f"py{python}"] if python else []
+    unnamed += ["".join(pin) for pin in sorted(requirements.items())]
     return Run(
         "asv",
         commit=text_or_none(document["commit_hash"]),

@@ -4,11 +4,11 @@ import math
 import re
 from typing import Any
 
-from fused.perf.results.readers.documents import UnreadableError
+from fused.perf.documents import UnreadableError
 from fused.perf.results.readers.run import (
-    Case,
-    Catalogue,
+    CaseIndex,
     Run,
+    StoredCase,
     base_unit,
     facts,
     quantile,
@@ -40,7 +40,7 @@ def recognise(document: dict[str, Any]) -> bool:
     return "context" in document and "benchmarks" in document
 
 
-def read(document: dict[str, Any], catalogue: Catalogue) -> list[Run]:
+def read(document: dict[str, Any], case_index: CaseIndex) -> list[Run]:
     context = document["context"] or {}
     run = Run(
         "google-benchmark",
@@ -57,7 +57,7 @@ def read(document: dict[str, Any], catalogue: Catalogue) -> list[Run]:
     for name, (repetitions, aggregates) in _group(document["benchmarks"]).items():
         if not repetitions and not aggregates.keys() & {"median", "mean"}:
             continue  # A fitted complexity, which is no measurement.
-        case = catalogue.number(Case(name, name, params=_arguments(name)))
+        case = case_index.number(StoredCase(name, name, params=_arguments(name)))
         timed = [entry for entry in repetitions if _is_timed(entry)]
         if timed:
             run.add_samples(case, [_seconds(entry) for entry in timed], _counters(timed))

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fused.perf.results.readers.run import Case, Catalogue, Run, setting
+from fused.perf.results.readers.run import CaseIndex, Run, StoredCase, setting
 
 
 def recognise(document: dict[str, Any]) -> bool:
@@ -12,13 +12,13 @@ def recognise(document: dict[str, Any]) -> bool:
     )
 
 
-def read(document: dict[str, Any], catalogue: Catalogue) -> list[Run]:
+def read(document: dict[str, Any], case_index: CaseIndex) -> list[Run]:
     run = Run("hyperfine")
     for entry in document["results"]:
         command = str(entry["command"])
         params = entry.get("parameters") or {}
         settings = tuple((key, setting(value)) for key, value in params.items())
-        case = catalogue.number(Case(command, command, params=settings))
+        case = case_index.number(StoredCase(command, command, params=settings))
         if any(code not in (0, "0") for code in entry.get("exit_codes") or ()):
             run.add(case, None)  # The time that a command took to fail says nothing.
         elif entry.get("times"):

@@ -5,29 +5,31 @@ from dataclasses import asdict
 from typing import Any
 
 from fused.perf.comparison import json_format
-from fused.perf.comparison.model import Comparison, Kind, Measurement, Row, Side, Verdict
-from fused.perf.results.readers.run import Case, Catalogue, Role, Run, facts, timestamp
+from fused.perf.comparison.model import ComparisonData, Kind, Measurement, Row, Side, Verdict
+from fused.perf.results.readers.run import CaseIndex, Role, Run, StoredCase, facts, timestamp
 
 
 def recognise(document: dict[str, Any]) -> bool:
     return document.get("format") == json_format.FORMAT
 
 
-def read(document: dict[str, Any], catalogue: Catalogue) -> list[Run]:
-    return runs_of(json_format.from_dict(document), catalogue)
+def read(document: dict[str, Any], case_index: CaseIndex) -> list[Run]:
+    return runs_of(json_format.from_dict(ComparisonData, document), case_index)
 
 
-def runs_of(comparison: Comparison, catalogue: Catalogue) -> list[Run]:
+def runs_of(comparison: ComparisonData, case_index: CaseIndex) -> list[Run]:
     """Two revisions are two runs. Implementations share a run, and differ in `impl`."""
     if comparison.kind is Kind.IMPLEMENTATIONS:
-        return [_implementations(comparison, catalogue)]
+        return [_implementations(comparison, case_index)]
     base, head = _start(comparison, comparison.base), _start(comparison, comparison.head)
     # Uncommitted changes have no commit of their own.
     head.dirty = head.commit == base.commit
     for row in comparison.rows:
         settings = tuple(row.params.items())
-        case = catalogue.number(
-            Case(row.name, row.name, row.unit, settings, higher_is_better=row.higher_is_better)
+        case = case_index.number(
+            StoredCase(
+                row.name, row.name, row.unit, settings, higher_is_better=row.higher_is_better
+            )
         )
         if row.verdict is not Verdict.ADDED:
             _add(base, case, row, row.base)
@@ -36,13 +38,13 @@ def runs_of(comparison: Comparison, catalogue: Catalogue) -> list[Run]:
     return [base, head]
 
 
-def _implementations(comparison: Comparison, catalogue: Catalogue) -> Run:
+def _implementations(comparison: ComparisonData, case_index: CaseIndex) -> Run:
     run = _start(comparison, comparison.head)
     base, head = comparison.base.label, comparison.head.label
     for row in comparison.rows:
         measured = {head: row.head, base: row.base, **{p.name: p.measurement for p in row.peers}}
         for impl, measurement in measured.items():
-            case = Case(
+            case = StoredCase(
                 row.name,
                 f"{row.name} [{impl}]",
                 row.unit,
@@ -51,11 +53,11 @@ def _implementations(comparison: Comparison, catalogue: Catalogue) -> Run:
                 control=f"{row.name} [{base}]" if impl == head else None,
                 higher_is_better=row.higher_is_better,
             )
-            _add(run, catalogue.number(case), row, measurement)
+            _add(run, case_index.number(case), row, measurement)
     return run
 
 
-def _start(comparison: Comparison, side: Side) -> Run:
+def _start(comparison: ComparisonData, side: Side) -> Run:
     run = Run("fused", commit=side.commit, run_time=timestamp(comparison.date))
     if machine := comparison.machine:
         about = asdict(machine)

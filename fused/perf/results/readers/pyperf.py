@@ -2,7 +2,14 @@
 
 from typing import Any
 
-from fused.perf.results.readers.run import Case, Catalogue, Run, facts, text_or_none, timestamp
+from fused.perf.results.readers.run import (
+    CaseIndex,
+    Run,
+    StoredCase,
+    facts,
+    text_or_none,
+    timestamp,
+)
 
 
 def recognise(document: dict[str, Any]) -> bool:
@@ -14,7 +21,7 @@ def recognise(document: dict[str, Any]) -> bool:
     )
 
 
-def read(document: dict[str, Any], catalogue: Catalogue) -> list[Run]:
+def read(document: dict[str, Any], case_index: CaseIndex) -> list[Run]:
     run = Run("pyperf")
     for entry in document["benchmarks"]:
         # A fact is stored at the highest level that shares it.
@@ -25,7 +32,7 @@ def read(document: dict[str, Any], catalogue: Catalogue) -> list[Run]:
         name = str(about.get("name", "unnamed"))
         unit = str(about.get("unit", "second")).replace("integer", "count")
         samples = [v for each in entry["runs"] for v in each.get("values", each.get("samples", ()))]
-        run.add_samples(catalogue.number(Case(name, name, unit)), samples)
+        run.add_samples(case_index.number(StoredCase(name, name, unit)), samples)
     return [run]
 
 

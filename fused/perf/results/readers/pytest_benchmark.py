@@ -3,9 +3,9 @@
 from typing import Any
 
 from fused.perf.results.readers.run import (
-    Case,
-    Catalogue,
+    CaseIndex,
     Run,
+    StoredCase,
     facts,
     setting,
     text_or_none,
@@ -19,7 +19,7 @@ def recognise(document: dict[str, Any]) -> bool:
     return "benchmarks" in document and ("machine_info" in document or "commit_info" in document)
 
 
-def read(document: dict[str, Any], catalogue: Catalogue) -> list[Run]:
+def read(document: dict[str, Any], case_index: CaseIndex) -> list[Run]:
     machine = document.get("machine_info") or {}
     commit = document.get("commit_info") or {}
     cpu = machine.get("cpu") or {}
@@ -49,7 +49,7 @@ def read(document: dict[str, Any], catalogue: Catalogue) -> list[Run]:
         stats = entry.get("stats") or {}
         spread = stats.get("rounds") != 1
         run.add(
-            catalogue.number(Case(name, name, params=settings)),
+            case_index.number(StoredCase(name, name, params=settings)),
             stats.get("median", stats.get("mean")),
             (stats.get("q1"), stats.get("q3")) if spread else (None, None),
             stats.get("data"),

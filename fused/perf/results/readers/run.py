@@ -1,4 +1,4 @@
-"""What every reader produces: runs, whose rows refer to a shared catalogue of cases."""
+"""What every reader produces: runs, whose rows refer to a shared index of cases."""
 
 import math
 import re
@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Any
 
-from fused.perf.results.readers.documents import UnreadableError
+from fused.perf.documents import UnreadableError
 
 MAX_CASES = 1_000_000
 
@@ -45,7 +45,7 @@ class Role(StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
-class Case:
+class StoredCase:
     """A benchmark at one setting of its parameters."""
 
     benchmark: str
@@ -58,13 +58,13 @@ class Case:
     higher_is_better: bool | None = None  # None leaves it to the unit
 
 
-class Catalogue:
+class CaseIndex:
     """Numbers the cases, so that millions of rows need not each carry their names."""
 
     def __init__(self) -> None:
-        self.numbers: dict[Case, int] = {}
+        self.numbers: dict[StoredCase, int] = {}
 
-    def number(self, case: Case) -> int:
+    def number(self, case: StoredCase) -> int:
         if len(self.numbers) >= MAX_CASES and case not in self.numbers:
             raise UnreadableError(f"the results name more than {MAX_CASES:,} different cases")
         return self.numbers.setdefault(case, len(self.numbers))

@@ -1,21 +1,21 @@
-"""A comparison as Markdown for a pull request: changes first, and the rest folded away."""
+"""Tables as Markdown for a pull request."""
 
 from dataclasses import replace
 
-from fused.perf.comparison.model import Comparison
-from fused.perf.comparison.render.layout import Cell, Table, lay_out
 from fused.text.escape import escape_html, escape_markdown, markdown_block, plain
+from fused.text.tables.layout import Cell, Layout, Table
 
 # GitHub refuses a comment of more than 65,536 characters.
 _MOST_FOLDED_ROWS = 250
 
 
-def to_markdown(comparison: Comparison) -> str:
-    layout = lay_out(comparison)
+def to_markdown(layout: Layout) -> str:
     blocks = [f"**{escape_markdown(layout.summary)}**"] if layout.summary else []
     blocks.append("; ".join(map(escape_markdown, layout.heading)))
     for table in layout.tables:
-        blocks.append(_fold(table.folded, _abridged(table)) if table.folded else _table(table))
+        blocks.append(
+            _fold(table.folded, _abridged(table)) if table.folded else table_markdown(table)
+        )
     blocks += [escape_markdown(f"[{i}] {note}") for i, note in enumerate(layout.footnotes, 1)]
     blocks += [_fold(title, markdown_block(text)) for title, text in layout.tracebacks.items()]
     blocks += [f"<sub>{escape_markdown(note)}</sub>" for note in layout.notes]
@@ -28,11 +28,11 @@ def _fold(title: str, body: str) -> str:
 
 def _abridged(table: Table) -> str:
     left_out = len(table.rows) - _MOST_FOLDED_ROWS
-    shown = _table(replace(table, rows=table.rows[:_MOST_FOLDED_ROWS]))
+    shown = table_markdown(replace(table, rows=table.rows[:_MOST_FOLDED_ROWS]))
     return f"{shown}\n\nand {left_out} more" if left_out > 0 else shown
 
 
-def _table(table: Table) -> str:
+def table_markdown(table: Table) -> str:
     lines = [
         [escape_markdown(header) for header in table.headers],
         [":--" if i in table.words else "--:" for i in range(len(table.headers))],

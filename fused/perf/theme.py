@@ -6,8 +6,8 @@ from typing import Any
 
 import plotly.graph_objects as go
 
-from fused.perf.regressions.describe import short_names
 from fused.text.escape import escape_plotly
+from fused.text.names import short_names
 from fused.text.units import format_value
 
 # Okabe and Ito's palette, which stays distinct under every common colour blindness.

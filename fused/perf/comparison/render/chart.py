@@ -2,15 +2,15 @@
 
 import plotly.graph_objects as go
 
-from fused.perf.comparison.model import Comparison, Kind, Ratio, Row, Verdict
-from fused.perf.figures import theme
+from fused.perf import theme
+from fused.perf.comparison.model import ComparisonData, Kind, Ratio, Row, Verdict
 from fused.text.escape import escape_plotly
 from fused.text.units import format_factor, format_speedup, format_value
 
 _COLOURS = {Verdict.FASTER: theme.BETTER, Verdict.SLOWER: theme.WORSE}
 
 
-def speedups(comparison: Comparison) -> go.Figure:
+def speedups(comparison: ComparisonData) -> go.Figure:
     """Each case's speed-up with its interval, and against the fastest peer where peers ran."""
     base, head = comparison.base.label, comparison.head.label
     title = f"Speed-up of {head} over {base}"

@@ -1,8 +1,7 @@
-"""A comparison as an HTML fragment, for Jupyter and for reports. It suits light and dark themes."""
+"""Tables as an HTML fragment, for Jupyter and for reports. They suit light and dark themes."""
 
-from fused.perf.comparison.model import Comparison
-from fused.perf.comparison.render.layout import Cell, Layout, Table, lay_out
 from fused.text.escape import escape_html
+from fused.text.tables.layout import Cell, Layout, Table
 
 # Inline, since GitHub and untrusted notebooks drop a style element. Blue and orange stay distinct
 # under colour blindness.
@@ -15,14 +14,10 @@ _TONES = {
 _FAINT = "opacity:.65;font-size:.9em"
 
 
-def to_html(comparison: Comparison) -> str:
-    return layout_to_html(lay_out(comparison))
-
-
-def layout_to_html(layout: Layout) -> str:
+def to_html(layout: Layout) -> str:
     parts = [_line(layout.summary, "font-weight:600"), _line("; ".join(layout.heading), _FAINT)]
     for table in layout.tables:
-        parts.append(_fold(table.folded, _table(table)) if table.folded else _table(table))
+        parts.append(_fold(table.folded, table_html(table)) if table.folded else table_html(table))
     parts += [_line(f"[{i}] {note}", "") for i, note in enumerate(layout.footnotes, 1)]
     for title, text in layout.tracebacks.items():
         parts.append(_fold(title, f"<pre>{escape_html(text)}</pre>"))
@@ -39,10 +34,10 @@ def _fold(title: str, body: str) -> str:
     return f"<details><summary>{escape_html(title)}</summary>{body}</details>"
 
 
-def _table(table: Table) -> str:
+def table_html(table: Table) -> str:
     styles = [
         "padding:.25em .7em;text-align:"
-        + ("left" if i in table.words else "right;white-space:nowrap")
+        + ("left;white-space:pre-line" if i in table.words else "right;white-space:nowrap")
         for i in range(len(table.headers))
     ]
 

@@ -1,4 +1,4 @@
-"""A comparison for the terminal. A number is never cut short to make a table fit."""
+"""Tables for the terminal. A number is never cut short to make a table fit."""
 
 import io
 import itertools
@@ -8,34 +8,37 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from fused.perf.comparison.model import Comparison
-from fused.perf.comparison.render.layout import Cell, Table, lay_out
 from fused.text.escape import plain, plain_lines
+from fused.text.tables.layout import Cell, Layout, Table
 
 _STYLES = {"": "", "good": "bold green", "bad": "bold red", "unsure": "yellow"}
 _UNLIMITED = 10_000
 
 
-def print_comparison(comparison: Comparison, console: Console | None = None) -> None:
+def print_layout(layout: Layout, console: Console | None = None) -> None:
     """Print to `console`, or to standard output. In a pipe, every row stays on one line."""
     console = console or Console()
     width = console.width if console.is_terminal else _UNLIMITED
-    for line in _lines(comparison, width):
+    for line in _lines(layout, width):
         line.rstrip()
         encoding = console.encoding
         line.plain = line.plain.encode(encoding, "replace").decode(encoding)
         console.print(line, soft_wrap=True)
 
 
-def to_text(comparison: Comparison) -> str:
+def to_text(layout: Layout) -> str:
     buffer = io.StringIO()
-    print_comparison(comparison, Console(file=buffer, force_terminal=False, force_jupyter=False))
+    print_layout(layout, Console(file=buffer, force_terminal=False, force_jupyter=False))
     return buffer.getvalue().rstrip("\n")
 
 
-def _lines(comparison: Comparison, width: int) -> list[Text]:
-    layout = lay_out(comparison)
-    lines = [Text(plain(line), "bold" * (i == 0)) for i, line in enumerate(layout.heading)]
+def table_lines(table: Table) -> list[str]:
+    """One table as plain lines, however wide they come out."""
+    return [line.plain.rstrip() for line in _table(table, _UNLIMITED)]
+
+
+def _lines(layout: Layout, width: int) -> list[Text]:
+    lines = [Text(plain(line), "" if i else "bold") for i, line in enumerate(layout.heading)]
     tables: list[Table] = []
     for table in layout.tables:
         # Nothing folds in a terminal, so the routine rows just continue the table.
@@ -90,7 +93,7 @@ def _column(header: str, cells: list[Cell], left: bool, spreads: bool) -> list[T
     # A header ends where its numbers do, unless it is much longer than they are.
     overhang = aside_width + 1 if aside_width and not left else 0
     fits = cell_len(header) <= max((text.cell_len for text in texts), default=0) + 4
-    lines = [Text(plain(header) + " " * overhang * fits, "bold")]
+    lines = [Text(plain(header) + (" " * overhang if fits else ""), "bold")]
     for text, cell in zip(texts, cells, strict=True):
         aside = cell.aside if left else cell.aside.ljust(aside_width)
         lines.append(Text.assemble(text, (f" {aside}" if aside else "", "dim")))

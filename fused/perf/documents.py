@@ -72,12 +72,11 @@ def _read(path: Path, limit: int) -> bytes:
 
 
 def _decode(data: bytes) -> str:
-    encoding = json.detect_encoding(data)
-    try:
-        return data.decode(encoding)
-    except UnicodeDecodeError:
-        # Windows tools write the local code page unless told otherwise.
-        return data.decode("cp1252" if encoding == "utf-8" else encoding, errors="replace")
+    """One of JSON's own encodings or else the code page, which Windows tools write by default."""
+    from bs4.dammit import UnicodeDammit  # Not at the top: a bare GPU host may lack this.
+
+    encodings = [json.detect_encoding(data), "cp1252", "latin-1"]
+    return UnicodeDammit(data, encodings).unicode_markup or ""
 
 
 def _among_console_text(text: str, error: json.JSONDecodeError) -> list[Any]:
