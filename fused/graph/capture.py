@@ -19,10 +19,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from fused import torch_compat
 from fused.errors import UsageError
 from fused.graph.driver import graphs
 from fused.graph.guards import GUARD, install_guards, pack_inputs
-from fused.graph.nodes import set_example_size, sizes_may_be_one, value
+from fused.graph.nodes import set_example_size, value
 from fused.graph.tidy import tidy
 
 Model = nn.Module | ExportedProgram | Callable[..., Any]
@@ -148,7 +149,7 @@ def _trace_dynamic(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, A
     for leaf in pytree.tree_leaves((args, kwargs)):
         if isinstance(leaf, torch.Tensor):
             sizes[leaf] = dict.fromkeys(range(leaf.ndim), Dim.AUTO)
-    with sizes_may_be_one():
+    with torch_compat.sizes_may_be_one():
         program = torch.export.export(module, args, kwargs, dynamic_shapes=sizes)
     return Trace(program, program.module())
 
@@ -220,7 +221,7 @@ class _CustomBackwardWatch(TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         # Forward-mode gradients are off inside a Function, and almost nowhere else.
-        if not (torch.compiler.is_dynamo_compiling() or torch._C._is_fwd_grad_enabled()):
+        if not (torch.compiler.is_dynamo_compiling() or torch_compat.is_forward_gradient_enabled()):
             for frame, _ in traceback.walk_stack(None):
                 if frame.f_code is torch.autograd.Function.apply.__code__:
                     self.found = frame.f_locals["cls"].__name__

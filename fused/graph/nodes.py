@@ -2,12 +2,10 @@
 
 import re
 from collections.abc import Hashable, Iterable
-from contextlib import AbstractContextManager
 from typing import Any, TypeGuard
 from weakref import WeakKeyDictionary
 
 import torch
-import torch.fx.experimental._config as shapes_config
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Node
 
@@ -77,11 +75,6 @@ def is_packed(tensor: torch.Tensor) -> bool:
             return False
         expected *= example_size(size) or 0
     return True
-
-
-def sizes_may_be_one() -> AbstractContextManager[object]:
-    """By default tracing fixes a size of 1, and assumes that other sizes are never 1."""
-    return shapes_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined,no-any-return]
 
 
 def describe_shape(node: Node) -> str:

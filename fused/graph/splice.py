@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from fused import torch_compat
 from fused.graph.constants import constant, mark_constants, pin
 from fused.graph.effects import Effects
 from fused.graph.nodes import (
@@ -17,7 +18,6 @@ from fused.graph.nodes import (
     op_name,
     shape_key,
     size_key,
-    sizes_may_be_one,
     value,
 )
 from fused.graph.patterns import Declined, Op, Replacement
@@ -106,7 +106,7 @@ def _run_on_fakes(target: Any, arguments: list[Any]) -> Any:
     """Without letting a question such as "is this size 1?" fix the size to the example's."""
     mode = arguments[0].fake_mode
     unguarded = mode.shape_env.suppress_guards() if mode.shape_env else nullcontext()
-    with mode, unguarded, sizes_may_be_one(), torch.no_grad():
+    with mode, unguarded, torch_compat.sizes_may_be_one(), torch.no_grad():
         return target(*arguments)
 
 

@@ -3,14 +3,14 @@
 import ctypes
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
 
 from fused.launch.errors import KernelFallbackWarning, KernelUnavailableError
 from fused.launch.kernel import Kernel
-from fused.launch.plan import Plan
+from fused.launch.plan import LaunchPlan
 
 
 class Context(ctypes.Structure):
@@ -39,7 +39,7 @@ class Library:
             ) from error
         self.run.restype = ctypes.c_char_p
 
-    def workspace_bytes(self, plan: Plan) -> int:
+    def workspace_bytes(self, plan: LaunchPlan) -> int:
         measure = getattr(self._symbols, "fused_workspace", None)
         if measure is None:
             return 0
@@ -51,7 +51,7 @@ class Backend(ABC):
     """Builds kernels on first use, and launches them."""
 
     name: str
-    # Whether csrc/shortcut.cpp may replay its launches.
+    # Whether the shortcut may replay its launches.
     replayable = False
 
     def __init__(self) -> None:
@@ -88,8 +88,15 @@ class Backend(ABC):
             message = f"fused ops are using their slower references: {error}"
             warnings.warn(message, KernelFallbackWarning, stacklevel=2)
 
-    def launch(self, plan: Plan, tensors: Sequence[torch.Tensor]) -> str | None:
-        """Run a plan on one tensor for each of its pointers. Returns the kernel's complaint."""
+    def run(
+        self, plan: LaunchPlan, tensors: Sequence[torch.Tensor], error: Callable[[str], Exception]
+    ) -> None:
+        """Launch a plan, and raise `error(complaint)` if the kernel refuses its data."""
+        if complaint := self.launch(plan, tensors):
+            raise error(complaint)
+
+    def launch(self, plan: LaunchPlan, tensors: Sequence[torch.Tensor]) -> str | None:
+        """For `run` alone. Takes a tensor for each pointer, and returns the kernel's complaint."""
         library, device = self.library(plan.kernel), tensors[0].device
         context = self.context(device)
         context.bypass_cache = plan.bypass_cache

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from fused import torch_compat
 from fused.launch.backend import Backend, Context
 from fused.launch.build import build, find_cxx
 from fused.launch.errors import KernelUnavailableError
@@ -39,7 +40,7 @@ def usable_instruction_sets() -> list[str]:
         return ["neon", "scalar"]
     capability = torch.backends.cpu.get_cpu_capability()
     if capability == "AVX512":
-        bf16 = ["avx512-bf16"] if torch.cpu._is_avx512_bf16_supported() else []
+        bf16 = ["avx512-bf16"] if torch_compat.has_avx512_bf16() else []
         return [*bf16, "avx512", "avx2", "scalar"]
     return ["avx2", "scalar"] if capability == "AVX2" else ["scalar"]
 

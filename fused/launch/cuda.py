@@ -11,7 +11,7 @@ from fused.launch.backend import Backend, Context
 from fused.launch.errors import KernelUnavailableError
 from fused.launch.kernel import Kernel
 from fused.launch.nvcc import Gpus, Nvcc, find_nvcc
-from fused.launch.plan import Plan
+from fused.launch.plan import LaunchPlan
 
 
 def visible_gpus() -> Gpus:
@@ -58,7 +58,7 @@ class CudaBackend(Backend):
     def context(self, device: torch.device) -> Context:
         return Context(stream=torch.cuda.current_stream(device).cuda_stream)
 
-    def launch(self, plan: Plan, tensors: Sequence[torch.Tensor]) -> str | None:
+    def launch(self, plan: LaunchPlan, tensors: Sequence[torch.Tensor]) -> str | None:
         # The workspace is freed at once, which is safe: torch reuses it only on this stream.
         with torch.cuda.device(tensors[0].device):
             return super().launch(plan, tensors)

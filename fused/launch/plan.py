@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
+from fused import torch_compat
 from fused.launch.kernel import Kernel
 from fused.launch.layout import Operand
 
@@ -22,7 +23,7 @@ class Pointer:
 
 
 @dataclass(frozen=True)
-class Plan:
+class LaunchPlan:
     kernel: Kernel
     words: tuple[int, ...]  # the Args struct, with 1 for each pointer that will not be null
     pointers: tuple[Pointer, ...]
@@ -32,7 +33,7 @@ class Plan:
     @classmethod
     def of(
         cls, kernel: Kernel, fields: Fields, inputs: int, in_place: bool, bypass_cache: bool
-    ) -> "Plan":
+    ) -> "LaunchPlan":
         if unknown := fields.keys() - kernel.fields.keys():
             raise TypeError(f"{kernel.family}/args.h has no field {sorted(unknown)}")
         outputs = [v for v in fields.values() if isinstance(v, Operand) and v.slot >= inputs]
@@ -52,7 +53,10 @@ class Plan:
         """The Args struct, pointing at one tensor for each of `pointers`."""
         args = (ctypes.c_int64 * len(self.words))(*self.words)
         for pointer, tensor in zip(self.pointers, tensors, strict=False):
-            args[pointer.field] = tensor.data_ptr()
+            is_read = pointer.operand.slot < self.inputs
+            args[pointer.field] = (
+                torch_compat.read_address(tensor) if is_read else tensor.data_ptr()
+            )
         return args
 
     def gather(self, slots: Sequence[torch.Tensor]) -> list[torch.Tensor]:

@@ -15,10 +15,10 @@ from fused.launch.cpu import UNCACHED_BYTES
 from fused.launch.errors import KernelUnavailableError
 from fused.launch.kernel import Kernel
 from fused.launch.layout import Operand, Output
-from fused.launch.plan import Plan
+from fused.launch.plan import LaunchPlan
 
 if TYPE_CHECKING:
-    from fused.ops.base.op import Op, Schema
+    from fused.launch.kernel_op import Computation, KernelOp
 
 Args = tuple[Any, ...]
 
@@ -29,7 +29,7 @@ class Route:
     kernel: Kernel
 
 
-def find_route(op: "Op", args: Args) -> Route | None:
+def find_route(op: "KernelOp", args: Args) -> Route | None:
     """Checks a call, and finds its kernel ready to run. None means that it takes the reference."""
     tensors = tracing.tensors_in(args)
     op.check(*args)
@@ -52,12 +52,12 @@ def find_route(op: "Op", args: Args) -> Route | None:
     return Route(backend, kernel)
 
 
-def note_differentiable(op: "Op", route: Route, args: Args) -> None:
+def note_differentiable(op: "KernelOp", route: Route, args: Args) -> None:
     if route.backend.replayable and tracing.is_eager(tracing.tensors_in(args)):
         op.shortcut.remember(args, None, None)
 
 
-def allocate_only(op: "Op", args: Args) -> Any:
+def allocate_only(op: "KernelOp", args: Args) -> Any:
     """The fake implementation."""
     op.check(*args)
     if op.kernel(*args) is None:
@@ -65,7 +65,7 @@ def allocate_only(op: "Op", args: Args) -> Any:
     return _unpack(_allocate(op.outputs(*args), args))
 
 
-def compute(op: "Op", args: Args) -> Any:
+def compute(op: "KernelOp", args: Args) -> Any:
     """The implementation below autograd."""
     result = op.shortcut.call(args, None, False)
     if result is not None and result is not True:
@@ -86,7 +86,7 @@ def compute(op: "Op", args: Args) -> Any:
     return _unpack(results)
 
 
-def compute_into(op: "Op", args: Args, out: Any) -> Any:
+def compute_into(op: "KernelOp", args: Args, out: Any) -> Any:
     """The out= form. If the kernel cannot write straight to `out`, the result is copied."""
     inputs = tracing.tensors_in(args)
     targets = check_out(op, inputs, out)
@@ -105,7 +105,7 @@ def compute_into(op: "Op", args: Args, out: Any) -> Any:
     return copy_out(op, op(*args), out)
 
 
-def check_out(op: "Schema", inputs: Sequence[Tensor], out: Any) -> tuple[Tensor, ...]:
+def check_out(op: "Computation", inputs: Sequence[Tensor], out: Any) -> tuple[Tensor, ...]:
     """`out` as a tuple, if it is as many tensors as the op returns and may be written."""
     targets, expected = _pack(out), op.returns
     if len(targets) != expected or not all(isinstance(target, Tensor) for target in targets):
@@ -119,7 +119,7 @@ def check_out(op: "Schema", inputs: Sequence[Tensor], out: Any) -> tuple[Tensor,
     return targets
 
 
-def copy_out(op: "Schema", result: Any, out: Any) -> Any:
+def copy_out(op: "Computation", result: Any, out: Any) -> Any:
     results = _pack(result)
     _check_targets(op, _pack(out), results, results[0].device)
     for target, computed in zip(_pack(out), results, strict=True):
@@ -127,7 +127,9 @@ def copy_out(op: "Schema", result: Any, out: Any) -> Any:
     return out
 
 
-def make_plan(op: "Op", kernel: Kernel, args: Args, outputs: Sequence[Output | None]) -> Plan:
+def make_plan(
+    op: "KernelOp", kernel: Kernel, args: Args, outputs: Sequence[Output | None]
+) -> LaunchPlan:
     slots = count()
     operands = [
         Operand(next(slots), tuple(arg.shape), arg.stride(), arg.dtype)
@@ -138,28 +140,30 @@ def make_plan(op: "Op", kernel: Kernel, args: Args, outputs: Sequence[Output | N
     results = [o and Operand(next(slots), tuple(o.shape), o.strides, o.dtype) for o in outputs]
     inputs = len(tracing.tensors_in(args))
     bypass_cache = sum(result.span for result in results if result) >= UNCACHED_BYTES
-    return Plan.of(kernel, op.fields(*results, *operands), inputs, op.in_place, bypass_cache)
+    return LaunchPlan.of(kernel, op.fields(*results, *operands), inputs, op.in_place, bypass_cache)
 
 
 def _run(
-    op: "Op",
+    op: "KernelOp",
     route: Route,
-    plan: Plan,
+    plan: LaunchPlan,
     slots: Sequence[Tensor],
     outputs: Sequence[Output | None],
     args: Args,
     out: Any,
 ) -> None:
-    if complaint := route.backend.launch(plan, plan.gather(slots)):
+    def error(complaint: str) -> Exception:
         op.explain(*args)
-        raise op.error(complaint)
+        return op.error(complaint)
+
+    route.backend.run(plan, plan.gather(slots), error)
     if route.backend.replayable:
         library = route.backend.library(route.kernel)
         op.shortcut.remember(args, out, shortcut.describe(plan, library, outputs, slots))
 
 
 def _check_targets(
-    op: "Schema",
+    op: "Computation",
     targets: Sequence[Tensor],
     results: Sequence[Output | Tensor],
     device: torch.device,

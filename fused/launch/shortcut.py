@@ -1,4 +1,4 @@
-"""Builds csrc/shortcut.cpp and hands it plans to replay.
+"""Builds csrc/shortcut/ and hands it plans to replay.
 
 It only saves time on small calls. Without Python's headers, or if it does not build against this
 torch, the same kernels are launched from Python.
@@ -18,16 +18,17 @@ from typing import Any, ClassVar
 
 import torch
 
+from fused import torch_compat
 from fused.launch import cpu, cuda
 from fused.launch.backend import Library
 from fused.launch.build import SOURCES, build, find_cxx
 from fused.launch.errors import ArgumentError, KernelFallbackWarning, KernelUnavailableError
 from fused.launch.layout import Operand, Output, dense_strides
-from fused.launch.plan import Plan
+from fused.launch.plan import LaunchPlan
 
 # c10::ScalarType, whose numbers are part of torch's file format.
 _SCALAR_TYPES = {torch.int64: 4, torch.float16: 5, torch.float32: 6, torch.bfloat16: 15}
-# For each kind of device that queues its work: the address of its StreamGetter (see shortcut.cpp).
+# For each kind of device that queues its work: the address of its StreamGetter (shortcut/plan.h).
 STREAM_GETTERS: dict[str, Callable[[], int | None]] = {"cuda": functools.cache(cuda.stream_getter)}
 
 
@@ -53,7 +54,7 @@ def _build() -> Path:
         *(("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ()),
     ]
     versions = f"{torch.__version__} {torch.version.git_version} {sys.version}"
-    return build("the call shortcut", SOURCES / "shortcut.cpp", find_cxx(), flags, versions)
+    return build("the call shortcut", SOURCES / "shortcut/module.cpp", find_cxx(), flags, versions)
 
 
 @functools.cache
@@ -63,11 +64,12 @@ def extension() -> ModuleType | None:
         assert spec is not None
         module = importlib.util.module_from_spec(spec)
         probe = torch.empty(0, device="cpu")
-        if module.attach(torch.nn.Parameter, probe, probe._cdata, ctypes.addressof(cpu.SETTINGS)):
+        address = torch_compat.implementation_address(probe)
+        if module.attach(torch.nn.Parameter, probe, address, ctypes.addressof(cpu.SETTINGS)):
             module.recycle(_recycling_limit)
             return module
         problem = f"torch {torch.__version__} lays out its tensors in an unknown way"
-    except (KernelUnavailableError, ImportError) as error:
+    except (KernelUnavailableError, ImportError, torch_compat.MissingNameError) as error:
         problem = str(error)
     message = f"fused ops run their kernels, but each call costs about 0.1 ms more: {problem}"
     warnings.warn(message, KernelFallbackWarning, stacklevel=2)
@@ -141,9 +143,12 @@ def _sample_on(device: torch.device) -> torch.Tensor:
 
 
 def describe(
-    plan: Plan, library: Library, outputs: Sequence[Output | None], slots: Sequence[torch.Tensor]
+    plan: LaunchPlan,
+    library: Library,
+    outputs: Sequence[Output | None],
+    slots: Sequence[torch.Tensor],
 ) -> list[int] | None:
-    """A plan as read_plan in shortcut.cpp takes it, or None if it cannot be replayed."""
+    """A plan as read_plan in shortcut/plan.h takes it, or None if it cannot be replayed."""
 
     def is_plain_copy(copy: Operand) -> bool:
         return copy.shape == slots[copy.slot].shape and copy.strides == dense_strides(copy.shape)
@@ -153,8 +158,8 @@ def describe(
     device = slots[0].device
     if device.type not in STREAM_GETTERS:
         words.append(0)
-    elif getter := STREAM_GETTERS[device.type]():
-        words += [getter, _sample_on(device)._cdata]
+    elif extension() and (getter := STREAM_GETTERS[device.type]()):
+        words += [getter, torch_compat.implementation_address(_sample_on(device))]
     else:
         return None
     words.append(len(plan.pointers))

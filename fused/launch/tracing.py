@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from fused import torch_compat
+
 
 def tensors_in(args: Iterable[Any]) -> list[Tensor]:
     return [arg for arg in args if isinstance(arg, Tensor)]
@@ -24,16 +26,20 @@ def is_empty(tensor: Tensor) -> bool:
 
 def needs_plain_torch(tensors: Sequence[Tensor]) -> bool:
     """Whether a transform or a kind of tensor is involved that has rules only for torch's ops."""
-    if torch._C._are_functorch_transforms_active():
+    if torch_compat.are_transforms_active():
         return True
     return any(
         tensor.layout != torch.strided
         or tensor.is_nested
         or _is_foreign_subclass(type(tensor))
-        or torch._C._functorch.is_legacy_batchedtensor(tensor)
-        or (forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None)
+        or torch_compat.is_batched_gradient(tensor)
+        or has_tangent(tensor)
         for tensor in tensors
     )
+
+
+def has_tangent(tensor: Tensor) -> bool:
+    return torch_compat.may_have_tangents() and forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def _is_foreign_subclass(kind: type[Tensor]) -> bool:
@@ -46,9 +52,9 @@ def is_unobserved(tensor: Tensor) -> bool:
     """Whether this is an ordinary tensor and nothing is recording the ops that run on it."""
     return (
         type(tensor) in (Tensor, torch.nn.Parameter)
-        and not torch._C._len_torch_dispatch_stack()
-        and not torch._C._get_tracing_state()
-        and not torch._C._are_functorch_transforms_active()
+        and not torch_compat.dispatch_modes()
+        and not torch.jit.is_tracing()
+        and not torch_compat.are_transforms_active()
     )
 
 

@@ -104,8 +104,9 @@ class CrossEntropy(Op):
     def kernel(self, x: Tensor, target: Tensor, weight: Tensor | None, *_: Any) -> Kernel | None:
         return _kernel("forward", x, target, weight)
 
-    def outputs(self, x: Tensor, *rest: Any) -> Sequence[Output]:
-        return [Output(_loss_shape(x) if rest[-2] == "none" else (), x.dtype)]
+    def outputs(self, x: Tensor, *options: Any) -> Sequence[Output]:
+        *_, reduction, _ = options
+        return [Output(_loss_shape(x) if reduction == "none" else (), x.dtype)]
 
     def fields(self, out: Operand, *args: Any) -> Fields:
         return {"out": out, **_fields(*args)}

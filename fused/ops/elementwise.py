@@ -121,7 +121,8 @@ class ElementwiseBackward(BackwardOp):
         return Kernel.for_tensors("elementwise", "backward", grad, x, y)
 
     def outputs(self, grad: Tensor, x: Tensor, y: Tensor, *rest: Any) -> Sequence[Output | None]:
-        pairs = zip((x, y), rest[-1], strict=True)
+        *_, wanted = rest
+        pairs = zip((x, y), wanted, strict=True)
         return [Output(operand.shape, grad.dtype) if flag else None for operand, flag in pairs]
 
     def fields(
@@ -131,7 +132,10 @@ class ElementwiseBackward(BackwardOp):
         grad: Operand,
         x: Operand,
         y: Operand | None,
-        *rest: Any,
+        first: str,
+        second: str,
+        scale: float,
+        _: Sequence[bool],
     ) -> Fields:
         grad = grad.contiguous()
         written: dict[str, Operand | int | None] = {"grad_x": grad_x, "grad_y": grad_y}
@@ -141,7 +145,7 @@ class ElementwiseBackward(BackwardOp):
                 reduced = target
                 written |= {name: None, "grad_reduced": target, "reduce_x": name == "grad_x"}
         walk = broadcasting.walk(grad, x, y, reduced)
-        return {"grad": grad, **written, **walk, **_formula(y, *rest[:-1])}
+        return {"grad": grad, **written, **walk, **_formula(y, first, second, scale)}
 
 
 ELEMENTWISE = Elementwise()

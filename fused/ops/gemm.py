@@ -10,12 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fused.launch import cpu, routing, settings, tracing
+from fused import torch_compat
+from fused.launch import cpu, settings, tracing
 from fused.launch.kernel import Kernel
+from fused.launch.kernel_op import KernelOp
 from fused.launch.layout import Operand, Output, span
 from fused.launch.plan import Fields
-from fused.launch.shortcut import Shortcut
-from fused.ops.base.op import Op
 
 # Below this many multiplications oneDNN's cost per call outweighs its speed.
 _ONEDNN_FROM = 1 << 20
@@ -29,13 +29,11 @@ _HALF_INSTRUCTIONS = {
 }
 
 
-class Dots(Op):
-    """The product on the CPU. It has no gradient, and no place in `torch.ops`."""
+class Dots(KernelOp):
+    """The product on the CPU."""
 
-    name, returns, autocast_devices = "dots", 1, ()
-
-    def __init__(self) -> None:
-        self.shortcut = Shortcut("fused::dots", follows_autocast=True)
+    name = "dots"
+    autocast_devices = ("cpu",)  # Autocast narrows a product.
 
     def reference(self, x: Tensor, weight: Tensor) -> Tensor:
         return F.linear(x, weight)
@@ -51,9 +49,6 @@ class Dots(Op):
         rows, stride = x.as_rows(x.shape, 1)
         sizes = {"rows": x.size // depth, "columns": columns, "depth": depth, "x_stride": stride}
         return {"x": rows, "weight": weight.contiguous(), "out": out, **sizes}
-
-    def __call__(self, *args: Any, out: Any = None) -> Any:
-        return routing.compute(self, args) if out is None else routing.compute_into(self, args, out)
 
 
 DOTS = Dots()
@@ -93,7 +88,7 @@ def _is_plain_product(x: Tensor, weight: Tensor) -> bool:
         and weight.dim() == 2
         and x.shape[-1:] == weight.shape[1:]
         and weight.is_contiguous()
-        and not torch._C._is_any_autocast_enabled()
+        and not torch_compat.is_any_autocast_enabled()
     )
 
 
@@ -125,7 +120,7 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
         if _suits_dots(x, weight):
             return DOTS(x, weight)
         if _suits_onednn(x, weight):
-            return torch.ops.mkldnn._linear_pointwise.default(x, weight, None, "none", [], "")
+            return torch_compat.onednn_linear(x, weight)
     return F.linear(x, weight)
 
 
@@ -135,7 +130,7 @@ def linear_into(
     """Writes the product to `out`, or returns None if `out` does not suit or is still needed."""
     suits = out.shape == (*x.shape[:-1], len(weight)) and out.is_contiguous() and out.numel() > 0
     alike = all(t.dtype == out.dtype and t.device == out.device for t in still_needed)
-    if not (suits and alike) or torch._C._is_any_autocast_enabled():
+    if not (suits and alike) or torch_compat.is_any_autocast_enabled():
         return None
     if any(_may_overlap(out, tensor) for tensor in still_needed):
         return None

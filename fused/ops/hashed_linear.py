@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fused import torch_compat
 from fused.launch.kernel import Kernel
 from fused.launch.layout import Operand, Output, contiguous
 from fused.launch.plan import Fields
@@ -121,9 +122,11 @@ class HashedLinearOp(Op):
         return args[:5], args[5:]
 
     def backward(self, wanted: Sequence[bool], grad: Tensor, *args: Any) -> Sequence[Any]:
-        layer, is_sparse = Layer(*args[:-1]), wanted[3] and args[-1]
+        for_values, _, _, for_weight, for_mixing, *_ = wanted
+        *operands, sparse_grad = args
+        layer, is_sparse = Layer(*operands), for_weight and sparse_grad
         as_shares = is_sparse and layer.shares * _BUCKETS_PER_SHARE < layer.weight.numel()
-        flags = (wanted[0], wanted[3] and not as_shares, wanted[4], as_shares)
+        flags = (for_values, for_weight and not as_shares, for_mixing, as_shares)
         grad_values, grad_weight, grad_mixing, buckets, shares = _BACKWARD(grad, *layer, flags)
         if as_shares:
             size = layer.weight.shape
@@ -143,15 +146,15 @@ class HashedLinearBackward(BackwardOp):
     )
 
     def reference(self, grad: Tensor, *args: Any) -> tuple[Any, ...]:
-        layer, wanted = Layer(*args[:-1]), args[-1]
+        layer, (*wanted, as_shares) = Layer(*args[:-1]), args[-1]
 
         def forward(values: Tensor, weight: Tensor, mixing: Tensor | None) -> Tensor:
             varied = layer._replace(values=values, weight=weight, mixing=mixing)
             return HASHED_LINEAR.reference(*varied, False)
 
         floats = (layer.values, layer.weight, layer.mixing)
-        found = gradients_of(forward, floats, grad, wanted[:3]) if any(wanted[:3]) else (None,) * 3
-        if not wanted[3]:
+        found = gradients_of(forward, floats, grad, wanted) if any(wanted) else (None,) * 3
+        if not as_shares:
             return *found, None, None
         rows, buckets, factors = layer.expanded(csr.dtypes_for(grad)[1])
         return *found, buckets.flatten(), (factors * grad[rows, None]).flatten()
@@ -173,11 +176,11 @@ class HashedLinearBackward(BackwardOp):
         return Layer(*args[:-1]).kernel("backward", grad)
 
     def outputs(self, grad: Tensor, *args: Any) -> Sequence[Output | None]:
-        layer, wanted = Layer(*args[:-1]), args[-1]
+        layer, (*wanted, as_shares) = Layer(*args[:-1]), args[-1]
         shapes = (layer.values.shape, layer.weight.shape, (layer.terms,))
         possible = [Output(shape, grad.dtype) for shape in shapes]
         possible += [Output((layer.shares,), dtype) for dtype in (torch.int64, torch.float32)]
-        flags = (*wanted, wanted[3])
+        flags = (*wanted, as_shares, as_shares)
         return [output if flag else None for output, flag in zip(possible, flags, strict=True)]
 
     def fields(self, *args: Any) -> Fields:
@@ -208,11 +211,19 @@ def hashed_linear(
     is a CSR or COO matrix, or `(crow_indices, keys, values)` with any integers as keys. With
     `sparse_grad`, the gradient of `weight` is a sparse tensor.
     """
-    if isinstance(input, Tensor) and csr.compiler_callback():
-        eager = torch.compiler.disable(hashed_linear)
-        return eager(
-            input, weight, out_features, mixing, seed=seed, sparse_grad=sparse_grad, out=out
-        )
+    call = csr.hidden_from_compiler(_unpack_and_call, input)
+    return call(input, weight, out_features, mixing, seed, sparse_grad, out)
+
+
+def _unpack_and_call(
+    input: Tensor | csr.Parts,
+    weight: Tensor,
+    out_features: int,
+    mixing: Tensor | None,
+    seed: int,
+    sparse_grad: bool,
+    out: Tensor | None,
+) -> Tensor:
     width: int | None
     if isinstance(input, Tensor) and input.is_sparse:
         (offsets, keys, values), width = _compress(input), input.shape[1]
@@ -235,7 +246,9 @@ def _compress(matrix: Tensor) -> csr.Parts:
             f"input must be a matrix with two sparse dimensions, but has shape "
             f"{tuple(matrix.shape)} with {matrix.sparse_dim()}"
         )
-    for name, indices, size in zip(("row", "column"), matrix._indices(), matrix.shape, strict=True):
+    for name, indices, size in zip(
+        ("row", "column"), torch_compat.unchecked_indices(matrix), matrix.shape, strict=True
+    ):
         csr.check_range(HASHED_LINEAR, f"{name} indices", indices, size)
     matrix = matrix.coalesce()
     rows, keys = matrix.indices()

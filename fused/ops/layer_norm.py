@@ -25,7 +25,8 @@ class LayerNorm(NormOp):
     def backward(
         self, wanted: Sequence[bool], grad: Tensor, *saved: Any
     ) -> Sequence[Tensor | None]:
-        x, weight, bias, _ = NORM_BACKWARD(grad, None, *saved, (wanted[0], *wanted[2:4], False))
+        for_x, _, for_weight, for_bias, _ = wanted
+        x, weight, bias, _ = NORM_BACKWARD(grad, None, *saved, (for_x, for_weight, for_bias, False))
         return x, None, weight, bias
 
 
@@ -63,7 +64,8 @@ class AddLayerNormWithSum(AddLayerNorm):
         return self(x, *middle, None, False)
 
     def backward(self, wanted: Sequence[bool], *rest: Any) -> Sequence[Tensor | None]:
-        flags = (wanted[0] or wanted[1], wanted[3], wanted[4], wanted[6])
+        for_x, for_residual, _, for_weight, for_bias, _, for_input_bias, _ = wanted
+        flags = (for_x or for_residual, for_weight, for_bias, for_input_bias)
         x, weight, bias, input_bias = sum_gradients(flags, *rest)
         return x, x, None, weight, bias, None, input_bias
 

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from fused import torch_compat
 from fused.launch import routing, tracing
 from fused.ops import gemm
 from fused.ops.base.op import Schema
@@ -43,7 +44,14 @@ class LinearAddLayerNorm(Schema):
         return self._norm.reference(product, residual, shape, weight, bias, eps, None, relu)
 
     def check(
-        self, x: Tensor, linear_weight: Tensor, linear_bias: Any, residual: Tensor, *rest: Any
+        self,
+        x: Tensor,
+        linear_weight: Tensor,
+        linear_bias: Tensor | None,
+        residual: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        *_: Any,
     ) -> None:
         if linear_weight.dim() != 2 or x.shape[-1:] != linear_weight.shape[1:]:
             raise self.error(
@@ -56,7 +64,7 @@ class LinearAddLayerNorm(Schema):
                 f"residual must have the linear layer's output shape {shape} or broadcast to it, "
                 f"but has shape {tuple(residual.shape)}"
             )
-        for name, vector in (("linear_bias", linear_bias), ("weight", rest[0]), ("bias", rest[1])):
+        for name, vector in (("linear_bias", linear_bias), ("weight", weight), ("bias", bias)):
             if vector is not None and vector.shape != shape[-1:]:
                 raise self.error(
                     f"{name} has shape {tuple(vector.shape)}, but out_features is {shape[-1]}"
@@ -104,7 +112,7 @@ class LinearAddLayerNorm(Schema):
         may_overwrite = (
             tracing.is_eager(tensors)
             and not tracing.needs_gradients(tensors)
-            and not torch._C._is_any_autocast_enabled()
+            and not torch_compat.is_any_autocast_enabled()
             and args[1].dtype is product.dtype
         )
         return norm(*args, out=out if may_overwrite else None)

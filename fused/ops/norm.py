@@ -116,17 +116,18 @@ class NormOp(Op):
         return _kernel("forward", self.as_norm(*args))
 
     def outputs(self, x: Tensor, *_: Any) -> Sequence[Output]:
-        return [Output(x.shape, x.dtype)] * (1 + self.returns_sum)
+        return [Output(x.shape, x.dtype)] * self.returns
 
     def fields(self, out: Operand, *rest: Any) -> Fields:
-        norm = self.as_norm(*rest[self.returns_sum :])
+        total, *args = rest if self.returns_sum else (None, *rest)
+        norm = self.as_norm(*args)
         return {
             **_fields(norm, residual=norm.residual),
             "bias": contiguous(norm.bias),
             "input_bias": contiguous(norm.input_bias),
             "relu": norm.relu,
             "out": out,
-            "sum": rest[0] if self.returns_sum else None,
+            "sum": total,
         }
 
     def save(self, result: Any, *args: Any) -> Saved:
@@ -151,25 +152,29 @@ class NormBackward(BackwardOp):
         return Norm(centered, x, None, shape, weight, bias, eps)
 
     def reference(self, grad: Tensor, grad_sum: Tensor | None, *rest: Any) -> tuple[Any, ...]:
-        def forward(*tensors: Any) -> Tensor:
-            return apply_norm(self._norm(*tensors, *rest[3:]))[0]
+        x, weight, bias, shape, eps, centered, wanted = rest
+        for_x, for_weight, for_bias, for_input_bias = wanted
 
-        wanted = rest[-1]
-        grad_x, *parameters = gradients_of(forward, rest[:3], grad, (True, *wanted[1:3]))
+        def forward(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+            return apply_norm(self._norm(x, weight, bias, shape, eps, centered))[0]
+
+        flags = (True, for_weight, for_bias)
+        grad_x, *parameters = gradients_of(forward, (x, weight, bias), grad, flags)
         grad_x = grad_x if grad_sum is None else grad_x + grad_sum
-        grad_input_bias = grad_x.sum_to_size(rest[3]).clone() if wanted[3] else None
-        return grad_x if wanted[0] else None, *parameters, grad_input_bias
+        grad_input_bias = grad_x.sum_to_size(shape).clone() if for_input_bias else None
+        return grad_x if for_x else None, *parameters, grad_input_bias
 
     def kernel(self, grad: Tensor, grad_sum: Tensor | None, *rest: Any) -> Kernel | None:
         return _kernel("backward", self._norm(*rest), grad, grad_sum)
 
     def outputs(self, grad: Tensor, grad_sum: Tensor | None, *rest: Any) -> Sequence[Output | None]:
-        norm = self._norm(*rest)
+        *operands, wanted = rest
+        norm = self._norm(*operands)
         shapes = (norm.x.shape, norm.shape, norm.shape, norm.shape)
         typed_like = (norm.x, norm.weight, norm.bias, norm.x)
         return [
             Output(shape, like.dtype) if flag else None
-            for shape, like, flag in zip(shapes, typed_like, rest[-1], strict=True)
+            for shape, like, flag in zip(shapes, typed_like, wanted, strict=True)
         ]
 
     def fields(self, *args: Any) -> Fields:
@@ -187,5 +192,6 @@ def sum_gradients(
 ) -> tuple[Any, ...]:
     """NORM_BACKWARD for an op that also returned its sum, and whose result may have gone unused."""
     if grad is None:
-        return grad_sum, None, None, grad_sum if wanted[3] else None
+        *_, for_input_bias = wanted
+        return grad_sum, None, None, grad_sum if for_input_bias else None
     return NORM_BACKWARD(grad, grad_sum, total, *rest, wanted)

@@ -22,7 +22,8 @@ class RmsNorm(NormOp):
     def backward(
         self, wanted: Sequence[bool], grad: Tensor, *saved: Any
     ) -> Sequence[Tensor | None]:
-        x, weight, _, _ = NORM_BACKWARD(grad, None, *saved, (wanted[0], wanted[2], False, False))
+        for_x, _, for_weight, _ = wanted
+        x, weight, _, _ = NORM_BACKWARD(grad, None, *saved, (for_x, for_weight, False, False))
         return x, None, weight
 
 
@@ -52,7 +53,8 @@ class AddRmsNormWithSum(AddRmsNorm):
         return self._apply(*args)
 
     def backward(self, wanted: Sequence[bool], *rest: Any) -> Sequence[Tensor | None]:
-        x, weight, _, _ = sum_gradients((wanted[0] or wanted[1], wanted[3], False, False), *rest)
+        for_x, for_residual, _, for_weight, _ = wanted
+        x, weight, _, _ = sum_gradients((for_x or for_residual, for_weight, False, False), *rest)
         return x, x, None, weight
 
 

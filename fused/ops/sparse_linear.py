@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fused import torch_compat
 from fused.launch.kernel import Kernel
 from fused.launch.layout import Operand, Output, contiguous
 from fused.launch.plan import Fields
@@ -71,8 +72,15 @@ class SparseLinearOp(Op):
         result = result if bias is None else result + bias.to(wide)
         return (result if activation == "none" else UNARY[activation](result, 1.0)).to(dtype)
 
-    def check(self, x: Tensor, offsets: Tensor, columns: Tensor, *rest: Any) -> None:
-        values, bias, activation = rest
+    def check(
+        self,
+        x: Tensor,
+        offsets: Tensor,
+        columns: Tensor,
+        values: Tensor,
+        bias: Tensor | None,
+        activation: str,
+    ) -> None:
         csr.check_shapes(self, offsets, columns, values)
         self.check_activation(activation)
         if x.dim() == 0 or x.shape[-1] > csr.MAX_SIZE:
@@ -94,8 +102,16 @@ class SparseLinearOp(Op):
     def explain(self, x: Tensor, offsets: Tensor, columns: Tensor, *_: Any) -> None:
         csr.check_structure(self, offsets, columns, x.shape[-1])
 
-    def kernel(self, x: Tensor, offsets: Tensor, columns: Tensor, *rest: Any) -> Kernel | None:
-        return Kernel.for_tensors("sparse_linear", "forward", x, *rest[:2])
+    def kernel(
+        self,
+        x: Tensor,
+        offsets: Tensor,
+        columns: Tensor,
+        values: Tensor,
+        bias: Tensor | None,
+        _: str,
+    ) -> Kernel | None:
+        return Kernel.for_tensors("sparse_linear", "forward", x, values, bias)
 
     def outputs(self, x: Tensor, offsets: Tensor, *_: Any) -> Sequence[Output]:
         return [Output((*x.shape[:-1], offsets.shape[0] - 1), x.dtype)]
@@ -122,9 +138,10 @@ class SparseLinearOp(Op):
 
     def backward(self, wanted: Sequence[bool], grad: Tensor, *saved: Tensor) -> Sequence[Any]:
         grad_x = grad_values = grad_bias = None
-        if wanted[0] or wanted[3]:
-            grad_x, grad_values = _BACKWARD(grad, *saved, (wanted[0], wanted[3]))
-        if wanted[4]:
+        for_x, _, _, for_values, for_bias, _ = wanted
+        if for_x or for_values:
+            grad_x, grad_values = _BACKWARD(grad, *saved, (for_x, for_values))
+        if for_bias:
             grad_bias = fused_sum(grad.reshape(-1, grad.shape[-1]), 0)
         return grad_x, None, None, grad_values, grad_bias
 
@@ -135,27 +152,44 @@ class SparseLinearBackward(BackwardOp):
         "Tensor values, bool[2] wanted) -> (Tensor, Tensor)"
     )
 
-    def reference(self, grad: Tensor, x: Tensor, *rest: Any) -> tuple[Any, ...]:
-        offsets, columns, values, wanted = rest
-
+    def reference(
+        self,
+        grad: Tensor,
+        x: Tensor,
+        offsets: Tensor,
+        columns: Tensor,
+        values: Tensor,
+        wanted: Sequence[bool],
+    ) -> tuple[Any, ...]:
         def forward(x: Tensor, values: Tensor) -> Tensor:
             return SPARSE_LINEAR.reference(x, offsets, columns, values)
 
         return gradients_of(forward, (x, values), grad, wanted)
 
-    def check(self, grad: Tensor, x: Tensor, offsets: Tensor, *rest: Any) -> None:
-        SPARSE_LINEAR.check(x, offsets, *rest[:2], None, "none")
+    def check(
+        self, grad: Tensor, x: Tensor, offsets: Tensor, columns: Tensor, values: Tensor, *_: Any
+    ) -> None:
+        SPARSE_LINEAR.check(x, offsets, columns, values, None, "none")
         if grad.shape != (shape := SPARSE_LINEAR.outputs(x, offsets)[0].shape):
             raise self.error(f"grad has shape {tuple(grad.shape)}, but the result has {shape}")
 
     def explain(self, grad: Tensor, *args: Any) -> None:
         SPARSE_LINEAR.explain(*args)
 
-    def kernel(self, grad: Tensor, x: Tensor, *rest: Any) -> Kernel | None:
-        return Kernel.for_tensors("sparse_linear", "backward", grad, x, rest[2])
+    def kernel(
+        self, grad: Tensor, x: Tensor, offsets: Tensor, columns: Tensor, values: Tensor, *_: Any
+    ) -> Kernel | None:
+        return Kernel.for_tensors("sparse_linear", "backward", grad, x, values)
 
-    def outputs(self, grad: Tensor, x: Tensor, *rest: Any) -> Sequence[Output | None]:
-        values, wanted = rest[2:]
+    def outputs(
+        self,
+        grad: Tensor,
+        x: Tensor,
+        offsets: Tensor,
+        columns: Tensor,
+        values: Tensor,
+        wanted: Sequence[bool],
+    ) -> Sequence[Output | None]:
         return [
             Output(like.shape, like.dtype) if flag else None
             for like, flag in zip((x, values), wanted, strict=True)
@@ -183,15 +217,23 @@ def sparse_linear(
 
     The weight is a CSR tensor, or its `(crow_indices, col_indices, values)`.
     """
-    if isinstance(weight, Tensor) and csr.compiler_callback():
-        return torch.compiler.disable(sparse_linear)(x, weight, bias, activation, out=out)
+    return csr.hidden_from_compiler(_unpack_and_call, weight)(x, weight, bias, activation, out)
+
+
+def _unpack_and_call(
+    x: Tensor,
+    weight: Tensor | csr.Parts,
+    bias: Tensor | None,
+    activation: str | None,
+    out: Tensor | None,
+) -> Tensor:
     (offsets, columns, values), width = csr.unpack(SPARSE_LINEAR, "weight", weight)
     if width is not None and x.shape[-1:] != (width,):
         raise SPARSE_LINEAR.error(
             f"weight has {width} columns, so that must be x's last dimension, "
             f"but x has shape {tuple(x.shape)}"
         )
-    if torch._C._is_any_autocast_enabled():
+    if torch_compat.is_any_autocast_enabled():
         x, values, bias = _narrowed(x), _narrowed(values), _narrowed(bias)
     if activation is None:
         activation = "none"

@@ -12,7 +12,7 @@ from fused.runtime.lowering.pipeline import Lowered
 from fused.runtime.memory.planner import MemoryPlan, plan_memory
 from fused.runtime.memory.verifier import verify
 from fused.runtime.recorder import Recorder
-from fused.runtime.schedule import Buffer, Call, Home, used_by
+from fused.runtime.schedule import Buffer, Home, TorchCall, used_by
 
 MAX_PLANS = 128
 # For what plans fold from shapes, such as causal masks.
@@ -46,7 +46,7 @@ def record(
         memory,
         memory.size,
         storage_bytes([operands, list(schedule.outputs)], list(constants.values.values())),
-        tuple(step.name for step in schedule.steps if isinstance(step, Call)),
+        tuple(step.name for step in schedule.steps if isinstance(step, TorchCall)),
     )
     shared = constant_storages(schedule)
     return plan, [owned(output, shared) for output in outputs]

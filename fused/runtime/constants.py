@@ -10,7 +10,7 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from fused.runtime.kernels.linear import Packing
+from fused.runtime.kernels.weight_formats import Packing
 from fused.runtime.lowering.pipeline import Lowered
 from fused.runtime.memory import arena
 from fused.runtime.roles import Role

@@ -23,12 +23,12 @@ from fused.runtime.constants import is_strided
 from fused.runtime.memory.arena import allocator
 from fused.runtime.schedule import (
     Buffer,
-    Call,
     Home,
     Launch,
     Layout,
     Schedule,
     Step,
+    TorchCall,
     Variable,
     View,
     leaves,
@@ -41,8 +41,7 @@ def _refuse(errors: Sequence[Callable[[str], Exception]], number: int) -> NoRetu
 
 
 def _launch(step: Launch, *tensors: Tensor) -> None:
-    if complaint := step.backend.launch(step.plan, tensors):
-        raise step.error(complaint)
+    step.backend.run(step.plan, tensors, step.error)
 
 
 def _conform(tensor: Tensor, layout: Layout) -> Tensor:
@@ -76,7 +75,7 @@ def compile_schedule(
         used: index
         for index, group in enumerate(groups)
         for step in group
-        for used in used_by([step.operands, step.results if isinstance(step, Call) else ()])
+        for used in used_by([step.operands, step.results if isinstance(step, TorchCall) else ()])
     }
     dying: dict[int, list[Buffer | Variable]] = {}
     kept = {*used_by(list(schedule.outputs)), *offsets}
@@ -162,7 +161,7 @@ class _Writer:
             ):
                 self._allocate(buffer)
         first = group[0]
-        if isinstance(first, Call):
+        if isinstance(first, TorchCall):
             self._call(first)
         elif native.can_run(first):
             self._execute([step for step in group if isinstance(step, Launch)])
@@ -175,7 +174,7 @@ class _Writer:
         empty = self.literal(allocator(layout, buffer.device))
         self.lines.append(f"{self.name(buffer)} = {empty}()")
 
-    def _call(self, step: Call) -> None:
+    def _call(self, step: TorchCall) -> None:
         args, kwargs = step.operands
         given = [*map(self.expression, args)]
         given += (f"**{{{self.literal(k)}: {self.expression(v)}}}" for k, v in kwargs.items())

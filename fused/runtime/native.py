@@ -7,31 +7,30 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from fused import torch_compat
 from fused.launch import cpu, settings
 from fused.launch.backend import Backend
 from fused.launch.build import SOURCES, build, find_cxx
 from fused.launch.errors import KernelUnavailableError
-from fused.launch.layout import span
 from fused.runtime.schedule import Launch, View
 
-_WORD = 4
-REGION_BYTES = 3 * 8  # once encoded
 _MAX_WORDS = 64  # kMaxWords in csrc/executor.cpp
 _CPU = torch.device("cpu")
 
 
-@functools.cache
-def library() -> ctypes.CDLL:
-    flags = [*cpu.FLAGS, *cpu.SHARED_LIBRARY]
-    path = build("the executor", SOURCES / "executor.cpp", find_cxx(), flags)
+def load(name: str, source: str) -> ctypes.CDLL:
+    """One of the runtime's own libraries, which hold no kernel."""
+    path = build(name, SOURCES / source, find_cxx(), [*cpu.FLAGS, *cpu.SHARED_LIBRARY])
     try:
-        loaded = ctypes.CDLL(str(path))
+        return ctypes.CDLL(str(path))
     except OSError as error:
         raise KernelUnavailableError(f"{error}; delete {path} to have it built again") from error
-    words, number = ctypes.c_char_p, ctypes.c_int64
-    loaded.fused_execute.argtypes = (words, words, number, ctypes.c_void_p)
-    loaded.fused_digest.argtypes = (words, number)
-    loaded.fused_digest.restype = ctypes.c_uint64
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    loaded, words = load("the executor", "executor.cpp"), ctypes.c_char_p
+    loaded.fused_execute.argtypes = (words, words, ctypes.c_int64, ctypes.c_void_p)
     loaded.fused_complaint.restype = ctypes.c_char_p
     return loaded
 
@@ -73,7 +72,7 @@ def program(launches: Sequence[Launch], locate: Callable[[View], tuple[int, int]
                 base, args[pointer.field] = locate(operand)
                 relocations += [pointer.field, base]
             else:
-                args[pointer.field] = address(operand)
+                args[pointer.field] = torch_compat.read_address(operand)
         run = ctypes.cast(launch.backend.library(launch.plan.kernel).run, ctypes.c_void_p)
         words += [run.value or 0, len(args), len(relocations) // 2, *args, *relocations]
     return encode([*words, 0, 0, 0])
@@ -81,21 +80,3 @@ def program(launches: Sequence[Launch], locate: Callable[[View], tuple[int, int]
 
 def encode(words: Sequence[int]) -> bytes:
     return struct.pack(f"{len(words)}q", *words)
-
-
-def address(tensor: torch.Tensor) -> int:
-    """Unlike `data_ptr`, this does not count as a write: see weights.py."""
-    start = torch._C._data_address(tensor)  # type: ignore[attr-defined]
-    return int(start + tensor.storage_offset() * tensor.itemsize)
-
-
-def region(tensor: torch.Tensor, samples: int | None = None) -> tuple[int, int, int]:
-    """What `fused_digest` takes to read all of a tensor, or about so many places in it."""
-    size = span(tensor.shape, tensor.stride(), tensor.dtype) if tensor.numel() else 0
-    # An odd step does not keep to one column.
-    step = _WORD * (size // _WORD // samples | 1) if samples else _WORD
-    return address(tensor), size, step
-
-
-def digest(tensor: torch.Tensor) -> int:
-    return int(library().fused_digest(encode(region(tensor)), 1))

@@ -9,11 +9,12 @@ from torch.compiler import is_dynamo_compiling
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
+from fused import torch_compat
 from fused.errors import UsageError
 from fused.graph.capture import Arguments, Keywords, Model, capture, examples
 from fused.runtime.call_plans import CallPlan
 from fused.runtime.memory.planner import MemoryPlan
-from fused.runtime.state import NO_AUTOCAST, NO_GRADIENTS, Engine, signature
+from fused.runtime.state import NO_AUTOCAST, NO_GRADIENTS, RuntimeState, signature
 
 
 def optimize(model: Model, args: Arguments = (), kwargs: Keywords = None) -> "Optimized":
@@ -44,7 +45,7 @@ class HeldMemory:
 class Optimized(nn.Module):
     """What `optimize` returns. Its parameters and `state_dict` are the model's own."""
 
-    _engine: Engine
+    _state: RuntimeState
 
     def __init__(
         self, model: Model, args: Arguments = (), kwargs: Keywords = None, *, arena: bool = True
@@ -53,24 +54,24 @@ class Optimized(nn.Module):
         super().__init__()
         if isinstance(model, Optimized):
             model = model._model
-        if torch._C._is_any_autocast_enabled():
+        if torch_compat.is_any_autocast_enabled():
             raise UsageError(NO_AUTOCAST)
         if isinstance(model, ExportedProgram) and not (args or kwargs):
             args, kwargs = model.example_inputs or ((), {})
         args, kwargs = pytree.tree_map_only(Tensor, Tensor.detach, examples(args, kwargs))
-        engine = Engine(model, capture(model, args, kwargs), arena)
-        vars(self).update(_engine=engine, _model=model, training=False)
+        state = RuntimeState(model, capture(model, args, kwargs), arena)
+        vars(self).update(_state=state, _model=model, training=False)
         if isinstance(model, nn.Module):
             shared = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
             vars(self).update({name: vars(model)[name] for name in shared})
         # Builds the kernels now, unless a trial run would advance the model's state.
-        if not engine.lowered.writes("get_attr"):
+        if not state.lowered.writes("get_attr"):
             self._plan_for(args, kwargs)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
-            return torch.compiler.disable(self._engine.call)(args, kwargs)
-        return self._engine.call(args, kwargs)
+            return torch.compiler.disable(self._state.call)(args, kwargs)
+        return self._state.call(args, kwargs)
 
     def memory_plan(self, *args: Any, **kwargs: Any) -> MemoryPlan:
         """Where the intermediates of a call with these arguments lie in the arena."""
@@ -81,30 +82,30 @@ class Optimized(nn.Module):
         return self._plan_for(args, kwargs).torch_ops
 
     def held_memory(self) -> HeldMemory:
-        generation = self._engine.generation
-        folded = sum(plan.folded_bytes for plan in list(generation.plans.values()))
+        weight_state = self._state.weight_state
+        folded = sum(plan.folded_bytes for plan in list(weight_state.plans.values()))
         return HeldMemory(
-            sum(arena.size for arena in self._engine.arenas),
-            generation.constants.packed_bytes,
-            generation.constants.folded_bytes + folded,
+            sum(arena.size for arena in self._state.arenas),
+            weight_state.constants.packed_bytes,
+            weight_state.constants.folded_bytes + folded,
         )
 
     def refresh(self) -> None:
         """Compare every weight in full. Needed only after a write that torch cannot report."""
-        self._engine.refresh()
+        self._state.refresh()
 
     def _plan_for(self, args: Any, kwargs: Any) -> CallPlan:
-        engine = self._engine
-        inputs = engine.convention.flatten(args, kwargs)
-        generation = engine.current()
-        if plan := generation.plans.get(signature(inputs)):
+        state = self._state
+        inputs = state.convention.flatten(args, kwargs)
+        weight_state = state.current()
+        if plan := weight_state.plans.get(signature(inputs)):
             return plan
-        if engine.lowered.writes("get_attr"):
+        if state.lowered.writes("get_attr"):
             raise UsageError("this model changes its own state; call it with these inputs first")
-        if engine.lowered.writes("placeholder"):
+        if state.lowered.writes("placeholder"):
             inputs = pytree.tree_map_only(Tensor, _stand_in, list(inputs))
-        with torch.random.fork_rng([engine.device] if engine.device.type == "cuda" else []):
-            return engine.record(generation, inputs)[0]
+        with torch.random.fork_rng([state.device] if state.device.type == "cuda" else []):
+            return state.record(weight_state, inputs)[0]
 
     def train(self, mode: bool = True) -> Self:
         if mode:

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fused import torch_compat
+
 aten = torch.ops.aten
 # Beside the pointwise ops. Some other out= forms resize `out` on the way (the losses do).
 _SAFE_OUT_FORMS = {
@@ -42,7 +44,7 @@ def _out_overload(op: Any) -> Callable[..., Any] | None:
     for name in op.overloadpacket.overloads():
         other = getattr(op.overloadpacket, name)
         found = [(argument.name, str(argument.type)) for argument in other._schema.arguments]
-        if found == [*wanted, ("out", "Tensor")] and torch._C._dispatch_has_kernel(other.name()):
+        if found == [*wanted, ("out", "Tensor")] and torch_compat.is_dispatched(other.name()):
             return other if any(map(other.has_kernel_for_dispatch_key, _OWN_KERNELS)) else None
     return None
 

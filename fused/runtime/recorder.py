@@ -3,7 +3,6 @@
 Layouts and aliases are observed on real tensors, not predicted, so the steps hold for any op.
 """
 
-import ctypes
 import operator
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -18,22 +17,22 @@ from torch.fx.node import map_aggregate, map_arg
 from fused.graph.effects import allocates
 from fused.launch import routing, settings, tracing
 from fused.launch.backend import Backend
-from fused.ops.base.op import OPS, Op
+from fused.launch.kernel_op import KernelOp
+from fused.ops.base.op import OPS
 from fused.runtime import native, out_variants
 from fused.runtime.constants import is_strided
 from fused.runtime.kernels import stand_ins
-from fused.runtime.kernels.base import RuntimeOp
 from fused.runtime.lowering.normalise import arguments
 from fused.runtime.lowering.pipeline import Lowered
 from fused.runtime.roles import Role
 from fused.runtime.schedule import (
     Buffer,
-    Call,
     Home,
     Launch,
     Layout,
     Schedule,
     Step,
+    TorchCall,
     Variable,
     View,
     leaves,
@@ -109,7 +108,7 @@ class Recorder:
             self._call_as_variable(node)
         elif not unplanned:
             self._plan_result(node, result, args, kwargs)
-        elif len(tensors) == 1 and (allocates(node) or isinstance(node.target, RuntimeOp)):
+        elif len(tensors) == 1 and (allocates(node) or isinstance(node.target, KernelOp)):
             self._call_as_usual(node)
         else:
             self._call_as_variable(node)
@@ -120,7 +119,7 @@ class Recorder:
         tensors = leaves(result)
         if all(sources.get(tensor.untyped_storage()) == tensor.dtype for tensor in tensors):
             if isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable:
-                self._steps.append(Call(node.name, node.target, self._operands(node)))
+                self._steps.append(TorchCall(node.name, node.target, self._operands(node)))
         elif len({tensor.untyped_storage() for tensor in tensors} - sources.keys()) < len(tensors):
             self._call_as_variable(node)
         elif not self._write_into_arena(node, result, args, kwargs):
@@ -131,16 +130,16 @@ class Recorder:
         operands, result = self._operands(node), self._values[node]
         buffers = tuple(self._adopt(node.name, tensor, Home.RESULT) for tensor in leaves(result))
         results = buffers[0] if isinstance(result, Tensor) else buffers
-        self._steps.append(Call(node.name, node.target, operands, results))
+        self._steps.append(TorchCall(node.name, node.target, operands, results))
 
     def _call_as_variable(self, node: Node) -> None:
         assert callable(node.target)
         if self._values[node] is None and self._lowered.roles[node] is Role.PLANNED:
-            self._steps.append(Call(node.name, node.target, self._operands(node)))
+            self._steps.append(TorchCall(node.name, node.target, self._operands(node)))
             return
         operands = self._escaping((node.args, node.kwargs))
         variable = self._variables[node] = Variable(node.name)
-        self._steps.append(Call(node.name, node.target, operands, variable))
+        self._steps.append(TorchCall(node.name, node.target, operands, variable))
 
     def _launch_op(self, node: Node) -> bool:
         """Run one of our own ops, if a kernel serves it."""
@@ -148,7 +147,7 @@ class Recorder:
         given = node.args
         if isinstance(op, torch._ops.OpOverload) and op.namespace == "fused":
             op, given = OPS[op._opname], tuple(arguments(node).values())
-        if not isinstance(op, Op):
+        if not isinstance(op, KernelOp):
             return False
         args = map_arg(given, self._values.__getitem__)
         inputs = tracing.tensors_in(args)
@@ -160,7 +159,9 @@ class Recorder:
         results = [output.allocate(self._device) for output in outputs if output]
         for result in results:
             self._adopt(node.name, result, Home.ARENA)
-        job = stand_ins.Job(routing.make_plan(op, route.kernel, args, outputs), [*inputs, *results])
+        job = stand_ins.PreparedLaunch(
+            routing.make_plan(op, route.kernel, args, outputs), [*inputs, *results]
+        )
         self._launch(node.name, job, route.backend, op.error)
         self._values[node] = results[0] if len(results) == 1 else tuple(results)
         return True
@@ -187,10 +188,12 @@ class Recorder:
         elif out_form:
             positional, named = self._operands(node)
             operands = positional, {**named, "out": self._view(result)}
-            self._steps.append(Call(node.name, out_form, operands))
+            self._steps.append(TorchCall(node.name, out_form, operands))
         return True
 
-    def _stand_in(self, node: Node, result: Tensor, args: Any, kwargs: Any) -> stand_ins.Job | None:
+    def _stand_in(
+        self, node: Node, result: Tensor, args: Any, kwargs: Any
+    ) -> stand_ins.PreparedLaunch | None:
         if node.target is aten.index.Tensor:
             known = all(self._lowered.roles[n] <= Role.SHAPE for n in leaves(node.args[1]) if n)
             return stand_ins.fixed_index(result, *args) if known else None
@@ -204,16 +207,20 @@ class Recorder:
         else:
             target.copy_(source)
             operands = (self._view(target), self._view(source))
-            self._steps.append(Call(name, Tensor.copy_, (operands, {})))
+            self._steps.append(TorchCall(name, Tensor.copy_, (operands, {})))
 
-    def _launch_small(self, name: str, job: stand_ins.Job) -> None:
+    def _launch_small(self, name: str, job: stand_ins.PreparedLaunch) -> None:
         backend = settings.backend_for(self._device)
         assert backend is not None
         # Only a look-up can refuse its data.
         self._launch(name, job, backend, lambda complaint: IndexError(f"{name}: {complaint}"))
 
     def _launch(
-        self, name: str, job: stand_ins.Job, backend: Backend, error: Callable[[str], Exception]
+        self,
+        name: str,
+        job: stand_ins.PreparedLaunch,
+        backend: Backend,
+        error: Callable[[str], Exception],
     ) -> None:
         plan, tensors = job.plan, []
         for pointer in plan.pointers:
@@ -223,18 +230,8 @@ class Recorder:
                 self._adopt(f"{name} (copy)", tensor, Home.ARENA)
                 self._copy(name, tensor, source)
             tensors.append(tensor)
-        step = Launch(name, backend, plan, tuple(map(self._view, tensors)), error)
-        self._steps.append(step)
-        if native.can_run(step):
-            args = plan.struct()
-            for pointer, tensor in zip(plan.pointers, tensors, strict=True):
-                args[pointer.field] = native.address(tensor)
-            context = ctypes.byref(backend.context(self._device))
-            complaint = (backend.library(plan.kernel).run(args, context) or b"").decode()
-        else:
-            complaint = backend.launch(plan, tensors)
-        if complaint:
-            raise error(complaint)
+        self._steps.append(Launch(name, backend, plan, tuple(map(self._view, tensors)), error))
+        backend.run(plan, tensors, error)
 
     def _adopt(self, name: str, tensor: Tensor, home: Home) -> Buffer:
         buffer = Buffer(name, home, Layout.of(tensor), tensor.device)

@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from fused.graph.calls import PRIVATE_WRITE
 from fused.graph.effects import Effects
 from fused.graph.nodes import op_name, value
-from fused.runtime.kernels.linear import Packing
+from fused.runtime.kernels.weight_formats import Packing
 from fused.runtime.schedule import leaves
 
 WRITTEN = "fused_written"

@@ -13,7 +13,7 @@ from torch.fx.node import map_aggregate
 
 from fused.launch.backend import Backend
 from fused.launch.layout import span
-from fused.launch.plan import Plan
+from fused.launch.plan import LaunchPlan
 
 
 class Home(Enum):
@@ -66,13 +66,13 @@ class Variable:
 class Launch:
     name: str
     backend: Backend
-    plan: Plan
+    plan: LaunchPlan
     operands: tuple[View | torch.Tensor, ...]  # one for each of the plan's pointers
     error: Callable[[str], Exception]  # for the kernel's complaint
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
+class TorchCall:
     """An op that torch runs. `results` are the buffers that it allocates, or one variable."""
 
     name: str
@@ -81,7 +81,7 @@ class Call:
     results: Buffer | Variable | tuple[Buffer, ...] = ()
 
 
-Step = Launch | Call
+Step = Launch | TorchCall
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
+from fused import torch_compat
 from fused.errors import UsageError
 from fused.graph.guards import GUARD, GuardError
 from fused.graph.nodes import value
@@ -23,7 +23,7 @@ from fused.runtime.calling import Convention
 from fused.runtime.constants import is_strided
 from fused.runtime.lowering.pipeline import lower
 from fused.runtime.memory.arena import Arena
-from fused.runtime.weights import Watch, Weights
+from fused.runtime.weights import Weights, WeightWatch
 
 _NO_LATEST = (lambda *_: False, None, None)
 NO_GRADIENTS = (
@@ -41,15 +41,15 @@ class FallbackWarning(RuntimeWarning):
 
 
 @dataclass(frozen=True)
-class Generation:
+class WeightState:
     """All that follows from one state of the weights. A call keeps to the one it began with."""
 
-    watch: Watch
+    watch: WeightWatch
     constants: constants.Constants
     plans: dict[Hashable, CallPlan] = field(default_factory=dict)
 
 
-class Engine:
+class RuntimeState:
     def __init__(self, model: Any, captured: GraphModule, use_arena: bool) -> None:
         self._model = model
         owner = getattr(model, "__self__", model)
@@ -66,22 +66,28 @@ class Engine:
         self._clock = itertools.count()
         # Those not in use. There are as many as there have been calls at once.
         self.arenas: list[Arena] = []
-        self.generation = self._derive()
+        self.weight_state = self._derive()
         # The last call's plan, after a quick test of whether it serves the next call too.
         self._latest: tuple[Callable[..., bool], Any, Any] = _NO_LATEST
 
     def call(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         inputs = self.convention.flatten(args, kwargs)
-        is_alike, generation, plan = self._latest
+        is_alike, weight_state, plan = self._latest
         if not (
-            is_alike(*inputs) and generation.watch.is_quiet() and forward_ad._current_level < 0
+            is_alike(*inputs)
+            and weight_state.watch.is_quiet()
+            and not torch_compat.may_have_tangents()
         ):
+            if not torch_compat.has("dispatch_modes"):
+                return self._fall_back(
+                    torch_compat.MissingNameError("dispatch_modes"), args, kwargs
+                )
             _refuse_unsupported(inputs)
-            generation = self.current()
-            if (plan := generation.plans.get(signature(inputs))) is None:
-                return self._first_call(generation, inputs, args, kwargs)
+            weight_state = self.current()
+            if (plan := weight_state.plans.get(signature(inputs))) is None:
+                return self._first_call(weight_state, inputs, args, kwargs)
             plan.used_at = next(self._clock)
-            self._latest = _matcher(inputs), generation, plan
+            self._latest = _matcher(inputs), weight_state, plan
         try:
             arena = self.arenas.pop()
         except IndexError:
@@ -96,47 +102,53 @@ class Engine:
         return self.convention.unflatten(outputs)
 
     def _first_call(
-        self, generation: Generation, inputs: Sequence[Any], args: Any, kwargs: Any
+        self, weight_state: WeightState, inputs: Sequence[Any], args: Any, kwargs: Any
     ) -> Any:
         try:
-            return self.convention.unflatten(self.record(generation, inputs)[1])
+            return self.convention.unflatten(self.record(weight_state, inputs)[1])
         except GuardError as error:
-            if isinstance(self._model, ExportedProgram):
-                raise
-            warnings.warn(f"the original model ran instead: {error}", FallbackWarning, stacklevel=6)
+            cause = error
+        return self._fall_back(cause, args, kwargs)
+
+    def _fall_back(self, cause: Exception, args: Any, kwargs: Any) -> Any:
+        if isinstance(self._model, ExportedProgram):
+            raise cause
+        warnings.warn(f"the original model ran instead: {cause}", FallbackWarning, stacklevel=7)
         with torch.no_grad():
             return self._model(*args, **kwargs)
 
-    def record(self, generation: Generation, inputs: Sequence[Any]) -> tuple[CallPlan, list[Any]]:
+    def record(
+        self, weight_state: WeightState, inputs: Sequence[Any]
+    ) -> tuple[CallPlan, list[Any]]:
         if self._guard is not None:
             with torch.no_grad():
                 self._guard(*inputs)
         key = signature(inputs)
         plan, outputs = call_plans.record(
-            self.lowered, generation.constants, inputs, self.device, self._use_arena
+            self.lowered, weight_state.constants, inputs, self.device, self._use_arena
         )
         plan.used_at = next(self._clock)
         with self._lock:
-            call_plans.make_room(generation.plans, plan)
-            generation.plans[key] = plan
+            call_plans.make_room(weight_state.plans, plan)
+            weight_state.plans[key] = plan
         return plan, outputs
 
-    def current(self) -> Generation:
-        generation = self.generation
-        return generation if generation.watch.is_quiet() else self.refresh()
+    def current(self) -> WeightState:
+        weight_state = self.weight_state
+        return weight_state if weight_state.watch.is_quiet() else self.refresh()
 
-    def refresh(self) -> Generation:
+    def refresh(self) -> WeightState:
         with self._lock:
-            if not self.generation.watch.holds():
+            if not self.weight_state.watch.holds():
                 self._latest = _NO_LATEST
-                self.generation = self._derive()
-            return self.generation
+                self.weight_state = self._derive()
+            return self.weight_state
 
-    def _derive(self) -> Generation:
+    def _derive(self) -> WeightState:
         with torch.inference_mode(False), torch.no_grad():
             values = self._weights.read()
-            watch = Watch(self._weights, values, constants.copied_weights(self.lowered))
-            return Generation(watch, constants.evaluate(self.lowered, values))
+            watch = WeightWatch(self._weights, values, constants.copied_weights(self.lowered))
+            return WeightState(watch, constants.evaluate(self.lowered, values))
 
 
 def signature(inputs: Sequence[Any]) -> Hashable:
@@ -155,16 +167,11 @@ def _matcher(inputs: Sequence[Any]) -> Callable[..., bool]:
     """Whether other inputs have these ones' signature, under the same modes, such as autocast."""
     if not all(type(x) is Tensor and is_strided(x) and not x.requires_grad for x in inputs):
         return _NO_LATEST[0]
-    # torch.compile's own check, which takes a tenth of the time of `signature`.
-    guards: Any = torch._C._dynamo.guards.TensorGuards
-    check: Callable[..., bool] = guards(
-        *inputs, dynamic_dims_sizes=None, dynamic_dims_strides=None
-    ).check
-    return check
+    return torch_compat.layout_check(*inputs)  # A tenth of the time of `signature`.
 
 
 def _refuse_unsupported(inputs: Sequence[Any]) -> None:
-    if torch._C._is_any_autocast_enabled():
+    if torch_compat.is_any_autocast_enabled():
         raise UsageError(NO_AUTOCAST)
     for x in tracing.tensors_in(inputs):
         if not tracing.is_unobserved(x):
@@ -172,6 +179,5 @@ def _refuse_unsupported(inputs: Sequence[Any]) -> None:
                 "an optimized model takes plain tensors, and cannot be traced or transformed; "
                 "use the model or fused.fuse(model, args) for that"
             )
-        is_dual = forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None
-        if is_dual or tracing.needs_gradients([x]):
+        if tracing.has_tangent(x) or tracing.needs_gradients([x]):
             raise UsageError(f"an input asks for gradients, but {NO_GRADIENTS}")

@@ -20,15 +20,14 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Node
 
+from fused import torch_compat
 from fused.errors import UsageError
-from fused.runtime import native
+from fused.runtime import digests, native
 from fused.runtime.constants import is_strided
 
 _SAMPLES = 8
 _FIX = "call fused.optimize on the model again"
-_is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
-_version = operator.attrgetter("_version")
-_address: Any = getattr(Tensor, "const_data_ptr", native.address)
+_SIGNS = ("is_copy_on_write", "lazy_clone", "version")
 
 
 @dataclass(frozen=True)
@@ -113,10 +112,10 @@ def _prefixes(path: str) -> Iterator[str]:
         yield path
 
 
-class Watch:
+class WeightWatch:
     """The weights at one moment."""
 
-    # Counts markings. A storage may be shared with another Watch, whose marking hides a write.
+    # Counts markings. A storage may be shared with another watch, whose marking hides a write.
     _markings = 0
 
     def __init__(
@@ -127,7 +126,7 @@ class Watch:
         self._keys = [place.key for place, _ in entries]
         self._objects = [held for _, held in entries]
         self._tensors = [held for held in self._objects if is_strided(held)]
-        self._addresses = list(map(_address, self._tensors))
+        self._addresses = list(map(torch_compat.read_address, self._tensors))
         # Ties that hold by value only must be watched by value.
         compared = [
             node
@@ -140,16 +139,18 @@ class Watch:
         holders = chain.from_iterable(map(weights.holders, compared))
         self._copied = list({id(tensor): tensor for tensor in holders}.values())
         self._values = values  # Keeps the memory alive, so that no address is used again.
+        self._has_signs = not self._copied or all(map(torch_compat.has, _SIGNS))
         self._markings = self._arm()
-        self._digests = list(map(native.digest, self._copied))
+        self._digests = list(map(digests.of, self._copied))
 
     def is_quiet(self) -> bool:
         """Whether there is no sign of a change. This runs on every call."""
         return (
-            self._is_in_place()
-            and all(map(_is_marked, self._marked))
+            self._has_signs
+            and self._is_in_place()
+            and all(map(torch_compat.is_copy_on_write, self._marked))
             and (not self._sampled or self._sample() == self._samples)
-            and self._markings == Watch._markings
+            and self._markings == WeightWatch._markings
         )
 
     def holds(self) -> bool:
@@ -160,32 +161,33 @@ class Watch:
         # no other thread may find this quiet.
         self._markings = -1
         markings = self._arm()
-        if self._digests == list(map(native.digest, self._copied)):
+        if self._digests == list(map(digests.of, self._copied)):
             self._markings = markings
         return self._markings >= 0
 
     def _is_in_place(self) -> bool:
         return (
             all(map(operator.is_, map(dict.get, self._stores, self._keys), self._objects))
-            and list(map(_address, self._tensors)) == self._addresses
+            and list(map(torch_compat.read_address, self._tensors)) == self._addresses
         )
 
     def _arm(self) -> int:
         for tensor in self._copied:
             # A storage that NumPy has seen is not resizable, and can change behind torch's back.
-            if tensor.untyped_storage().resizable() and not _is_marked(tensor):
-                Watch._markings += 1
+            if tensor.untyped_storage().resizable() and not torch_compat.is_copy_on_write(tensor):
+                WeightWatch._markings += 1
                 with suppress(RuntimeError):
-                    torch._lazy_clone(tensor.detach())
-        self._marked = [tensor for tensor in self._copied if _is_marked(tensor)]
-        self._sampled = [tensor for tensor in self._copied if not _is_marked(tensor)]
+                    torch_compat.lazy_clone(tensor.detach())
+        self._marked = [tensor for tensor in self._copied if torch_compat.is_copy_on_write(tensor)]
+        self._sampled = [
+            tensor for tensor in self._copied if not torch_compat.is_copy_on_write(tensor)
+        ]
         self._versioned = [tensor for tensor in self._sampled if not tensor.is_inference()]
-        regions = (native.region(tensor, _SAMPLES) for tensor in self._sampled)
+        regions = (digests.region(tensor, _SAMPLES) for tensor in self._sampled)
         self._regions = native.encode(list(chain.from_iterable(regions)))
         self._samples = self._sample() if self._sampled else None
-        return Watch._markings
+        return WeightWatch._markings
 
     def _sample(self) -> tuple[int, int]:
-        regions = self._regions
-        digest = native.library().fused_digest(regions, len(regions) // native.REGION_BYTES)
-        return digest, sum(map(_version, self._versioned))
+        digest = digests.of_regions(self._regions)
+        return digest, sum(map(torch_compat.version, self._versioned))

@@ -8,7 +8,8 @@ from torch import randn
 from fused.launch import cpu, settings
 from fused.ops.elementwise import UNARY
 from fused.runtime.kernels.attention import ATTENTION
-from fused.runtime.kernels.linear import CONVOLUTION, LINEAR, PANEL_WIDTHS, Packing
+from fused.runtime.kernels.linear import CONVOLUTION, LINEAR
+from fused.runtime.kernels.weight_formats import PANEL_WIDTHS, Packing
 from tests.ops.backends import TARGETS
 from tests.runtime.support import assert_like
 
@@ -91,3 +92,11 @@ def test_attention_keeps_a_nan_to_its_row(pack):
     rows = ATTENTION(query, key, value, None, False, None)[0, 0].isnan()
     assert rows[2].all()
     assert rows.sum() == 4
+
+
+def test_a_kernel_s_refusal_is_raised(monkeypatch):
+    backend = cpu.CpuBackend()
+    monkeypatch.setattr(backend, "launch", lambda *_: "no room")
+    packed = Packing(4, 8, PANEL_WIDTHS[backend.name])(randn(4, 8))
+    with settings.using_backend(backend), pytest.raises(ValueError, match="linear: no room"):
+        LINEAR(randn(2, 8), packed, None, 4, "scale")

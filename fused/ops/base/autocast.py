@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from fused import torch_compat
+
 if TYPE_CHECKING:
     from fused.ops.base.op import Op
 
@@ -14,7 +16,7 @@ _HALF_TYPES = (torch.float16, torch.bfloat16)
 
 
 def devices_that_cast(torch_op: str | None) -> tuple[str, ...]:
-    has_rule = torch._C._dispatch_has_kernel_for_dispatch_key
+    has_rule = torch_compat.has_autocast_rule
     return tuple(d for d, key in _KEYS.items() if torch_op and has_rule(f"aten::{torch_op}", key))
 
 

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from fused import torch_compat
+
 if TYPE_CHECKING:
     from fused.ops.base.op import Op
 
@@ -34,8 +36,7 @@ def function_for(op: "Op") -> Callable[..., Any]:
     name = "Fused" + op.name.title().replace("_", "")
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     function: Any = type(name, (torch.autograd.Function,), methods)
-    # What the engine calls. It would look `backward` up on every call.
-    function._backward_cls.apply = backward
+    torch_compat.bind_backward(function, backward)
     # Function.apply only adds handling for functorch transforms, which take the reference.
     return super(torch.autograd.Function, function).apply
 

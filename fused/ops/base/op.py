@@ -1,4 +1,4 @@
-"""The base class of every op, and the route that a call takes to a kernel or the reference."""
+"""An op in `torch.ops.fused`, and the route that a call takes to a kernel or the reference."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -7,19 +7,16 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from fused import torch_compat
 from fused.launch import routing, tracing
-from fused.launch.errors import ArgumentError
-from fused.launch.kernel import Kernel
-from fused.launch.layout import Output
-from fused.launch.plan import Fields
-from fused.launch.shortcut import Shortcut
+from fused.launch.kernel_op import Computation, KernelOp
 from fused.ops.base import autocast, autograd
 
 OPS: dict[str, "Schema"] = {}
 _library = torch.library.Library("fused", "DEF")
 
 
-class Schema:
+class Schema(Computation):
     """An op as torch sees it. Making one defines `torch.ops.fused.<name>`."""
 
     schema: str
@@ -31,16 +28,6 @@ class Schema:
         self._defaults = tuple(arg.default_value for arg in self.overload._schema.arguments)
         self.returns = len(self.overload._schema.returns)
         OPS[self.name] = self
-
-    def reference(self, *args: Any, **kwargs: Any) -> Any:
-        """The op in plain torch: its specification, its fallback and its lowering."""
-        raise NotImplementedError
-
-    def check(self, *args: Any, **kwargs: Any) -> None:
-        """Raise `self.error(...)` if the arguments make no sense."""
-
-    def error(self, rule: str) -> ArgumentError:
-        return ArgumentError(f"{self.name.removesuffix('_with_sum')}: {rule}")
 
     def check_dim(self, x: Tensor, dim: int) -> None:
         rank = max(x.dim(), 1)
@@ -61,39 +48,22 @@ class Schema:
             _library.impl(self.name, with_defaults, key)
 
 
-class Op(Schema):
-    """An op with kernels. Its methods take the schema's arguments, all of them, in order."""
+class Op(Schema, KernelOp):
+    """An op with kernels that torch can dispatch, trace and differentiate."""
 
-    # Whether an output may be the very memory of an input that has its layout.
-    in_place: ClassVar[bool] = False
     # The torch op that it follows in running as float32 under autocast.
     autocasts_like: ClassVar[str | None] = None
 
     def __init__(self) -> None:
-        super().__init__()
+        Schema.__init__(self)
         self.autocast_devices = autocast.devices_that_cast(self.autocasts_like)
-        self.shortcut = Shortcut(f"fused::{self.name}", bool(self.autocast_devices))
+        KernelOp.__init__(self)
         self._apply = autograd.function_for(self)
         self.implement("Autograd", self._above_autograd)
         self.implement("CompositeExplicitAutograd", lambda args: routing.compute(self, args))
         self.implement("FuncTorchBatchedDecomposition", lambda args: self.reference(*args))
         self.implement("Fake", lambda args: routing.allocate_only(self, args))
         autocast.register(self)
-
-    def kernel(self, *args: Any, **kwargs: Any) -> Kernel | None:
-        """The kernel for these arguments, or None to take the reference."""
-        raise NotImplementedError
-
-    def outputs(self, *args: Any, **kwargs: Any) -> Sequence[Output | None]:
-        """What the kernel writes. Sizes may be symbolic."""
-        raise NotImplementedError
-
-    def fields(self, *args: Any, **kwargs: Any) -> Fields:
-        """The kernel's Args, from the outputs and then the arguments, with Operands for tensors."""
-        raise NotImplementedError
-
-    def explain(self, *args: Any, **kwargs: Any) -> None:
-        """After a kernel has refused its data, raise an error that names the value at fault."""
 
     def save(self, *args: Any, **kwargs: Any) -> autograd.Saved:
         """From the result and then the arguments: the tensors and the constants for `backward`."""
@@ -131,7 +101,10 @@ class Op(Schema):
         return self.with_gradients(*args)
 
     def below_autograd(self, args: tuple[Any, ...]) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
+        if not torch_compat.has("below_autograd"):
+            is_eager = tracing.is_eager(tracing.tensors_in(args))
+            return routing.compute(self, args) if is_eager else self.reference(*args)
+        with torch_compat.below_autograd():
             return self.overload(*args)
 
 

@@ -4,11 +4,13 @@ torch checks a sparse tensor only on request and its tensors can be edited after
 checks the structure again.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fused import torch_compat
 from fused.launch import tracing
 from fused.launch.errors import ArgumentError
 from fused.launch.layout import Operand
@@ -19,13 +21,18 @@ from fused.ops.base.op import Schema
 Parts = tuple[Tensor, Tensor, Tensor]
 # Kernels index with 32-bit lanes.
 MAX_SIZE = 2**31 - 1
-# Set while a compiled function runs. torch.compile leaves a frame with a sparse tensor alone, but
-# would trace what that frame calls, and fails on the parts of the sparse tensor.
-compiler_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
 
 
 class StructureError(ArgumentError, IndexError):
     """Also an IndexError, as from torch."""
+
+
+def hidden_from_compiler(function: Callable[..., Tensor], matrix: Any) -> Callable[..., Tensor]:
+    """torch.compile leaves a frame with a sparse tensor alone, but would trace what that frame
+    calls, and fails on the parts of the sparse tensor.
+    """
+    must_hide = isinstance(matrix, Tensor) and torch_compat.may_be_compiled()
+    return torch.compiler.disable(function) if must_hide else function
 
 
 def unpack(op: Schema, name: str, matrix: Any) -> tuple[Parts, int | None]:
@@ -82,7 +89,7 @@ def check_structure(op: Schema, offsets: Tensor, columns: Tensor, width: int | N
         sound = (offsets[0] == 0) & (offsets[-1] == entries) & ~falls.any()
         if width is not None:
             sound = sound & ~outside(columns, width).any()
-        torch._assert_async(sound, f"{op.name}: the CSR structure is malformed")
+        torch_compat.assert_traceably(sound, f"{op.name}: the CSR structure is malformed")
         return
     if (ends := (int(offsets[0]), int(offsets[-1]))) != (0, entries):
         raise StructureError(

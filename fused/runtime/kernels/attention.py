@@ -7,21 +7,28 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fused.launch.kernel import Kernel
+from fused.launch.kernel_op import KernelOp
 from fused.launch.layout import Operand, Output
 from fused.launch.plan import Fields
 from fused.ops.broadcasting import result_shape
-from fused.runtime.kernels.base import RuntimeOp
 
 _MAX_WIDTH = 256  # kMaxWidth in csrc/attention/forward.cpp
 
 
-class Attention(RuntimeOp):
+class Attention(KernelOp):
     """Takes (query, key, value, mask, causal, scale). Key and value may have fewer heads."""
 
     name = "attention"
 
-    def reference(self, query: Tensor, key: Tensor, value: Tensor, mask: Any, *rest: Any) -> Tensor:
-        causal, scale = rest
+    def reference(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Tensor | None,
+        causal: bool,
+        scale: float | None,
+    ) -> Tensor:
         grouped = query.shape[1] > key.shape[1]
         return F.scaled_dot_product_attention(
             query, key, value, mask, is_causal=causal, scale=scale, enable_gqa=grouped
@@ -46,8 +53,16 @@ class Attention(RuntimeOp):
         # With the heads of a token side by side, merging them afterwards is a view.
         return [Output(query.shape, query.dtype, (0, 2, 1, 3))]
 
-    def fields(self, out: Operand, query: Operand, key: Operand, *rest: Any) -> Fields:
-        value, mask, causal, scale = rest
+    def fields(
+        self,
+        out: Operand,
+        query: Operand,
+        key: Operand,
+        value: Operand,
+        mask: Operand | None,
+        causal: bool,
+        scale: float | None,
+    ) -> Fields:
         batch, heads, queries, width = query.shape
         fields: dict[str, Operand | float] = {
             "batch": batch,

@@ -3,7 +3,6 @@
 import math
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,46 +10,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fused.launch.kernel import Kernel
+from fused.launch.kernel_op import KernelOp
 from fused.launch.layout import Axis, Operand, Output, contiguous, merge_axes
 from fused.launch.plan import Fields
 from fused.ops.elementwise import UNARY
-from fused.runtime.kernels.base import RuntimeOp
+from fused.runtime.kernels.weight_formats import unpack
 
 NO_ACTIVATION = "scale"
-# kPanel in csrc/linear/tile.h.
-PANEL_WIDTHS = {"avx512-bf16": 64, "avx512": 64, "avx2": 16, "neon": 16, "scalar": 4}
 _ROW_AXES = ("outer", "middle", "inner")
 
 
 def beats_the_library(instruction_set: str) -> bool:
     """Not without vectors, nor against Accelerate, which has Apple's matrix unit to itself."""
     return instruction_set != "scalar" and sys.platform != "darwin"
-
-
-@dataclass(frozen=True)
-class Packing:
-    """Stacks (columns, depth) weights, and cuts them into panels that are read front to back."""
-
-    columns: int
-    depth: int
-    width: int
-
-    @property
-    def shape(self) -> tuple[int, int, int]:
-        return -(-self.columns // self.width), self.depth, self.width
-
-    def __call__(self, *weights: Tensor, out: Tensor | None = None) -> Tensor:
-        weight = weights[0] if len(weights) == 1 else torch.cat(weights)
-        out = weight.new_empty(self.shape) if out is None else out
-        whole, rest = divmod(self.columns, self.width)
-        out[:whole] = weight[: whole * self.width].unflatten(0, (whole, self.width)).mT
-        if rest:
-            out[whole] = F.pad(weight[-rest:].T, (0, self.width - rest))
-        return out
-
-
-def _unpack(packed: Tensor, columns: int) -> Tensor:
-    return packed.mT.flatten(0, 1)[:columns]
 
 
 def _shared_fields(
@@ -69,13 +41,13 @@ def _shared_fields(
     return fields
 
 
-class PackedLinear(RuntimeOp):
+class PackedLinear(KernelOp):
     name = "linear"
 
     def reference(
         self, x: Tensor, packed: Tensor, bias: Tensor | None, columns: int, activation: str
     ) -> Tensor:
-        return UNARY[activation](F.linear(x, _unpack(packed, columns), bias), 1.0)
+        return UNARY[activation](F.linear(x, unpack(packed, columns), bias), 1.0)
 
     def kernel(self, x: Tensor, *_: Any) -> Kernel:
         return Kernel("linear", "forward", torch.float32)
@@ -98,16 +70,22 @@ class PackedLinear(RuntimeOp):
         return {**shared, "x": x, "segments": 1, "run": x.shape[-1]}
 
 
-class PackedConvolution(RuntimeOp):
+class PackedConvolution(KernelOp):
     """Without padding, from (batch, height, width, channels) to the same."""
 
     name = "convolution"
 
     def reference(
-        self, x: Tensor, packed: Tensor, bias: Any, columns: int, activation: str, *window: Any
+        self,
+        x: Tensor,
+        packed: Tensor,
+        bias: Any,
+        columns: int,
+        activation: str,
+        size: Sequence[int],
+        step: Sequence[int],
     ) -> Tensor:
-        size, step = window
-        weight = _unpack(packed, columns).unflatten(1, (*size, -1)).movedim(-1, 1)
+        weight = unpack(packed, columns).unflatten(1, (*size, -1)).movedim(-1, 1)
         result = F.conv2d(x.movedim(-1, 1), weight, bias, step).movedim(1, -1)
         return UNARY[activation](result, 1.0)
 
@@ -115,18 +93,35 @@ class PackedConvolution(RuntimeOp):
         return Kernel("linear", "forward", torch.float32)
 
     def check(self, x: Tensor, packed: Tensor, *rest: Any) -> None:
-        size = rest[-2]
+        *_, size, _ = rest
         fits = x.shape[1] >= size[0] and x.shape[2] >= size[1]
         if not fits or x.shape[3] * math.prod(size) != packed.shape[1]:
             raise self.error(f"a window of {size} does not fit an input of {tuple(x.shape)}")
 
-    def outputs(self, x: Tensor, packed: Any, bias: Any, columns: int, *rest: Any) -> list[Output]:
-        _, size, step = rest
+    def outputs(
+        self,
+        x: Tensor,
+        packed: Any,
+        bias: Any,
+        columns: int,
+        _: str,
+        size: Sequence[int],
+        step: Sequence[int],
+    ) -> list[Output]:
         height, width = ((x.shape[1 + i] - size[i]) // step[i] + 1 for i in range(2))
         return [Output((len(x), height, width, columns), x.dtype)]
 
-    def fields(self, out: Operand, x: Operand, packed: Operand, bias: Any, *rest: Any) -> Fields:
-        _, activation, size, step = rest
+    def fields(
+        self,
+        out: Operand,
+        x: Operand,
+        packed: Operand,
+        bias: Any,
+        columns: int,
+        activation: str,
+        size: Sequence[int],
+        step: Sequence[int],
+    ) -> Fields:
         x = x.contiguous()
         image, line, pixel, _ = x.strides
         rows = merge_axes(out.shape[:3], [(image, line * step[0], pixel * step[1])])

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from fused.launch.kernel import Kernel
 from fused.launch.layout import Axis, Operand, dense_strides, merge_axes, span
-from fused.launch.plan import Fields, Plan
+from fused.launch.plan import Fields, LaunchPlan
 from fused.ops.elementwise import UNARY
 
 aten = torch.ops.aten
@@ -35,22 +35,26 @@ _TINY_PRODUCT = 1 << 13
 
 
 @dataclass(frozen=True)
-class Job:
+class PreparedLaunch:
     """A launch, with the tensors that its operands' slots stand for: inputs, then outputs."""
 
-    plan: Plan
+    plan: LaunchPlan
     slots: Sequence[Tensor]
 
 
 def _job(
     family: str, tensors: Sequence[Tensor], fields: Callable[..., Fields], in_place: bool = False
-) -> Job:
+) -> PreparedLaunch:
     operands = [Operand(i, tuple(t.shape), t.stride(), t.dtype) for i, t in enumerate(tensors)]
     kernel = Kernel(family, "forward", torch.float32)
-    return Job(Plan.of(kernel, fields(*operands), len(tensors) - 1, in_place, False), tensors)
+    return PreparedLaunch(
+        LaunchPlan.of(kernel, fields(*operands), len(tensors) - 1, in_place, False), tensors
+    )
 
 
-def _strided(operation: str, out: Tensor, x: Tensor, y: Tensor, **extra: float) -> Job | None:
+def _strided(
+    operation: str, out: Tensor, x: Tensor, y: Tensor, **extra: float
+) -> PreparedLaunch | None:
     order = sorted(range(out.dim()), key=lambda axis: -out.stride()[axis])
     strides = [[t.expand(out.shape).stride(axis) for axis in order] for t in (x, y, out)]
     axes = merge_axes([out.shape[axis] for axis in order], strides) or [Axis(1, (1, 1, 1))]
@@ -63,7 +67,7 @@ def _strided(operation: str, out: Tensor, x: Tensor, y: Tensor, **extra: float) 
     return _job("strided", (x, y, out), lambda x, y, out: dict(fields, x=x, y=y, out=out), True)
 
 
-def copy(out: Tensor, x: Tensor) -> Job | None:
+def copy(out: Tensor, x: Tensor) -> PreparedLaunch | None:
     same = f"copy{x.itemsize}" if x.dtype == out.dtype else None
     operation = _CASTS.get((x.dtype, out.dtype), same)
     return _strided(operation, out, x, x) if operation in OPERATIONS else None
@@ -73,7 +77,7 @@ def _scalar(number: float, dtype: torch.dtype) -> Tensor:
     return torch.tensor(number, dtype=torch.float64, device="cpu").to(dtype)
 
 
-def _binary(operation: str, out: Tensor, x: Any, y: Any, alpha: float = 1) -> Job | None:
+def _binary(operation: str, out: Tensor, x: Any, y: Any, alpha: float = 1) -> PreparedLaunch | None:
     dtype = torch.bool if operation in ("and", "or") else torch.float32
     if alpha != 1 or out.dtype != dtype:
         return None
@@ -81,22 +85,24 @@ def _binary(operation: str, out: Tensor, x: Any, y: Any, alpha: float = 1) -> Jo
     return _strided(operation, out, x, y) if x.dtype == y.dtype == dtype else None
 
 
-def _reversed_sub(out: Tensor, x: Tensor, y: Any, alpha: float = 1) -> Job | None:
+def _reversed_sub(out: Tensor, x: Tensor, y: Any, alpha: float = 1) -> PreparedLaunch | None:
     return _binary("sub", out, y, x, alpha)
 
 
-def _unary(operation: str, out: Tensor, x: Tensor, **extra: float) -> Job | None:
+def _unary(operation: str, out: Tensor, x: Tensor, **extra: float) -> PreparedLaunch | None:
     return _strided(operation, out, x, x, **extra) if x.dtype == torch.float32 else None
 
 
-def _clamp(out: Tensor, x: Tensor, min: Any = None, max: Any = None) -> Job | None:
+def _clamp(out: Tensor, x: Tensor, min: Any = None, max: Any = None) -> PreparedLaunch | None:
     low, high = -math.inf if min is None else min, math.inf if max is None else max
     if math.isnan(low) or math.isnan(high):
         return None
     return _unary("clamp", out, x, low=low, high=high)
 
 
-def _embedding(out: Tensor, table: Tensor, indices: Tensor, *_: Any, **__: Any) -> Job | None:
+def _embedding(
+    out: Tensor, table: Tensor, indices: Tensor, *_: Any, **__: Any
+) -> PreparedLaunch | None:
     if indices.dtype != torch.int64 or not (table[0].is_contiguous() and out.is_contiguous()):
         return None
     sizes = {
@@ -112,7 +118,7 @@ def _embedding(out: Tensor, table: Tensor, indices: Tensor, *_: Any, **__: Any) 
     )
 
 
-def fixed_index(out: Tensor, x: Tensor, indices: Sequence[Tensor | None]) -> Job | None:
+def fixed_index(out: Tensor, x: Tensor, indices: Sequence[Tensor | None]) -> PreparedLaunch | None:
     """`x[indices]` for indices that never change, as a look-up of offsets worked out now."""
     length = span(x.shape, x.stride(), x.dtype) // x.itemsize
     if x.is_floating_point():  # Activations are large, and 8 bytes an element is too much to keep.
@@ -121,7 +127,7 @@ def fixed_index(out: Tensor, x: Tensor, indices: Sequence[Tensor | None]) -> Job
     return _embedding(out, x.as_strided((length, 1), (1, 1)), aten.index.Tensor(offsets, indices))
 
 
-def _matmul(out: Tensor, x: Tensor, y: Tensor) -> Job | None:
+def _matmul(out: Tensor, x: Tensor, y: Tensor) -> PreparedLaunch | None:
     tiny = out.numel() * x.shape[-1] <= _TINY_PRODUCT and out.stride() == dense_strides(out.shape)
     if not tiny or out.dtype != torch.float32 or {x.dim(), y.dim()} - {2, 3}:
         return None
@@ -132,7 +138,7 @@ def _matmul(out: Tensor, x: Tensor, y: Tensor) -> Job | None:
     return _job("matmul", (x, y, out), lambda x, y, out: dict(fields, x=x, y=y, out=out))
 
 
-STAND_INS: dict[Any, Callable[..., Job | None]] = {
+STAND_INS: dict[Any, Callable[..., PreparedLaunch | None]] = {
     **{
         getattr(getattr(aten, name), overload): partial(_binary, name.strip("_"))
         for name in ("add", "sub", "mul", "div", "__and__", "__or__")

@@ -13,11 +13,12 @@ from fused.graph.nodes import example_size, is_tensor, op_name, value
 from fused.graph.passes import rewrite
 from fused.graph.rules.activations import LINEAR_BIAS
 from fused.launch import tracing
+from fused.launch.kernel_op import KernelOp
 from fused.launch.layout import dense_strides
 from fused.ops import instruction_set
 from fused.runtime import native
 from fused.runtime.kernels import linear
-from fused.runtime.kernels.base import RuntimeOp
+from fused.runtime.kernels.weight_formats import PANEL_WIDTHS
 from fused.runtime.lowering import normalise
 from fused.runtime.lowering.attention import lower_attention
 from fused.runtime.lowering.products import Packer
@@ -87,7 +88,7 @@ def _use_own_kernels(graph: Graph, roles: dict[Node, Role]) -> None:
     free = not any(map(_fixes_layouts, graph.nodes))
     # If an input is written, another may be the same memory, so no read may move earlier.
     merge = free and not is_written(*graph.find_nodes(op="placeholder"))
-    packer = Packer(graph, roles, linear.PANEL_WIDTHS[instruction_set()])
+    packer = Packer(graph, roles, PANEL_WIDTHS[instruction_set()])
     packer.lower_linears(merge)
     if free:
         packer.lower_convolutions()
@@ -108,7 +109,7 @@ def _hide_new_layouts(graph: Graph) -> None:
     """Views may now have to copy, and outputs that were contiguous must still be."""
     downstream: set[Node] = set()
     for node in graph.nodes:
-        if isinstance(node.target, RuntimeOp) or not downstream.isdisjoint(node.all_input_nodes):
+        if isinstance(node.target, KernelOp) or not downstream.isdisjoint(node.all_input_nodes):
             downstream.add(node)
             node.target = _VIEW_TO_RESHAPE.get(node.target, node.target)
     output = graph.output_node()

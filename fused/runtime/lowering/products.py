@@ -10,7 +10,8 @@ import torch
 from torch.fx import Graph, Node
 
 from fused.graph.nodes import is_tensor, op_name, value
-from fused.runtime.kernels.linear import CONVOLUTION, LINEAR, NO_ACTIVATION, Packing
+from fused.runtime.kernels.linear import CONVOLUTION, LINEAR, NO_ACTIVATION
+from fused.runtime.kernels.weight_formats import Packing
 from fused.runtime.lowering.normalise import arguments, insert, substitute
 from fused.runtime.roles import Role, is_written
 

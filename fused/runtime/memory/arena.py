@@ -8,6 +8,7 @@ from functools import partial
 
 import torch
 
+from fused import torch_compat
 from fused.launch import shortcut
 from fused.runtime.schedule import Layout
 
@@ -36,8 +37,7 @@ def allocator(layout: Layout, device: torch.device) -> Callable[[], torch.Tensor
     is_large = layout.span >= 4 * HUGE_PAGE
     if is_large and (recycled := shortcut.recycling_allocator(*sizes, layout.dtype)):
         return recycled
-    # What torch.compile's code calls. It skips the dispatcher, and so takes half the time.
-    return partial(torch._C._dynamo.guards._empty_strided_cpu, *sizes, layout.dtype)  # type: ignore[attr-defined]
+    return partial(torch_compat.empty_strided_cpu, *sizes, layout.dtype)
 
 
 class Arena(dict[torch.dtype, torch.Tensor]):

@@ -9,7 +9,7 @@ import fused
 from fused.runtime import call_plans
 from fused.runtime.memory.planner import Block, MemoryPlan, place
 from fused.runtime.memory.verifier import OverlapError, verify
-from fused.runtime.schedule import Buffer, Call, Home, Layout, View
+from fused.runtime.schedule import Buffer, Home, Layout, TorchCall, View
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -39,7 +39,7 @@ def test_a_chain_of_kernels_works_in_place():
 LAYOUT = Layout((16,), (1,), torch.float32)
 A, B, C = (Buffer(name, Home.ARENA, LAYOUT, torch.device("cpu")) for name in "abc")
 STEPS = [
-    Call(name, print, ([View(buffer, 0, LAYOUT) for buffer in buffers], {}))
+    TorchCall(name, print, ([View(buffer, 0, LAYOUT) for buffer in buffers], {}))
     for name, buffers in {"one": [A], "two": [B], "three": [A, C]}.items()
 ]
 

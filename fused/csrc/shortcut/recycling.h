@@ -1,4 +1,4 @@
-// Memory for large CPU outputs, for shortcut.cpp.
+// Memory for large CPU outputs.
 //
 // malloc returns a large block to the system when it is freed, and faulting a new one in takes
 // longer than any kernel does to fill it. So a few freed blocks are kept for the next outputs.

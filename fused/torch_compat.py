@@ -1,0 +1,263 @@
+"""The private torch names that fused uses, beyond the idioms that every FX pass shares.
+
+Each function here stands for one of them, and its body is what happens when torch lacks the name.
+Use them as `torch_compat.name(...)`: the first use replaces the function by torch's own, so that
+later ones cost nothing.
+"""
+
+import operator
+import pkgutil
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class PrivateName:
+    path: str  # module:attribute
+    loss: str  # what a user notices without it
+    fallback: Callable[..., Any]
+    adapt: Callable[[Any], Any]  # from torch's object to a function like the fallback
+
+    def find(self) -> Any:
+        """Torch's own, or None."""
+        try:
+            return self.adapt(pkgutil.resolve_name(self.path))
+        except (ImportError, AttributeError):
+            return None
+
+
+NAMES: dict[str, PrivateName] = {}
+
+
+class MissingNameError(RuntimeError):
+    """A private name is gone, and nothing public does its job."""
+
+    def __init__(self, name: str) -> None:
+        path = NAMES[name].path.replace(":", ".")
+        super().__init__(f"torch {torch.__version__} has no {path}; upgrade fused-bench")
+
+
+def has(name: str) -> bool:
+    """Whether this torch has the private name behind one of these functions."""
+    return (globals().get(name) or __getattr__(name)) is not NAMES[name].fallback
+
+
+def missing() -> list[PrivateName]:
+    return [private for name, private in NAMES.items() if not has(name)]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in NAMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return globals().setdefault(name, NAMES[name].find() or NAMES[name].fallback)
+
+
+def _private(
+    path: str, loss: str = "some calls are slower", adapt: Callable[[Any], Any] = lambda own: own
+) -> Callable[[_Function], _Function]:
+    def register(fallback: _Function) -> _Function:
+        NAMES[fallback.__name__] = PrivateName(path, loss, fallback, adapt)
+        return fallback
+
+    return register
+
+
+# What torch is doing around a call.
+
+
+class _Untransformable(torch.autograd.Function):
+    """It has no `setup_context`, so torch refuses to apply it under a transform."""
+
+    @staticmethod
+    def forward(ctx: Any) -> None:
+        pass
+
+
+@_private("torch._C:_are_functorch_transforms_active")
+def are_transforms_active() -> bool:
+    try:
+        _Untransformable.apply()
+    except RuntimeError:
+        return True
+    return False
+
+
+@_private("torch._C:_functorch.is_legacy_batchedtensor")
+def is_batched_gradient(tensor: Tensor) -> bool:
+    try:
+        tensor.untyped_storage()
+    except RuntimeError:
+        return True
+    return False
+
+
+@_private(
+    "torch.autograd.forward_ad:_current_level",
+    adapt=lambda _: lambda: forward_ad._current_level >= 0,
+)
+def may_have_tangents() -> bool:
+    return True
+
+
+@_private("torch._C:_len_torch_dispatch_stack", "fused.optimize runs the original model")
+def dispatch_modes() -> int:
+    return 1  # Assuming none would let a kernel run behind a tracer's back.
+
+
+@_private("torch._C:_is_any_autocast_enabled")
+def is_any_autocast_enabled() -> bool:
+    return torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
+
+
+@_private("torch._C:_dynamo.eval_frame.get_eval_frame_callback")
+def may_be_compiled() -> object:
+    """True while a function from torch.compile runs, also in the frames that it leaves alone."""
+    return True
+
+
+@_private("torch._C:_is_fwd_grad_enabled", "capturing a model is slower")
+def is_forward_gradient_enabled() -> bool:
+    return False
+
+
+# The dispatcher and autograd.
+
+_AUTOCAST_RULES = {
+    "AutocastCPU": ("aten::cross_entropy_loss",),
+    "AutocastCUDA": ("aten::layer_norm", "aten::rms_norm", "aten::softmax.int", "aten::sum"),
+}
+
+
+@_private(
+    "torch._C:_dispatch_has_kernel_for_dispatch_key", "the ops follow torch 2.13's autocast rules"
+)
+def has_autocast_rule(op: str, key: str) -> bool:
+    return op in _AUTOCAST_RULES[key]
+
+
+@_private("torch._C:_dispatch_has_kernel", "an optimized model allocates more")
+def is_dispatched(op: str) -> bool:
+    return False
+
+
+@_private("torch._C:_AutoDispatchBelowAutograd", "tracers see the ops' references")
+def below_autograd() -> AbstractContextManager[object]:
+    raise MissingNameError("below_autograd")
+
+
+@_private(
+    "torch.autograd:Function._backward_cls",
+    adapt=lambda _: lambda function, backward: setattr(function._backward_cls, "apply", backward),
+)
+def bind_backward(function: type, backward: Callable[..., Any]) -> None:
+    """Spare autograd's engine from looking `backward` up on every call."""
+
+
+@_private("torch:_assert_async", "a traced sparse op words its errors less well")
+def assert_traceably(condition: Tensor, message: str) -> None:
+    condition.new_zeros(1).gather(0, condition.logical_not().long().view(1))
+
+
+@_private(
+    "torch.fx.experimental._config:backed_size_oblivious",
+    "a model captured with a size of 1 may serve no other",
+    lambda _: (
+        lambda: pkgutil.resolve_name("torch.fx.experimental._config").patch(
+            backed_size_oblivious=True
+        )
+    ),
+)
+def sizes_may_be_one() -> AbstractContextManager[object]:
+    """By default tracing fixes a size of 1, and assumes that other sizes are never 1."""
+    return nullcontext()
+
+
+# Tensors and their memory.
+
+
+@_private(
+    "torch:Tensor._cdata", "there is no call shortcut", lambda _: operator.attrgetter("_cdata")
+)
+def implementation_address(tensor: Tensor) -> int:
+    raise MissingNameError("implementation_address")
+
+
+@_private(
+    "torch._C:_data_address",
+    adapt=lambda start: (
+        getattr(Tensor, "const_data_ptr", None)
+        or (lambda tensor: start(tensor) + tensor.storage_offset() * tensor.itemsize)
+    ),
+)
+def read_address(tensor: Tensor) -> int:
+    """`data_ptr`, but not counted as a write to a copy-on-write storage."""
+    return int(getattr(tensor, "const_data_ptr", tensor.data_ptr)())
+
+
+_REREADS = "an optimized model reads all its weights on every call"
+
+
+@_private("torch._C:_is_cow_tensor", _REREADS)
+def is_copy_on_write(tensor: Tensor) -> bool:
+    return False
+
+
+@_private("torch:_lazy_clone", _REREADS)
+def lazy_clone(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+@_private("torch:Tensor._version", _REREADS, lambda _: operator.attrgetter("_version"))
+def version(tensor: Tensor) -> int:
+    return 0
+
+
+@_private("torch:Tensor._indices", "hashed_linear takes a COO input only if it is coalesced")
+def unchecked_indices(matrix: Tensor) -> Tensor:
+    return matrix.indices()
+
+
+@_private(
+    "torch._C:_dynamo.guards.TensorGuards",
+    adapt=lambda guards: (
+        lambda *tensors: guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    ),
+)
+def layout_check(*tensors: Tensor) -> Callable[..., bool]:
+    """A test that is true only of tensors like these, under the same modes, such as autocast."""
+    return lambda *_: False
+
+
+@_private("torch._C:_dynamo.guards._empty_strided_cpu")
+def empty_strided_cpu(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Torch's own skips the dispatcher, and so takes half the time."""
+    return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+
+
+# The processor and its libraries.
+
+
+@_private("torch.cpu:_is_avx512_bf16_supported", "bfloat16 kernels may be slower")
+def has_avx512_bf16() -> bool:
+    known = hasattr(torch.cpu, "get_capabilities")
+    return known and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
+@_private(
+    "torch:ops.mkldnn._linear_pointwise.default",
+    adapt=lambda linear: lambda x, weight: linear(x, weight, None, "none", [], ""),
+)
+def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
+    return torch.nn.functional.linear(x, weight)
+
+
+for _name in NAMES:
+    del globals()[_name]  # Until `__getattr__` is asked for it.

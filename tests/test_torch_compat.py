@@ -1,0 +1,58 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from fused import ops, torch_compat
+from fused.ops.registry import OPS
+
+ROOT = Path(__file__).parents[1]
+# What every FX pass uses, and the path of the library that has torch's stable C interface.
+IDIOMS = re.compile(
+    r"torch\._ops\.|torch\.ops\.aten\.|torch\._subclasses|torch\.utils\._pytree"
+    r"|torch\._C\.(DispatchKey|__file__)"
+)
+
+
+@pytest.fixture(scope="module")
+def without():
+    command = [sys.executable, "-m", "tests.without_private_name"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, cwd=ROOT, text=True, **pipes) as process:
+
+        def ask(name):
+            print(name, file=process.stdin, flush=True)
+            return process.stdout.readline().strip().replace("\\n", "\n")
+
+        yield ask
+
+
+@pytest.mark.parametrize("name", torch_compat.NAMES)
+def test_the_answers_stay_right_without_a_private_name(without, name):
+    outcome = without(name)
+    assert outcome == "right", outcome
+
+
+def test_no_other_module_names_a_private_part_of_torch():
+    sources = [path for path in (ROOT / "fused").rglob("*.py") if "benchmarks" not in path.parts]
+    found = {
+        (path.name, name)
+        for path in sources
+        for name in re.findall(
+            r"\b(?:torch|forward_ad)(?:\.\w+)*\._[a-zA-Z][\w.]*", path.read_text()
+        )
+        if not IDIOMS.match(name)
+    }
+    assert {file for file, _ in found} == {"torch_compat.py"}, found
+
+
+def test_the_recorded_autocast_rules_are_torch_s():
+    recorded = torch_compat.NAMES["has_autocast_rule"].fallback
+    for like in filter(
+        None, (getattr(OPS.get(name), "autocasts_like", None) for name in ops.__all__)
+    ):
+        for key in ("AutocastCPU", "AutocastCUDA"):
+            rule = (f"aten::{like}", key)
+            assert recorded(*rule) == torch_compat.has_autocast_rule(*rule)
