@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[1]
 # What every FX pass uses, and the path of the library that has torch's stable C interface.
 IDIOMS = re.compile(
     r"torch\._ops\.|torch\.ops\.aten\.|torch\._subclasses|torch\.utils\._pytree"
-    r"|torch\._C\.(DispatchKey|__file__)"
+    r"|torch\._C(\.DispatchKey|\.__file__|$)"
 )
 
 

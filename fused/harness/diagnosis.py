@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 
-from fused import ops
+from fused import ops, torch_compat
 from fused.files import cache_dir
 from fused.launch import cuda, shortcut
 from fused.launch.build import find_cxx
@@ -60,6 +60,7 @@ def diagnose() -> Iterator[Diagnostic]:
     machine = describe_machine()
     yield Diagnostic("Machine", f"{machine.cpu}, {machine.cores} cores, {machine.os}")
     yield Diagnostic("Versions", f"Python {platform.python_version()}, torch {torch.__version__}")
+    yield from _private_names()
     yield _instruction_set()
     yield (compiler := _cxx())
     yield (gpu := _gpu())
@@ -75,6 +76,12 @@ def diagnose() -> Iterator[Diagnostic]:
     yield from _backends(works)
     yield _cache()
     yield _noise()
+
+
+def _private_names() -> Iterator[Diagnostic]:
+    for private in torch_compat.missing():
+        detail = f"{private.path.replace(':', '.')} is missing, so {private.loss}"
+        yield Diagnostic("Torch", detail, Severity.NOTE, "upgrade fused-bench")
 
 
 def _instruction_set() -> Diagnostic:

@@ -7,7 +7,7 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from fused import ops
+from fused import ops, torch_compat
 from fused.cli.app import app
 from fused.harness import diagnosis
 from fused.harness.diagnosis import Severity, judge_noise
@@ -92,3 +92,11 @@ def test_noise_gets_advice_and_quiet_does_not():
     noisy = judge_noise(jumpy, jumpy[::-1])
     assert noisy.severity is Severity.NOTE
     assert "stop other work" in noisy.fix
+
+
+def test_a_missing_private_name_is_a_note_with_its_cost(doctor, monkeypatch):
+    fallback = torch_compat.NAMES["is_copy_on_write"].fallback
+    monkeypatch.setattr(torch_compat, "is_copy_on_write", fallback)
+    status, output = doctor()
+    assert status == 0
+    assert "torch._C._is_cow_tensor is missing, so an optimized model reads all" in output
