@@ -37,6 +37,12 @@ def test_history_writes_what_asv_and_load_read(make_repo, fused, tmp_path):
     assert set(table.query("status == 'failed'").commit) == {broken}
     assert list(table.query("status == 'ok' and unit == 'bytes'").value) == [100, 200]
     assert table.query("status == 'ok' and role == 'control'").commit.tolist() == [old, new]
+    steadied = table.dropna(subset="reference_ratio")
+    assert steadied[["commit", "impl", "reference"]].values.tolist() == [
+        [old, "fused", new],
+        [new, "fused", new],
+    ]
+    assert steadied["reference_ratio"].iat[0] < 0.8 * steadied["reference_ratio"].iat[1]
 
     def asv(*arguments):
         command, env = (
@@ -51,6 +57,21 @@ def test_history_writes_what_asv_and_load_read(make_repo, fused, tmp_path):
     assert "Skipping" not in asv("publish")
     [graph] = (repo.path / "html/graphs").glob("[!s]*/**/suite.track_bytes.json")
     assert [value for _, value in json.loads(graph.read_text())] == [100, None, 200]
+
+
+def test_the_reference_stays_until_it_cannot_run_a_case(make_repo, fused):
+    repo = make_repo("def time_old(): pass\ndef time_new(): pkg.NEW")
+    commits = [repo.commit(N=1)]
+    fused(repo.path, "history", "HEAD", "--processes=1", "--time=0.01")
+    commits += [repo.commit(N=2), repo.commit(NEW=1), repo.commit(NEW=2)]
+    for commit in commits[1:3]:
+        fused(repo.path, "history", f"{commit}^!", "--processes=1", "--time=0.01")
+    fused(repo.path, "history", "HEAD", "--processes=1", "--time=0.01")
+    table = load(repo.path / "results")
+    old, new = (table[table["name"] == f"suite.time_{name}"] for name in ("old", "new"))
+    assert old["reference"].tolist() == [commits[0]] * 3 + [commits[2]]
+    assert new["status"].tolist() == ["failed", "failed", "ok", "ok"]
+    assert new["reference_ratio"].notna().tolist() == [False, False, False, True]
 
 
 def test_bisect_and_nightly(make_repo, fused):

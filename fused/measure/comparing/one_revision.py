@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from fused.errors import IncompleteError
 from fused.machine import Machine
+from fused.measure.comparing.reference import REFERENCE, Reference, open_reference
 from fused.measure.comparing.revisions import check_settings, machine_of
 from fused.measure.comparing.sweeps import Progress
 from fused.measure.project.build import build_revision
@@ -28,6 +29,7 @@ class CaseResult:
     samples: list[list[float]] = field(default_factory=list)  # by process, then by round
     note: str = ""
     traceback: str = ""
+    reference: list[list[float]] = field(default_factory=list)  # its times in the same rounds
 
 
 @dataclass(frozen=True)
@@ -51,11 +53,13 @@ def measure_revision(
     processes: int = 3,
     seconds: float = 0.1,
     threads: int = 1,
+    reference: str | None = None,
     progress: Progress | None = None,
 ) -> RevisionResult:
     """Time each case for `seconds` in each of several processes. Arguments are as in `compare`.
 
-    A control takes turns with its twin, the case that differs from it only in `impl`.
+    A control takes turns with its twin, the case that differs from it only in `impl`, and
+    each timed case with itself at the commit `reference`.
     """
     check_settings(threads=threads)
     report = progress or (lambda what, fraction: None)
@@ -82,13 +86,20 @@ def measure_revision(
         if any(len(group) > 1 for group in groups):
             workers.append(stack.enter_context(Worker(build, threads)))
         modules = sorted({result.case.module for result in results})
+        fixed = None
+        if reference:
+            announce = partial(report, f"building {reference[:8]}", None)
+            wanted = [result.case for result in results]
+            fixed = open_reference(project, reference, wanted, threads, stack, announce)
         for sweep in range(processes if results else 0):
             for worker in workers[0 if sweep else 1 :]:
                 worker.restart(modules, hash_seed=sweep)
+            if fixed and sweep:
+                fixed.restart(hash_seed=sweep)
             cores = idlest_cores(threads)
             for done, group in enumerate(groups, sweep * len(groups)):
                 report(group[0].case.name, done / (processes * len(groups)))
-                _sample(group, workers, seconds, cores)
+                _sample(group, workers, fixed, seconds, cores)
     loaded, versions = (workers[0].loaded, workers[0].versions) if workers else ({}, {})
     machine = machine_of(workers, threads)
     return RevisionResult(
@@ -119,17 +130,26 @@ def _with_controls(results: list[CaseResult]) -> list[list[CaseResult]]:
 
 
 def _sample(
-    group: list[CaseResult], workers: list[Worker], seconds: float, cores: list[int]
+    group: list[CaseResult],
+    workers: list[Worker],
+    reference: Reference | None,
+    seconds: float,
+    cores: list[int],
 ) -> None:
-    """Add one process's samples. If one of the two stops, the other goes on alone."""
+    """Add one process's samples. If one side stops, the others go on without it."""
     while running := {result.case.name: result for result in group if result.status == "ok"}:
         pair = {
             name: PairSide(worker, result.case)
             for (name, result), worker in zip(running.items(), workers, strict=False)
         }
+        if reference and group[0].status == "ok":
+            pair |= reference.side(group[0].case)
         try:
             values = run_pair(pair, seconds=seconds, cores=cores)
         except SideError as error:
+            if reference and error.side == REFERENCE:
+                del reference.cases[group[0].case.name]
+                continue
             stopped = running[error.side]
             stopped.note, stopped.samples = str(error), []
             if isinstance(error.cause, SkippedError):
@@ -137,6 +157,8 @@ def _sample(
             else:
                 stopped.status, stopped.traceback = "failed", error.cause.traceback
         else:
+            if REFERENCE in values:
+                group[0].reference.append(values.pop(REFERENCE))
             for name, rounds in values.items():
                 running[name].samples.append(rounds)
             return

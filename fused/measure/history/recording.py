@@ -5,6 +5,7 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, field
 
 from fused.errors import ExitStatus, IncompleteError
+from fused.measure.comparing.reference import takes_reference
 from fused.measure.comparing.sweeps import Progress
 from fused.measure.history.store import Store
 from fused.measure.machines.jobs import CaseList, Job, Record, Slot, Status
@@ -71,7 +72,8 @@ class HistoryRecorder:
         """The first of the `candidates` that imports the suite says which cases there are."""
         self._pool, self._store = pool, store
         self.series = pool.series()
-        self.case_list = _discover(pool, candidates)
+        self._newest, self.case_list = _discover(pool, candidates)
+        self._reference = store.reference() or self._newest
         self.slots = self.case_list.select(bench)
         self._judged = {slot.case.name for slot in self.slots if slot.is_judged}
         store.describe_benchmarks(self.case_list.benchmarks, complete=not self.case_list.broken)
@@ -95,7 +97,7 @@ class HistoryRecorder:
             for commit in due:
                 # Asked again, since another run may have measured it meanwhile.
                 if slots := self._due(commit, retry):
-                    yield Job(commit.hash, slots)
+                    yield Job(commit.hash, slots, self._reference)
                 else:
                     summary.stored.append(commit)
 
@@ -109,6 +111,7 @@ class HistoryRecorder:
                 for record in records:
                     commit = by_hash[record.commit]
                     self._store.add(record, commit.time)
+                    self._review_reference(record)
                     summary.measured.append(commit)
                     if any(outcome.status == "failed" for outcome in record.outcomes):
                         summary.failed.append(commit)
@@ -127,6 +130,14 @@ class HistoryRecorder:
             {name: note for name, (status, note) in judged.items() if status == "failed"},
         )
 
+    def _review_reference(self, record: Record) -> None:
+        """It stays, so that ratios compare, until it is gone or cannot run one of the cases."""
+        timed = [o for o in record.outcomes if o.status == "ok" and takes_reference(o.slot.case)]
+        if any(outcome.ratio is None for outcome in timed):
+            self._reference = self._newest
+        if timed:
+            self._store.keep_reference(self._reference)
+
     def _due(self, commit: Commit, retry: bool) -> tuple[Slot, ...]:
         states = self._states(commit).items()
         done = {name for name, (status, _) in states if not (retry and status == "failed")}
@@ -143,16 +154,16 @@ class HistoryRecorder:
         return states
 
 
-def _discover(pool: MachinePool, candidates: Sequence[str]) -> CaseList:
+def _discover(pool: MachinePool, candidates: Sequence[str]) -> tuple[str, CaseList]:
     tried = list(dict.fromkeys(candidates))[:_DISCOVERY_TRIES]
-    case_lists = []
+    case_lists = {}
     for commit in tried:
-        case_lists.append(case_list := pool.discover(commit))
-        if not case_list.broken:
+        case_lists[commit] = pool.discover(commit)
+        if not case_lists[commit].broken:
             break
-    best = max(case_lists, key=lambda case_list: len(case_list.slots))
+    commit, best = max(case_lists.items(), key=lambda item: len(item[1].slots))
     if best.slots:
-        return best
+        return commit, best
     if not best.broken:
         raise IncompleteError("the suite has no benchmarks; their names start with time_ or track_")
     part, why = next(iter(best.broken.items()))

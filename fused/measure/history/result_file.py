@@ -24,17 +24,32 @@ class _Benchmark:
     cells: dict[tuple[str, ...], Cell] = field(default_factory=dict)
 
     @staticmethod
-    def parse(row: dict[str, Any]) -> "_Benchmark":
-        grid = itertools.product(*(row.get("params") or ()))
+    def parse(row: dict[str, Any], ratios: dict[str, list[float | None]]) -> "_Benchmark":
+        grid = list(itertools.product(*(row.get("params") or ())))
         cells = {
             params: {column: row[column][i] for column in _PER_CASE if row.get(column)}
             for i, params in enumerate(grid)
         }
+        for reference, values in ratios.items():
+            for params, ratio in zip(grid, values, strict=False):
+                if ratio is not None:
+                    cells[params] |= {"reference": reference, "ratio": ratio}
         return _Benchmark({k: v for k, v in row.items() if k not in _PER_CASE}, cells)
 
-    def row(self) -> list[Any]:
+    def _grid(self) -> tuple[list[list[str]], list[Cell]]:
         axes = [list(dict.fromkeys(values)) for values in zip(*self.cells, strict=True)]
-        cells = [self.cells.get(key, {"result": math.nan}) for key in itertools.product(*axes)]
+        return axes, [self.cells.get(key, {"result": math.nan}) for key in itertools.product(*axes)]
+
+    def ratios(self) -> dict[str, list[float | None]]:
+        """For each reference commit, a list laid out as the results are."""
+        _, cells = self._grid()
+        return {
+            commit: [cell["ratio"] if cell.get("reference") == commit else None for cell in cells]
+            for commit in dict.fromkeys(cell["reference"] for cell in cells if "ratio" in cell)
+        }
+
+    def row(self) -> list[Any]:
+        axes, cells = self._grid()
         columns = self.shared | {"params": axes}
         for column in _PER_CASE:
             values = [cell.get(column) for cell in cells]
@@ -52,8 +67,11 @@ class ResultFile:
         self.commit: str = document["commit_hash"]
         self._document = document
         self._own = {"version": _OWN_FORMAT, "notes": {}} | document.get("fused", {})
+        ratios = self._own.pop("ratios", {})
         self._benchmarks = {
-            name: _Benchmark.parse(dict(zip(document["result_columns"], row, strict=False)))
+            name: _Benchmark.parse(
+                dict(zip(document["result_columns"], row, strict=False)), ratios.get(name, {})
+            )
             for name, row in document["results"].items()
         }
 
@@ -113,6 +131,9 @@ class ResultFile:
             if benchmark.cells and len(next(iter(benchmark.cells))) != len(slot.params):
                 benchmark.cells.clear()
             benchmark.cells[slot.params] = _cell(outcome)
+            if outcome.ratio is not None:
+                steadied = {"reference": record.reference, "ratio": _rounded(outcome.ratio)}
+                benchmark.cells[slot.params] |= steadied
             self._own["notes"].pop(slot.case.name, None)
             if outcome.status != "ok":
                 self._own["notes"][slot.case.name] = outcome.note
@@ -124,7 +145,9 @@ class ResultFile:
 
     def to_document(self) -> dict[str, Any]:
         results = {name: benchmark.row() for name, benchmark in self._benchmarks.items()}
-        return self._document | {"result_columns": _COLUMNS, "results": results, "fused": self._own}
+        ratios = {name: each for name, b in self._benchmarks.items() if (each := b.ratios())}
+        own = self._own | ({"ratios": ratios} if ratios else {})
+        return self._document | {"result_columns": _COLUMNS, "results": results, "fused": own}
 
 
 def _cell(outcome: CaseOutcome) -> Cell:

@@ -1,8 +1,9 @@
 """An asv results folder that survives kills, a full disk and a second writer."""
 
 import hashlib
+import itertools
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,8 +16,11 @@ from fused.measure.history.result_file import ASV_FORMAT, ResultFile
 from fused.measure.machines.jobs import Record
 from fused.measure.machines.series import Series
 from fused.measure.project.config import Project
+from fused.perf.documents import UnreadableError, read_documents
+from fused.perf.results.readers.asv import is_index, is_machine
 
-_MACHINE_FORMAT = 1
+_MACHINE_FORMAT = _REFERENCE_FORMAT = 1
+_REFERENCE_FILE = "reference.state"
 _LONGEST_ENVIRONMENT = 127  # asv hashes a longer name
 
 
@@ -46,13 +50,27 @@ class Store:
     def read(self, series: Series, commit: str) -> ResultFile | None:
         return self._find(series, commit)[1]
 
+    def reference(self) -> str | None:
+        """The commit that cases are timed in turns with."""
+        commit = (_load(self.private / _REFERENCE_FILE, _REFERENCE_FORMAT) or {}).get("commit")
+        return commit if isinstance(commit, str) else None
+
+    def keep_reference(self, commit: str) -> None:
+        if commit != self.reference():
+            data = {"format": "fused-reference", "version": _REFERENCE_FORMAT, "commit": commit}
+            with self._writing():
+                write_text(self.private / _REFERENCE_FILE, json.dumps(data, indent=1) + "\n")
+
     def describe_benchmarks(self, benchmarks: Mapping[str, Any], complete: bool) -> None:
         """Write benchmarks.json. Unless the list is `complete`, entries that it lacks stay."""
         path = self.folder / "benchmarks.json"
         with self._writing():
+            _refuse_foreign(path, is_index)
             old = _load(path, ASV_FORMAT) or {}
             new = ({} if complete else old) | dict(benchmarks) | {"version": ASV_FORMAT}
             text = json.dumps(new, indent=4, sort_keys=True) + "\n"
+            if not old:
+                _set_aside(path)
             if json.loads(text) != old:
                 write_text(path, text)
             # Every writer holds the lock, so these were left by one that was killed.
@@ -66,8 +84,8 @@ class Store:
         with self._writing():
             hardware = self._register(record.series)
             path, stored = self._find(record.series, record.commit)
-            if stored is None and path.exists():
-                path.replace(path.with_name(f".{path.name}.damaged"))
+            if stored is None:
+                _set_aside(path)
             stored = stored or ResultFile.empty(record, commit_time, hardware)
             if stored.add(record):
                 write_text(path, json.dumps(stored.to_document(), separators=(",", ":")) + "\n")
@@ -86,8 +104,10 @@ class Store:
     def _register(self, series: Series) -> dict[str, str]:
         """The facts on file win, since asv starts a new curve when any of them changes."""
         path = self.folder / series.machine / "machine.json"
+        _refuse_foreign(path, is_machine)
         known = _load(path, _MACHINE_FORMAT)
         if known is None:
+            _set_aside(path)
             known = series.hardware | {"version": _MACHINE_FORMAT}
             write_text(path, json.dumps(known, indent=4, sort_keys=True) + "\n")
         return {key: value for key, value in known.items() if key != "version"}
@@ -103,6 +123,27 @@ class Store:
             if stored is None or stored.commit == commit:
                 break
         return path, stored
+
+
+def _refuse_foreign(path: Path, is_asvs: Callable[[dict[str, Any]], bool]) -> None:
+    """asv fixes these files' names, so another tool's file of that name is in the way."""
+    try:
+        document = read_documents(path)[0]
+    except UnreadableError:
+        return
+    if not (isinstance(document, dict) and is_asvs(document)):
+        raise UsageError(
+            f"{path} is another tool's file, and asv's format needs that name; move it, or choose "
+            "another folder with --results"
+        )
+
+
+def _set_aside(path: Path) -> None:
+    """Keep what cannot be read, under a name that no reader takes for results."""
+    if path.exists():
+        endings = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
+        names = (path.with_name(f".{path.name}.damaged{ending}") for ending in endings)
+        path.replace(next(name for name in names if not name.exists()))
 
 
 def _load_results(path: Path) -> ResultFile | None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from fused.measure.comparing.one_revision import RevisionResult
+from fused.measure.comparing.reference import ratio_of
 from fused.measure.machines.series import Series
 from fused.measure.workers.handle import SuiteCase
 from fused.measure.workers.selection import Selection
@@ -79,12 +80,14 @@ class CaseOutcome:
     status: Status
     samples: tuple[float, ...] = ()
     note: str = ""  # why it failed or was skipped
+    ratio: float | None = None  # its time over that of the same case at the reference commit
 
 
 @dataclass(frozen=True)
 class Job:
     commit: str
     slots: tuple[Slot, ...]
+    reference: str | None = None  # the commit to time in turns with it
 
 
 @dataclass(frozen=True)
@@ -98,6 +101,7 @@ class Record:
     started_at: float
     seconds: float
     log: str = ""  # of the first failure
+    reference: str | None = None
 
 
 def outcomes_of(job: Job, result: RevisionResult) -> tuple[CaseOutcome, ...]:
@@ -107,7 +111,8 @@ def outcomes_of(job: Job, result: RevisionResult) -> tuple[CaseOutcome, ...]:
         parts = [part for part in ("build", "import", slot.case.module) if part in result.broken]
         if each := found.get(slot.case.name):
             samples = tuple(itertools.chain.from_iterable(each.samples))
-            outcomes.append(CaseOutcome(slot, each.status, samples, each.note))
+            ratio = ratio_of(each.reference, each.samples)
+            outcomes.append(CaseOutcome(slot, each.status, samples, each.note, ratio))
         elif parts:
             outcomes.append(
                 CaseOutcome(slot, "failed", note=f"{parts[0]}: {result.broken[parts[0]]}")

@@ -72,6 +72,7 @@ class LocalPool:
                 processes=settings.processes,
                 seconds=settings.seconds,
                 threads=settings.threads,
+                reference=job.reference,
                 progress=progress,
             )
         except NoMatchError:
@@ -86,7 +87,9 @@ class LocalPool:
         }
         outcomes, seconds = outcomes_of(job, result), time.monotonic() - start
         log = logs[0].strip() if logs else ""
-        return Record(job.commit, self._series, outcomes, versions, started_at, seconds, log)
+        return Record(
+            job.commit, self._series, outcomes, versions, started_at, seconds, log, job.reference
+        )
 
 
 def _watching(deadline: Deadline, progress: Progress) -> Progress:

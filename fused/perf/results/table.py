@@ -35,6 +35,7 @@ class TableBuilder:
         self._numbers: list[NDArray[np.float64]] = [np.empty((4, 0))]
         self._failed: list[int] = []
         self._counters: dict[str, dict[int, Any]] = {}
+        self._references: dict[int, tuple[str, Any]] = {}
         self._rows = 0
 
     def add(self, run: Run) -> None:
@@ -45,6 +46,8 @@ class TableBuilder:
         for row, counters in run.counters.items():
             for name, count in counters.items():
                 self._counters.setdefault(name, {})[self._rows + row] = count
+        self._references |= {self._rows + row: each for row, each in run.references.items()}
+        run.references = {}
         self._numbers.append(numbers)
         self._rows += len(run.cases)
         run.cases, run.values, run.q25, run.q75, run.counters = [], [], [], [], {}
@@ -111,7 +114,8 @@ class TableBuilder:
             "format": of_runs("format"),
             "file": of_runs("file"),
         }
-        taken = {*first, *last}
+        last |= self._reference_columns(rows)
+        taken = {*first, *last, "reference", "reference_ratio"}
         params = _parameter_columns(cases, case_of, taken)
         for name, counts in self._counters.items():
             column = np.full(self._rows, np.nan)
@@ -120,6 +124,17 @@ class TableBuilder:
         table = pd.DataFrame(first | params | last, copy=False)
         table.attrs["parameters"] = tuple(params)
         return table
+
+    def _reference_columns(self, rows: Indices) -> dict[str, Any]:
+        if not self._references:
+            return {}
+        commits, ratios = zip(*self._references.values(), strict=True)
+        which = np.full(self._rows, len(commits))
+        which[list(self._references)] = np.arange(len(commits))
+        return {
+            "reference": _category([*commits, None], which[rows]),
+            "reference_ratio": _floats([[*ratios, None]])[0][which[rows]],
+        }
 
     def _samples(self, rows: Indices, factors: NDArray[np.float64]) -> NDArray[np.object_]:
         stored = chain.from_iterable(run.samples for run in self.runs)

@@ -128,3 +128,27 @@ def test_a_run_resumes_and_retries_only_when_asked(world, store):
     assert pool.measured == [commit.hash for commit in commits]
     recorder.record(commits, Deadline(None), retry=True)
     assert pool.measured[10:] == [broken]
+
+
+@pytest.mark.parametrize("name", ["benchmarks.json", "box/machine.json"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_another_tools_file_is_left_alone(store, name, encoding):
+    path, text = store.folder / name, json.dumps({"version": "5.1.0", "benchmarks": []})
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text, encoding)
+
+    def write():
+        store.describe_benchmarks({}, complete=True)
+        store.add(record(COMMIT, [(slot("t"), SAMPLES)]), 0)
+
+    with pytest.raises(UsageError, match="another tool's file"):
+        write()
+    assert path.read_text(encoding) == text
+
+
+def test_every_unreadable_index_is_kept(store):
+    store.folder.mkdir(parents=True, exist_ok=True)
+    for text in ("one", "two"):
+        (store.folder / "benchmarks.json").write_text(text)
+        store.describe_benchmarks({}, complete=True)
+    assert sorted(path.read_text() for path in store.folder.glob(".*.damaged*")) == ["one", "two"]

@@ -126,7 +126,7 @@ class AsvReader:
         if "result_columns" not in document and _add_bare_numbers(run, suite, document):
             return run
         rows = _format_2(document) if "result_columns" in document else _format_1(document)
-        started = None
+        started, ratios = None, _ratios(document)
         for benchmark, (values, params, version, q25, q75, samples, started) in rows:  # noqa: B007
             grid = suite.latest.get((benchmark, version))
             if grid is None or grid.params != params:
@@ -141,6 +141,9 @@ class AsvReader:
                 raise UnreadableError(
                     f"{benchmark} needs a list of {count} values, one for each case"
                 )
+            for commit, each in ratios.get(benchmark, {}).items():
+                placed = enumerate(each if len(each) == count else (), len(run.cases))
+                run.references |= {row: (commit, ratio) for row, ratio in placed if ratio}
             run.cases += grid.cases
             run.values += values
             run.q25 += q25 if q25 and len(q25) == count else blanks
@@ -189,6 +192,11 @@ def _describe(document: dict[str, Any]) -> Run:
         context=facts({"python": python, **params, **(document.get("env_vars") or {})})
         | requirements,
     )
+
+
+def _ratios(document: dict[str, Any]) -> Any:
+    """What `fused history` adds: benchmark -> reference commit -> a ratio for each case."""
+    return (document.get("fused") or {}).get("ratios") or {}
 
 
 def _format_2(document: dict[str, Any]) -> Any:

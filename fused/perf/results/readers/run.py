@@ -89,6 +89,8 @@ class Run:
     q75: list[Any] = field(default_factory=list)
     samples: list[Any] = field(default_factory=list)
     counters: dict[int, Mapping[str, float]] = field(default_factory=dict)  # by row
+    # By row: a fixed commit that was timed in turns with it, and its value over that commit's.
+    references: dict[int, tuple[str, Any]] = field(default_factory=dict)
 
     def add(
         self,

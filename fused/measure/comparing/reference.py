@@ -1,0 +1,67 @@
+"""The same cases at a fixed commit, timed in turns with those of a history.
+
+Whatever slows the machine slows both alike, so their ratio is far steadier than either time.
+"""
+
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from fused.errors import UsageError
+from fused.measure.project.build import build_revision
+from fused.measure.project.config import Project
+from fused.measure.project.virtualenv import BuildError
+from fused.measure.workers.connection import WorkerError
+from fused.measure.workers.handle import SuiteCase, Worker
+from fused.measure.workers.pair import PairSide
+from fused.perf.comparison.paired import Replicates, log_ratios
+
+# Its key in a round, beside the names of cases, which are never empty.
+REFERENCE = ""
+
+
+@dataclass
+class Reference:
+    worker: Worker
+    cases: dict[str, SuiteCase]  # a case is dropped once it has failed here
+
+    def side(self, case: SuiteCase) -> dict[str, PairSide]:
+        twin = self.cases.get(case.name)
+        return {REFERENCE: PairSide(self.worker, twin)} if twin else {}
+
+    def restart(self, hash_seed: int) -> None:
+        self.worker.restart(sorted({case.module for case in self.cases.values()}), hash_seed)
+
+
+def takes_reference(case: SuiteCase) -> bool:
+    return case.unit == "seconds" and not case.is_control
+
+
+def open_reference(
+    project: Project,
+    commit: str,
+    cases: Sequence[SuiteCase],
+    threads: int,
+    stack: ExitStack,
+    on_build: Callable[[], object],
+) -> Reference | None:
+    """None if the commit is gone, is broken, or has none of the cases that could use it."""
+    if not (names := [case.name for case in cases if takes_reference(case)]):
+        return None
+    try:
+        build = build_revision(project, project.revision(commit), on_build)
+        worker = stack.enter_context(Worker(build, threads))
+        found = worker.discover().cases
+    except (UsageError, BuildError, WorkerError):
+        return None
+    twins = {name: found[name] for name in names if name in found}
+    return Reference(worker, twins) if twins else None
+
+
+def ratio_of(reference: Replicates, own: Replicates) -> float | None:
+    """The median over the processes, since one of them may have had a lucky layout."""
+    if not own or len(reference) != len(own):
+        return None
+    return math.exp(statistics.median(log_ratios(reference, own)))
