@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from fused.graph import fuse as fuse
     from fused.harness.runner import bench as bench
     from fused.measure.comparing.revisions import compare as compare
+    from fused.measure.timing.memory import memory_use as memory_use
     from fused.measure.timing.race import race as race
     from fused.runtime import optimize as optimize
 
@@ -33,6 +34,7 @@ _EXPORTS: dict[str, str] = {
     "export_onnx": "fused.graph",
     "fuse": "fused.graph",
     "compare": "fused.measure.comparing.revisions",
+    "memory_use": "fused.measure.timing.memory",
     "optimize": "fused.runtime.optimized",
     "race": "fused.measure.timing.race",
 }

@@ -13,14 +13,20 @@ def bisect(
     good: Annotated[str, typer.Argument(metavar="GOOD", help="A revision from before the change.")],
     bad: Annotated[str, typer.Argument(metavar="BAD", help="A later one.")] = "HEAD",
     bench: options.Bench = None,
-    min_effect: options.MinEffect = 0.02,
+    min_effect: options.OptionalMinEffect = None,
     budget: options.Budget = None,
-    threads: options.Threads = 1,
+    threads: options.OptionalThreads = None,
     output_format: options.OutputFormat = options.Format.TERMINAL,
     config: options.Config = None,
+    pytest: options.Pytest = None,
+    pytest_args: options.PytestArgs = None,
+    run: options.Run = None,
+    build: options.BuildCommand = None,
+    repo: options.Repo = None,
+    check_memory: options.CheckMemory = False,
     scheduler: options.Scheduler = None,
 ) -> None:
-    """Name the commits that made an asv project's benchmarks slower, or use more memory.
+    """Name the commits that made a project's benchmarks slower, or use more memory.
 
     Every step times two commits in turns. The checkout and the stored results are left alone.
 
@@ -37,9 +43,25 @@ def bisect(
     from fused.perf.comparison.comparison import print_comparison
 
     exit_on_signals()
-    deadline, project = Deadline(budget), Project.load(config)
-    with open_pool(project, Settings(threads), scheduler) as pool, progress_bar() as progress:
-        comparer = Comparer(pool, min_effect, deadline, progress, log_comparison, log_culprit)
+    deadline = Deadline(budget)
+    project = Project.load(
+        config,
+        pytest=pytest,
+        pytest_args=pytest_args,
+        run=run,
+        build=build,
+        repo=repo,
+        threads=threads,
+        min_effect=min_effect,
+        check_memory=check_memory or None,
+    )
+    with (
+        open_pool(project, Settings(project.config.threads), scheduler) as pool,
+        progress_bar() as progress,
+    ):
+        comparer = Comparer(
+            pool, project.config.min_effect, deadline, progress, log_comparison, log_culprit
+        )
         bisection = outcome.bisect(project.repo, good, bad, comparer, bench or ())
     if output_format is options.Format.TERMINAL:
         print_comparison(bisection.ends)

@@ -3,7 +3,7 @@
 import os
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -12,30 +12,53 @@ from fused.cli.output import file_to_save, print_cases, show_and_save
 from fused.cli.process import exit_on_signals
 from fused.cli.progress import progress_bar
 from fused.errors import ExitStatus, UsageError
+from fused.perf.comparison.model import DEFAULT_MIN_EFFECT
+
+if TYPE_CHECKING:
+    from fused.measure.project.config import Project
 
 
 def compare(
     base: Annotated[
-        str, typer.Argument(metavar="BASE", help="A git revision, or a file of stored results.")
-    ],
+        str | None,
+        typer.Argument(
+            metavar="BASE",
+            help="A git revision, or a file of stored results. With two environments it may be "
+            "left out, for the working tree.",
+        ),
+    ] = None,
     head: Annotated[
         str | None,
         typer.Argument(metavar="HEAD", help="Likewise.", show_default="the working tree"),
     ] = None,
     bench: options.Bench = None,
-    min_effect: options.MinEffect = 0.02,
+    min_effect: options.OptionalMinEffect = None,
     budget: options.Budget = None,
-    threads: options.Threads = 1,
+    threads: options.OptionalThreads = None,
     device: options.OnDevice = options.Device.CPU,
     output_format: options.OutputFormat = options.Format.TERMINAL,
     save: options.Save = None,
     config: options.Config = None,
+    pytest: options.Pytest = None,
+    pytest_args: options.PytestArgs = None,
+    run: options.Run = None,
+    build: options.BuildCommand = None,
+    repo: options.Repo = None,
+    check_memory: options.CheckMemory = False,
+    base_python: Annotated[
+        str | None,
+        typer.Option(metavar="PYTHON", help="Run BASE in this interpreter's environment."),
+    ] = None,
+    head_python: Annotated[
+        str | None, typer.Option(metavar="PYTHON", help="Likewise for HEAD.")
+    ] = None,
     results: options.Results = None,
     list_only: options.ListOnly = False,
 ) -> None:
-    """Say which benchmarks of an asv project got faster or slower between two revisions.
+    """Say which benchmarks got faster or slower between two revisions.
 
     Both are timed in turns, so the verdicts hold on a busy machine. The checkout is left alone.
+    The benchmarks are an asv suite, pytest benchmarks, or commands.
     With --results nothing runs: BASE and HEAD are commits or machines that are stored there.
 
     Example: fused compare main -b layer_norm --format markdown
@@ -44,31 +67,47 @@ def compare(
     """
     exit_on_signals()
     path = file_to_save(save)
-    is_stored = results or _names_files(base, head)
-    if list_only and is_stored:
-        raise UsageError("--list names a revision's cases; for stored ones, use `fused report`")
-    if list_only:
-        raise typer.Exit(_list(head, config, bench or [], output_format))
-    if is_stored:
+    if base is None and not (base_python or head_python or list_only):
+        raise UsageError("give a revision to compare with, as in `fused compare main`")
+    if base and (results or _names_files(base, head)):
+        if list_only:
+            raise UsageError("--list names a revision's cases; for stored ones, use `fused report`")
+        if pytest or run or base_python or head_python:
+            raise UsageError("stored results are not run again, so they take no suite or Python")
         from fused.perf.unpaired.sides import compare_stored
 
+        effect = min_effect or DEFAULT_MIN_EFFECT
         comparison = compare_stored(
-            base, head, results=results, bench=bench or (), min_effect=min_effect
+            base, head, results=results, bench=bench or (), min_effect=effect
         )
     else:
         from fused.measure.comparing.revisions import compare as compare_revisions
+        from fused.measure.project.config import Project
 
+        project = Project.load(
+            config,
+            pytest=pytest,
+            pytest_args=pytest_args,
+            run=run,
+            build=build,
+            repo=repo,
+            threads=threads,
+            min_effect=min_effect,
+            check_memory=check_memory or None,
+        )
+        if list_only:
+            raise typer.Exit(_list(head, project, bench or [], output_format))
         with progress_bar(log_steps=True) as progress:
             comparison = compare_revisions(
                 base,
                 head,
-                project=config,
+                project=project,
                 bench=bench or (),
-                min_effect=min_effect,
                 budget=budget,
-                threads=threads,
                 device=device,
                 progress=progress,
+                base_python=base_python,
+                head_python=head_python,
             )
     show_and_save(comparison, output_format, path)
     raise typer.Exit(comparison.exit_status)
@@ -80,19 +119,18 @@ def _names_files(base: str, head: str | None) -> bool:
 
     exists = os.path.exists if head else os.path.isfile
     return any(
-        (exists(name) or name.endswith((".json", ".gz"))) and not find_commit(Path(), name)
+        (exists(name) or name.endswith((".json", ".gz", ".csv"))) and not find_commit(Path(), name)
         for name in filter(None, (base, head))
     )
 
 
 def _list(
-    revision: str | None, config: Path | None, bench: list[str], output_format: options.Format
+    revision: str | None, project: "Project", bench: list[str], output_format: options.Format
 ) -> ExitStatus:
     from fused.measure.comparing.one_revision import list_cases
-    from fused.measure.project.config import Project
     from fused.text.escape import plain_lines
 
-    names, broken = list_cases(revision, Project.load(config), bench)
+    names, broken = list_cases(revision, project, bench)
     print_cases(names, output_format)
     for part, error in broken.items():
         print(plain_lines(f"error: {part}: {error}\n{error.traceback}"), file=sys.stderr)

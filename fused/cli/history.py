@@ -23,15 +23,20 @@ def history(
     ] = None,
     retry: Annotated[bool, typer.Option("--retry", help="Run again what failed before.")] = False,
     budget: options.Budget = None,
-    threads: options.Threads = 1,
+    threads: options.OptionalThreads = None,
     processes: options.Processes = 3,
     time: options.Time = 0.1,
     config: options.Config = None,
+    pytest: options.Pytest = None,
+    pytest_args: options.PytestArgs = None,
+    run: options.Run = None,
+    build: options.BuildCommand = None,
+    repo: options.Repo = None,
     results: options.Results = None,
     machine: options.Machine = None,
     scheduler: options.Scheduler = None,
 ) -> None:
-    """Measure the commits of an asv project that its results folder lacks.
+    """Measure the commits of a project that its results folder lacks.
 
     It goes from coarse to fine, so it can be stopped at any time. Run it again to resume.
 
@@ -50,7 +55,16 @@ def history(
     from fused.text.escape import plain
 
     exit_on_signals()
-    deadline, project = Deadline(budget), Project.load(config)
+    deadline = Deadline(budget)
+    project = Project.load(
+        config,
+        pytest=pytest,
+        pytest_args=pytest_args,
+        run=run,
+        build=build,
+        repo=repo,
+        threads=threads,
+    )
     store = Store.of(project, results)
     chosen = coarse_to_fine(commits_in(project.repo, commits))[:steps]
     if not chosen:
@@ -58,7 +72,7 @@ def history(
     # Today's benchmarks are likeliest to load on the newest commits.
     newest, *others = (commit.hash for commit in chosen)
     candidates = [newest, resolve_commit(project.repo, "HEAD"), *others]
-    settings = Settings(threads, processes, time, machine)
+    settings = Settings(project.config.threads, processes, time, machine)
     with open_pool(project, settings, scheduler) as pool, progress_bar() as progress:
         progress("finding the benchmarks", None)
         recorder = HistoryRecorder(pool, store, candidates, bench or ())

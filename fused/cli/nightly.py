@@ -29,12 +29,18 @@ def nightly(
             metavar="COMMIT", help="The baseline.", show_default="where the last run ended"
         ),
     ] = None,
-    min_effect: options.MinEffect = 0.02,
+    min_effect: options.OptionalMinEffect = None,
     budget: options.Budget = 7200,
-    threads: options.Threads = 1,
+    threads: options.OptionalThreads = None,
     processes: options.Processes = 3,
     time: options.Time = 0.1,
     config: options.Config = None,
+    pytest: options.Pytest = None,
+    pytest_args: options.PytestArgs = None,
+    run: options.Run = None,
+    build: options.BuildCommand = None,
+    repo: options.Repo = None,
+    check_memory: options.CheckMemory = False,
     results: options.Results = None,
     machine: options.Machine = None,
     scheduler: options.Scheduler = None,
@@ -61,7 +67,18 @@ def nightly(
 
     exit_on_signals()
     deadline = Deadline(budget and budget - min(_REPORT_SHARE * budget, _REPORT_SECONDS))
-    project = Project.load(config)
+    project = Project.load(
+        config,
+        pytest=pytest,
+        pytest_args=pytest_args,
+        run=run,
+        build=build,
+        repo=repo,
+        threads=threads,
+        min_effect=min_effect,
+        check_memory=check_memory or None,
+    )
+    effect = project.config.min_effect
     if accept is not None or reason:
         _accept(project, accept, reason)
         return
@@ -78,11 +95,11 @@ def nightly(
     check_output(output)
 
     def write(night: Night) -> None:
-        publish(night, output, store.folder, project.repo, min_effect)
+        publish(night, output, store.folder, project.repo, effect)
 
-    settings = Settings(threads, processes, time, machine)
+    settings = Settings(project.config.threads, processes, time, machine)
     with open_pool(project, settings, scheduler) as pool, progress_bar() as progress:
-        comparer = Comparer(pool, min_effect, deadline, progress, log_comparison)
+        comparer = Comparer(pool, effect, deadline, progress, log_comparison)
         night = Nightly(project, store, comparer, revision).run(
             write, bench=bench or (), since=since, on_stored=log_record
         )

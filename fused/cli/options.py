@@ -1,10 +1,13 @@
 """Every flag that several commands share is defined once, so it means the same in each."""
 
+from collections.abc import Callable
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+
+from fused.text.units import parse_fraction, parse_seconds
 
 
 class Format(StrEnum):
@@ -19,28 +22,18 @@ class Device(StrEnum):
 
 
 def parse_effect(text: str) -> float:
-    """`2%` and `0.02` are the same. A bare `2` is refused, since it could mean either."""
-    text = str(text).strip()
-    try:
-        effect = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
-    except ValueError:
-        effect = 0
-    if not 0 < effect < 1:
-        raise typer.BadParameter(f"{text!r} is not between 0% and 100%; write 2% or 0.02")
-    return effect
+    return _as_flag(parse_fraction, text)
 
 
 def parse_duration(text: str) -> float:
-    """Seconds, from `90`, `90s`, `5m` or `1h`."""
-    text = str(text).strip()
-    scale = {"s": 1, "m": 60, "h": 3600}.get(text[-1:])
+    return _as_flag(parse_seconds, text)
+
+
+def _as_flag(parse: Callable[[str], float], text: str) -> float:
     try:
-        seconds = float(text[:-1]) * scale if scale else float(text)
-    except ValueError:
-        seconds = 0
-    if not 0 < seconds < float("inf"):
-        raise typer.BadParameter(f"{text!r} is not a length of time; write 90, 90s, 5m or 1h")
-    return seconds
+        return parse(text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
 
 
 def _time(flag: str, help_text: str) -> Any:
@@ -85,9 +78,12 @@ Save = Annotated[
 ListOnly = Annotated[
     bool, typer.Option("--list", help="Name the matching cases, and time nothing.")
 ]
-Threads = Annotated[
-    int, typer.Option("--threads", min=1, metavar="N", help="Threads for the code that is timed.")
-]
+_THREADS = typer.Option(
+    "--threads", min=1, metavar="N", show_default="1", help="Threads for the code that is timed."
+)
+Threads = Annotated[int, _THREADS]
+# None leaves it to the project's settings.
+OptionalThreads = Annotated[int | None, _THREADS]
 OnDevice = Annotated[Device, typer.Option("--device", metavar="DEVICE", help="cpu or cuda.")]
 Bench = Annotated[
     list[str] | None,
@@ -98,16 +94,15 @@ Bench = Annotated[
         help="Only cases whose name holds this text or regular expression. May be repeated.",
     ),
 ]
-MinEffect = Annotated[
-    float,
-    typer.Option(
-        "--min-effect",
-        parser=parse_effect,
-        metavar="PERCENT",
-        show_default="2%",
-        help="The smallest change that matters.",
-    ),
-]
+_MIN_EFFECT = typer.Option(
+    "--min-effect",
+    parser=parse_effect,
+    metavar="PERCENT",
+    show_default="2%",
+    help="The smallest change that matters.",
+)
+MinEffect = Annotated[float, _MIN_EFFECT]
+OptionalMinEffect = Annotated[float | None, _MIN_EFFECT]
 Budget = Annotated[
     float | None,
     _time("--budget", "Stop after this long, such as 90s or 2h, with what has been found."),
@@ -123,7 +118,46 @@ Processes = Annotated[
 ]
 Config = Annotated[
     Path | None,
-    typer.Option("--config", metavar="FILE", help="The asv.conf.json, if not the nearest one."),
+    typer.Option(
+        "--config",
+        metavar="FILE",
+        help="The asv.conf.json or pyproject.toml, if not the nearest one.",
+    ),
+]
+Pytest = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--pytest", metavar="PATH", help="The suite is these pytest benchmarks. May be repeated."
+    ),
+]
+PytestArgs = Annotated[
+    str | None,
+    typer.Option("--pytest-args", metavar="TEXT", help="Further arguments for pytest."),
+]
+Run = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--run",
+        metavar="COMMAND",
+        help="Time this shell command in each revision's tree. May be repeated.",
+    ),
+]
+BuildCommand = Annotated[
+    str | None,
+    typer.Option(
+        "--build", metavar="COMMAND", help="Build each revision with this, in place of pip."
+    ),
+]
+Repo = Annotated[
+    Path | None,
+    typer.Option(
+        "--repo",
+        metavar="FOLDER",
+        help="The project's git checkout, if the suite or the results live elsewhere.",
+    ),
+]
+CheckMemory = Annotated[
+    bool, typer.Option("--check-memory", help="More tensor memory is a regression in any case.")
 ]
 Results = Annotated[
     Path | None, typer.Option("--results", metavar="FOLDER", help="Where results are stored.")

@@ -24,14 +24,7 @@ def report(
     ],
     output: options.Output = Path("fused-report"),
     min_effect: options.MinEffect = 0.02,
-    repo: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="FOLDER",
-            help="The git checkout that orders the commits and gives their subjects.",
-            show_default="the one that holds PATH",
-        ),
-    ] = None,
+    repo: options.Repo = None,
     commit_url: Annotated[
         str | None,
         typer.Option(

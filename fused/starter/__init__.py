@@ -14,7 +14,8 @@ from typing import Any
 
 from fused.errors import UsageError
 from fused.git import find_commit, try_git
-from fused.measure.project.config import config_in, read_config
+from fused.measure.project.locating import asv_config_in
+from fused.measure.project.settings import read_asv_config
 
 _HERE = Path(__file__).parent
 _SAMPLE = "sample-results"
@@ -36,8 +37,8 @@ def starter_files(folder: Path) -> StarterFiles:
         raise UsageError(f"{folder} is not a folder; give your project's, or create it first")
     folder = folder.resolve()
     files = {}
-    if config_path := config_in(folder):
-        settings = vars(read_config(config_path))
+    if config_path := asv_config_in(folder):
+        settings = vars(read_asv_config(config_path))
     else:
         config_path, settings = folder / "asv.conf.json", _settings_for(folder)
         files[config_path] = (json.dumps(settings, indent=4) + "\n").encode()

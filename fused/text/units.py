@@ -17,6 +17,32 @@ _RATE = re.compile(
 MISSING = "–"
 
 
+def parse_fraction(value: object, limit: float = 1) -> float:
+    """`2%` and `0.02` are the same. A bare `2` is refused, since it could mean either."""
+    text = str(value).strip()
+    is_percent = text.endswith("%")
+    try:
+        fraction = float(text.removesuffix("%")) / (100 if is_percent else 1)
+    except ValueError:
+        fraction = 0
+    if not 0 < fraction < (limit if is_percent else 1):
+        raise ValueError(f"{text!r} is not between 0% and 100%; write 2% or 0.02")
+    return fraction
+
+
+def parse_seconds(value: object) -> float:
+    """From `90`, `90s`, `5m` or `1h`."""
+    text = str(value).strip()
+    scale = {"s": 1, "m": 60, "h": 3600}.get(text[-1:])
+    try:
+        seconds = float(text[:-1]) * scale if scale else float(text)
+    except ValueError:
+        seconds = 0
+    if not 0 < seconds < math.inf:
+        raise ValueError(f"{text!r} is not a length of time; write 90, 90s, 5m or 1h")
+    return seconds
+
+
 def scale_for(value: float, unit: str) -> tuple[float, str]:
     """The divisor and the symbol that suit a value, e.g. `(1e-3, "ms")`."""
     if unit not in _SCALES:

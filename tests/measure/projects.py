@@ -17,10 +17,13 @@ def spend(microseconds):
 
 
 class Repo:
-    def __init__(self, path: Path, suite: str, **config):
+    def __init__(self, path: Path, suite: str | None, **config):
+        """With no `suite`, it has no asv configuration either."""
         self.path = path
         path.mkdir(parents=True)
         self.git("init", "--quiet", "--initial-branch=main")
+        if suite is None:
+            return
         settings = json.dumps({"version": 1, "project": "pkg", "repo": ".", **config})
         self.write("asv.conf.json", f"// A comment.\n{settings}")
         self.write("benchmarks/__init__.py", "")

@@ -19,7 +19,7 @@ from fused.text.tables.markdown import table_markdown
 from tools.calibration.trials import SCENARIOS, Calibration, TrialResult
 from tools.neighbour import busy_neighbour
 
-_TOOLS = {"fused": "fused compare", "asv": "asv continuous"}
+_TOOLS = {"fused": "fused compare", "pytest": "fused compare --pytest", "asv": "asv continuous"}
 _VERSION = 1
 
 
@@ -28,6 +28,9 @@ def main(
     large: Annotated[int, typer.Option(help="With ten cases 5% slower.")] = 4,
     small: Annotated[int, typer.Option(help="With five cases each 1%, 2% and 3% slower.")] = 3,
     asv: Annotated[int, typer.Option(help="The most of each kind for asv continuous.")] = 3,
+    pytest: Annotated[
+        bool, typer.Option(help="Give fused the same cases as pytest benchmarks.")
+    ] = False,
     unchanged_budget: Annotated[
         float | None,
         typer.Option(parser=parse_duration, metavar="TIME", help="--budget for unchanged code."),
@@ -47,10 +50,11 @@ def main(
     output, machine = output.resolve(), str(describe_machine())
     outcomes = _load(output, machine)
     wanted = {"unchanged": unchanged, "large": large, "small": small}
+    tools = ["pytest" if pytest else "fused", "asv"]
     queue = [
         (tool, name)
         for index in range(max(wanted.values()))
-        for tool in _TOOLS
+        for tool in tools
         for name in SCENARIOS
         if index < min(wanted[name], asv if tool == "asv" else wanted[name])
         and index >= sum((done.tool, done.scenario) == (tool, name) for done in outcomes)
@@ -73,9 +77,10 @@ def main(
 
 def summarise(outcomes: list[TrialResult]) -> str:
     """A Markdown table, with a column for each tool."""
-    columns = [_figures([done for done in outcomes if done.tool == tool]) for tool in _TOOLS]
+    tools = [tool for tool in _TOOLS if any(done.tool == tool for done in outcomes)] or ["fused"]
+    columns = [_figures([done for done in outcomes if done.tool == tool]) for tool in tools]
     rows = ([label, *(column[label] for column in columns)] for label in columns[0])
-    return table_markdown(Table.of([["", *_TOOLS.values()], *rows]))
+    return table_markdown(Table.of([["", *(_TOOLS[tool] for tool in tools)], *rows]))
 
 
 def _figures(outcomes: list[TrialResult]) -> dict[str, str]:

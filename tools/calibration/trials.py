@@ -50,7 +50,7 @@ class TrialResult:
 
 
 class Calibration:
-    """A scratch repository, in which both tools run as a user would run them."""
+    """A scratch repository, in which the tools run as a user would run them."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.repo = folder, folder / "repo"
@@ -63,10 +63,11 @@ class Calibration:
         chosen = random.sample(CASES, len(scenario.plants))
         planted = dict.fromkeys(CASES, 0) | dict(zip(chosen, scenario.plants, strict=True))
         commits = [self._commit(dict.fromkeys(CASES, 0)), self._commit(planted)]
-        if tool == "fused":
-            self._build(commits)
+        if tool != "asv":
+            tests = ["tests"] if tool == "pytest" else []
+            self._build(commits, tests)
             start = time.monotonic()
-            status, verdicts = self._fused(commits, scenario.min_effect, budget)
+            status, verdicts = self._fused(commits, tests, scenario.min_effect, budget)
         else:
             self._set_up_asv()
             start, budget = time.monotonic(), None
@@ -83,20 +84,23 @@ class Calibration:
         git(self.repo, *author, *commit)
         return git(self.repo, "rev-parse", "HEAD")
 
-    def _build(self, commits: list[str]) -> None:
-        project = Project.load(self.repo)
+    def _build(self, commits: list[str], tests: list[str]) -> None:
+        project = Project.load(self.repo, pytest=tests)
         for commit in commits:
             build_revision(project, project.revision(commit))
 
     def _fused(
-        self, commits: list[str], min_effect: float, budget: float | None
+        self, commits: list[str], tests: list[str], min_effect: float, budget: float | None
     ) -> tuple[int, dict[str, str]]:
         options = [f"--min-effect={min_effect}", *([f"--budget={budget}"] if budget else [])]
+        options += [f"--pytest={path}" for path in tests]
         done = self._python("fused", "compare", *commits, "--format=json", *options)
         if done.returncode not in (0, 1):
             raise IncompleteError(f"fused compare failed:\n{done.stderr}{done.stdout[:2000]}")
         rows = Comparison.from_json(done.stdout).rows
-        return done.returncode, {row.params["param1"]: str(row.verdict) for row in rows}
+        return done.returncode, {
+            case: str(row.verdict) for row in rows for case in row.params.values()
+        }
 
     def _set_up_asv(self) -> None:
         if not (self.folder / "asv" / "env").exists():

@@ -9,8 +9,9 @@ from typing import Any, Literal
 
 from fused.errors import IncompleteError
 from fused.machine import Machine
+from fused.measure.comparing.notes import machine_of
 from fused.measure.comparing.reference import REFERENCE, Reference, open_reference
-from fused.measure.comparing.revisions import check_settings, machine_of
+from fused.measure.comparing.revisions import check_settings
 from fused.measure.comparing.sweeps import Progress
 from fused.measure.project.build import build_revision
 from fused.measure.project.config import Project, Revision
@@ -19,7 +20,7 @@ from fused.measure.timing.cores import idlest_cores
 from fused.measure.workers.connection import WorkerError
 from fused.measure.workers.handle import SkippedError, Suite, SuiteCase, Worker
 from fused.measure.workers.pair import PairSide, SideError, run_pair
-from fused.measure.workers.selection import Selection
+from fused.measure.workers.selection import NO_BENCHMARKS, Selection
 
 
 @dataclass
@@ -42,6 +43,7 @@ class RevisionResult:
     broken: dict[str, WorkerError]
     loaded: dict[str, str]
     versions: dict[str, str]  # of every third-party package that was imported
+    unmet_pins: tuple[str, ...] = ()  # versions that the matrix names and the environment lacks
 
 
 def measure_revision(
@@ -52,7 +54,7 @@ def measure_revision(
     cases: Collection[str] | None = None,
     processes: int = 3,
     seconds: float = 0.1,
-    threads: int = 1,
+    threads: int | None = None,
     reference: str | None = None,
     progress: Progress | None = None,
 ) -> RevisionResult:
@@ -61,9 +63,10 @@ def measure_revision(
     A control takes turns with its twin, the case that differs from it only in `impl`, and
     each timed case with itself at the commit `reference`.
     """
+    project = Project.of(project)
+    threads = project.config.threads if threads is None else threads
     check_settings(threads=threads)
     report = progress or (lambda what, fraction: None)
-    project = project if isinstance(project, Project) else Project.load(project)
     project.check_suite()
     selection, resolved = Selection(bench, cases), project.revision(revision)
     workers: list[Worker] = []
@@ -101,9 +104,10 @@ def measure_revision(
                 report(group[0].case.name, done / (processes * len(groups)))
                 _sample(group, workers, fixed, seconds, cores)
     loaded, versions = (workers[0].loaded, workers[0].versions) if workers else ({}, {})
+    unmet = workers[0].build.unmet_pins if workers else ()
     machine = machine_of(workers, threads)
     return RevisionResult(
-        resolved, machine, results, suite.benchmarks, suite.broken, loaded, versions
+        resolved, machine, results, suite.benchmarks, suite.broken, loaded, versions, unmet
     )
 
 
@@ -113,7 +117,7 @@ def list_cases(
     """The names that match, and whatever failed to build or import."""
     result = measure_revision(revision, project=project, bench=bench, processes=0)
     if not result.cases and not result.broken:
-        raise IncompleteError(f"{project.suite} has no benchmarks")
+        raise IncompleteError(NO_BENCHMARKS)
     return [case.case.name for case in result.cases], result.broken
 
 

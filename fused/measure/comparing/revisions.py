@@ -1,6 +1,7 @@
-"""Compares two revisions of an asv project."""
+"""Compares two revisions of a project."""
 
 import sys
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -9,59 +10,73 @@ from functools import partial
 from pathlib import Path
 
 from fused.errors import IncompleteError, UsageError
-from fused.machine import Machine, describe_gpus, describe_machine
+from fused.machine import describe_gpus
+from fused.measure.comparing.notes import machine_of, notes_on
 from fused.measure.comparing.schedule import Budget
 from fused.measure.comparing.sweeps import Entry, Progress, Sweeper, failed_row
 from fused.measure.project.build import build_revision
 from fused.measure.project.config import Project, Revision
+from fused.measure.project.interpreter import Interpreter
+from fused.measure.project.settings import Config, SuiteKind
 from fused.measure.project.virtualenv import BuildError
 from fused.measure.workers.connection import WorkerError
 from fused.measure.workers.handle import Suite, SuiteCase, Worker
-from fused.measure.workers.selection import NoMatchError, Selection
+from fused.measure.workers.selection import NO_BENCHMARKS, NoMatchError, Selection
 from fused.perf.comparison.comparison import Comparison
 from fused.perf.comparison.model import DEFAULT_MIN_EFFECT, Kind, Row, Side
 from fused.perf.comparison.sequential import Rule
-
-_HEADLINE_PACKAGES = ("torch", "numpy")
+from fused.text.units import count
 
 
 def compare(
-    base: str,
+    base: str | None,
     head: str | None = None,
     *,
     project: Project | str | Path | None = None,
     bench: str | Sequence[str] = (),
     cases: Collection[str] | None = None,
-    min_effect: float = DEFAULT_MIN_EFFECT,
+    min_effect: float | None = None,
     budget: float | None = None,
-    threads: int = 1,
+    threads: int | None = None,
     device: str = "cpu",
     progress: Progress | None = None,
     pairs_for_change: int = 0,
+    base_python: str | Path | None = None,
+    head_python: str | Path | None = None,
 ) -> Comparison:
     """Run today's benchmarks against two revisions in turns; `head=None` is the working tree.
 
-    `project` is an asv.conf.json or a folder to look from. `bench` holds regular expressions and
-    `cases` exact names. `budget` is in seconds, and does not count building. A revision that does
+    `project` is a `Project`, its settings file or a folder to look from; the defaults of
+    `min_effect` and `threads` are its own. `bench` holds regular expressions and `cases` exact
+    names.
+    `budget` is in seconds, and does not count building. A revision that does
     not build or import gives failed rows, and only wrong use raises. A case that has changed goes
     on to `pairs_for_change` process pairs, if the budget allows, for a narrower interval.
     `device="cuda"` runs the cases whose parameter `device` is cuda, instead of the others.
+    `base_python` and `head_python` run a side in that interpreter's environment.
     """
+    project = Project.of(project)
+    min_effect = project.config.min_effect if min_effect is None else min_effect
+    threads = project.config.threads if threads is None else threads
     check_settings(min_effect=min_effect, budget=budget, threads=threads)
     if device not in ("cpu", "cuda"):
         raise UsageError(f"device must be 'cpu' or 'cuda', not {device!r}")
     report = progress or (lambda what, fraction: None)
-    project = project if isinstance(project, Project) else Project.load(project)
     project.check_suite()
     selection = Selection(bench, cases)
     revisions = {"base": project.revision(base), "head": project.revision(head)}
+    pythons = {"base": base_python, "head": head_python}
+    interpreters = {side: Interpreter.at(path) for side, path in pythons.items() if path}
+    if interpreters and revisions["base"].label == revisions["head"].label:
+        revisions = {side: replace(each, label=f"{side} env") for side, each in revisions.items()}
     notes: list[str] = []
     with ExitStack() as stack:
-        workers, rows = _start(project, revisions, threads, stack, report)
+        workers, rows = _start(project, revisions, interpreters, threads, stack, report)
         allowance = Budget(budget)
         suites, rows = ({}, rows) if rows else _discover(workers, report)
         if not rows:
-            rows, entries = _plan(suites, revisions, selection, device, notes)
+            rows, entries = _plan(suites, revisions, selection, device, project.config, notes)
+            notes += _own_thresholds(entries, project.config)
             rule = Rule(len(entries), min_effect, pairs_for_change=pairs_for_change)
             rows += Sweeper(workers, entries, allowance, rule, report).run()
     sides = [
@@ -76,7 +91,7 @@ def compare(
         tuple(rows),
         replace(machine, device=describe_gpus()) if device == "cuda" else machine,
         min_effect,
-        notes=(*_notes(workers), *notes),
+        notes=(*notes_on(workers), *notes),
         date=datetime.now(UTC).isoformat(timespec="seconds"),
     )
 
@@ -94,15 +109,10 @@ def check_settings(
         raise UsageError(f"threads must be at least 1, not {threads}")
 
 
-def machine_of(workers: Sequence[Worker], threads: int) -> Machine:
-    found = workers[-1].versions if workers else {}
-    versions = {name: found[name] for name in _HEADLINE_PACKAGES if name in found}
-    return describe_machine(threads=threads, versions=versions)
-
-
 def _start(
     project: Project,
     revisions: Mapping[str, Revision],
+    interpreters: Mapping[str, Interpreter],
     threads: int,
     stack: ExitStack,
     progress: Progress,
@@ -111,12 +121,12 @@ def _start(
     for side, revision in revisions.items():
         announce = partial(progress, f"building {revision.label}", None)
         try:
-            build = build_revision(project, revision, announce)
+            build = build_revision(project, revision, announce, interpreters.get(side))
         except BuildError as error:
             cause = WorkerError(str(error), error.log)
             failures.append(failed_row(f"build of {revision.label}", revision.label, cause))
         else:
-            workers[side] = stack.enter_context(Worker(build, threads))
+            workers[side] = stack.enter_context(Worker(build, threads, probes_memory=True))
     return workers, failures
 
 
@@ -139,6 +149,7 @@ def _plan(
     revisions: Mapping[str, Revision],
     selection: Selection,
     device: str,
+    config: Config,
     notes: list[str],
 ) -> tuple[list[Row], list[Entry]]:
     """The rows that are decided already, and the cases to run."""
@@ -159,14 +170,21 @@ def _plan(
             entries.append(Entry(case, tuple(s for s in suites if case.name in suites[s].cases)))
     # A module that neither side can import has no case names, so it stands for them itself.
     for module, error in suites["head"].broken.items():
-        name = module.partition(".")[2] or module
+        name = (config.kind is SuiteKind.ASV and module.partition(".")[2]) or module
         if module in suites["base"].broken and (selection.matches(name) or not cases):
             rows.append(failed_row(name, "both sides", error))
     if not rows and not entries:
         if known and not selection.is_everything:
             raise selection.no_match(known)
-        raise IncompleteError("the suite has no benchmarks; their names start with time_ or track_")
+        raise IncompleteError(NO_BENCHMARKS)
     return rows, entries
+
+
+def _own_thresholds(entries: Sequence[Entry], config: Config) -> list[str]:
+    sizes = [config.thresholds.effect(entry.case.name) for entry in entries]
+    counts = Counter(size for size in sizes if size is not None)
+    listed = ", ".join(f"{100 * size:g}% for {count(n, 'case')}" for size, n in counts.items())
+    return [f"The project's own thresholds apply: {listed}."] if counts else []
 
 
 def _on_device(
@@ -186,22 +204,3 @@ def _on_device(
     if device == "cpu" and len(chosen) < len(cases) and describe_gpus():
         notes.append("Cases for the GPU were left out; --device cuda runs them.")
     return chosen
-
-
-def _notes(workers: Mapping[str, Worker]) -> list[str]:
-    notes = [note for worker in workers.values() for note in worker.build.notes]
-    if any(worker.shares_process for worker in workers.values()):
-        notes.append(
-            "Forking was unsafe here, so cases shared a process. To give each its own, at the cost "
-            'of an import, set "launch_method": "spawn".'
-        )
-    if len(workers) == 2:
-        base, head = workers.values()
-        if base.build.folder == head.build.folder:
-            notes.append("Both sides are the same code.")
-        notes += [
-            f"The sides ran on different versions of {name}: {version} and {head.versions[name]}."
-            for name, version in base.versions.items()
-            if head.versions.get(name, version) != version and name not in head.build.packages
-        ]
-    return list(dict.fromkeys(notes))

@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from fused.measure.comparing.schedule import Budget, Trial, next_sweep, seconds_of_turns
+from fused.measure.comparing.tensor_memory import with_tensor_memory
+from fused.measure.project.settings import Config
 from fused.measure.timing.cores import idlest_cores
 from fused.measure.timing.timer import TURN_SECONDS
 from fused.measure.workers.connection import WorkerError, WorkerTimeoutError
@@ -41,7 +43,8 @@ class Sweeper:
     ) -> None:
         self.workers, self.budget, self.progress = workers, budget, progress
         self.entries = {entry.case.name: entry for entry in entries}
-        self.trials = [Trial(_no_evidence(entry.case)) for entry in entries]
+        self.config = workers["head"].build.project.config
+        self.trials = [Trial(_no_evidence(entry.case, self.config)) for entry in entries]
         self.rule = rule
         self._random = random.Random()
 
@@ -62,7 +65,22 @@ class Sweeper:
                 if self.budget.allows(trial.evidence.pairs, trial.last_cost):
                     self._report(trial)
                     self._run_pair(trial, cores, restart_cost / len(chosen))
-        return [replace(self._row(trial), params=self._case(trial).params) for trial in self.trials]
+        return [self._with_details(trial) for trial in self.trials]
+
+    def _with_details(self, trial: Trial) -> Row:
+        row, case = self._row(trial), self._case(trial)
+        base, head = (self.workers[side].details[case.name] for side in ("base", "head"))
+        group = head.group or base.group
+        row = replace(
+            row,
+            params={"group": group, **case.params} if group else case.params,
+            base=row.base and replace(row.base, extra_info=base.extra_info),
+            head=row.head and replace(row.head, extra_info=head.extra_info),
+        )
+        before, after = ([*filter(None, side.memory)] for side in (base, head))
+        decides = case.type == "peakmemory" or self.config.check_memory
+        threshold = trial.evidence.min_effect or 0
+        return with_tensor_memory(row, before, after, decides=decides, threshold=threshold)
 
     def _case(self, trial: Trial) -> SuiteCase:
         return self.entries[trial.evidence.name].case
@@ -166,11 +184,13 @@ class Sweeper:
         return f"about {needed} process pairs should settle it: --budget {minutes}m"
 
 
-def _no_evidence(case: SuiteCase) -> Evidence:
+def _no_evidence(case: SuiteCase, config: Config) -> Evidence:
     stated = case.higher_is_better
     higher = higher_is_better(case.unit) if stated is None else bool(stated)
     resolution = _RSS_RESOLUTION if case.type == "peakmemory" else 0
-    return Evidence(case.name, case.unit, higher, resolution)
+    return Evidence(
+        case.name, case.unit, higher, resolution, min_effect=config.thresholds.effect(case.name)
+    )
 
 
 def failed_row(name: str, label: str, error: WorkerError) -> Row:

@@ -12,6 +12,7 @@ from fused.measure.machines.jobs import CaseList, Job, Record, Slot, Status
 from fused.measure.machines.pool import MachinePool, silent
 from fused.measure.project.commits import Commit
 from fused.measure.timing.deadline import Deadline, OutOfTimeError
+from fused.measure.workers.selection import NO_BENCHMARKS
 from fused.text.units import count
 
 # If this many commits cannot import the suite, the fault is the suite's or the environment's.
@@ -76,7 +77,8 @@ class HistoryRecorder:
         self._reference = store.reference() or self._newest
         self.slots = self.case_list.select(bench)
         self._judged = {slot.case.name for slot in self.slots if slot.is_judged}
-        store.describe_benchmarks(self.case_list.benchmarks, complete=not self.case_list.broken)
+        complete = self.case_list.is_whole and not self.case_list.broken
+        store.describe_benchmarks(self.case_list.benchmarks, complete=complete)
 
     def record(
         self,
@@ -165,7 +167,7 @@ def _discover(pool: MachinePool, candidates: Sequence[str]) -> tuple[str, CaseLi
     if best.slots:
         return commit, best
     if not best.broken:
-        raise IncompleteError("the suite has no benchmarks; their names start with time_ or track_")
+        raise IncompleteError(NO_BENCHMARKS)
     part, why = next(iter(best.broken.items()))
     raise IncompleteError(
         f"the benchmarks load on none of the commits tried ({', '.join(c[:8] for c in tried)}), "

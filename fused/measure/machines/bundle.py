@@ -12,7 +12,10 @@ from fused.errors import UsageError
 from fused.files import cache_dir
 from fused.git import git, try_git
 from fused.measure.project.commits import require_whole_history
-from fused.measure.project.config import Project, digest
+from fused.measure.project.config import Project
+from fused.measure.project.pytest_files import files_under, todays_files
+from fused.measure.project.repository import digest, hash_kind
+from fused.measure.project.settings import SuiteKind
 from fused.measure.project.virtualenv import remove
 
 LARGEST_BUNDLE = 1 << 30
@@ -25,15 +28,16 @@ class Bundle:
     files: dict[str, tuple[int, bytes]]  # under `root`: mode and contents
     history: bytes  # a git bundle
     key: str
+    hash_kind: str
 
 
 def pack(project: Project) -> Bundle:
     """The repository's history, and today's suite and configuration as they lie on disk."""
     require_whole_history(project.repo, "--scheduler")
-    root = Path(os.path.commonpath([project.folder, project.suite]))
-    paths = sorted(
-        {project.config_path, *_files(project, project.folder), *_files(project, project.suite)}
-    )
+    is_asv = project.config.kind is SuiteKind.ASV
+    root = Path(os.path.commonpath([project.folder, project.suite])) if is_asv else project.top
+    settings = [project.config_path] if project.config_path.exists() else []
+    paths = sorted({*settings, *_files(project, project.folder), *_suite_files(project)})
     with tempfile.TemporaryDirectory() as scratch:
         file = Path(scratch, "bundle")
         git(project.repo, "bundle", "create", "--quiet", file, "HEAD", "--all")
@@ -47,8 +51,9 @@ def pack(project: Project) -> Bundle:
     contents = [
         (name, mode, hashlib.sha256(data).hexdigest()) for name, (mode, data) in files.items()
     ]
+    tip = git(project.repo, "rev-parse", "HEAD")
     key = digest(contents, git(project.repo, "show-ref", "--head"))
-    return Bundle(project, root, files, history, key)
+    return Bundle(project, root, files, history, key, hash_kind(tip))
 
 
 def unpack(bundle: Bundle) -> Project:
@@ -61,17 +66,26 @@ def unpack(bundle: Bundle) -> Project:
         if not stamp.exists() or stamp.read_text() != bundle.key:
             stamp.unlink(missing_ok=True)
             (home / "bundle").write_bytes(bundle.history)
-            git(repo, "init", "--quiet", "--bare")
+            git(repo, "init", "--quiet", "--bare", f"--object-format={bundle.hash_kind}")
             git(repo, "fetch", "--quiet", home / "bundle", "+refs/*:refs/*", "+HEAD:refs/sent")
             (home / "bundle").unlink()
             remove(tree)
+            tree.mkdir()
             for name, (mode, data) in bundle.files.items():
                 (tree / name).parent.mkdir(parents=True, exist_ok=True)
                 (tree / name).write_bytes(data)
                 (tree / name).chmod(mode)
             stamp.write_text(bundle.key)
     config_path = tree / sent.config_path.relative_to(bundle.root)
-    return replace(sent, config_path=config_path, repo=repo, has_working_tree=False)
+    return replace(sent, config_path=config_path, repo=repo, has_working_tree=False, top=tree)
+
+
+def _suite_files(project: Project) -> list[Path]:
+    if project.config.kind is SuiteKind.ASV:
+        return _files(project, project.suite)
+    if project.has_own_suite_repo:
+        return files_under(project.top)
+    return todays_files(project.top, project.config.pytest)
 
 
 def _files(project: Project, folder: Path) -> list[Path]:

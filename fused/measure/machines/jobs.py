@@ -39,6 +39,7 @@ class CaseList:
     slots: tuple[Slot, ...]
     benchmarks: dict[str, dict[str, Any]]  # asv's benchmarks.json
     broken: dict[str, str] = field(default_factory=dict)  # "build", "import" or a module -> why
+    is_whole: bool = True  # whether a stored benchmark that it lacks has left the project
 
     @staticmethod
     def of(result: RevisionResult) -> "CaseList":

@@ -3,18 +3,20 @@
 import time
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 from filelock import FileLock, Timeout
 
-from fused.errors import IncompleteError
+from fused.errors import IncompleteError, UsageError
 from fused.files import cache_dir
-from fused.measure.comparing.one_revision import measure_revision
+from fused.measure.comparing.one_revision import RevisionResult, measure_revision
 from fused.measure.comparing.revisions import compare
 from fused.measure.comparing.sweeps import Progress
 from fused.measure.machines.jobs import CaseList, Job, Record, absent, outcomes_of
 from fused.measure.machines.pool import Pairing, Settings
 from fused.measure.machines.series import Series, local_series
 from fused.measure.project.config import Project
+from fused.measure.project.settings import SuiteKind
 from fused.measure.timing.deadline import Deadline
 from fused.measure.workers.selection import NoMatchError
 from fused.perf.comparison.comparison import Comparison
@@ -33,7 +35,10 @@ class LocalPool:
         return [self._series]
 
     def discover(self, commit: str) -> CaseList:
-        return CaseList.of(measure_revision(commit, project=self._project, processes=0))
+        result = measure_revision(commit, project=self._project, processes=0)
+        _check_pins(result)
+        # Other tests and commands may have results in the same folder.
+        return replace(CaseList.of(result), is_whole=self._project.config.kind is SuiteKind.ASV)
 
     def measure(
         self, jobs: Iterator[Job], deadline: Deadline, progress: Progress
@@ -78,6 +83,7 @@ class LocalPool:
         except NoMatchError:
             outcomes = tuple(map(absent, job.slots))
             return Record(job.commit, self._series, outcomes, {}, started_at, 0)
+        _check_pins(result)
         logs = [f"{error}\n{error.traceback}" for error in result.broken.values()]
         logs += [each.traceback or each.note for each in result.cases if each.status == "failed"]
         _check_disk(logs)
@@ -116,6 +122,14 @@ def _whole_machine(deadline: Deadline, progress: Progress) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def _check_pins(result: RevisionResult) -> None:
+    if result.unmet_pins:
+        raise UsageError(
+            f"{', '.join(result.unmet_pins)} could not be installed, and results would be stored "
+            "under that version; correct the matrix, or install it in this environment"
+        )
 
 
 def _check_disk(logs: Sequence[str]) -> None:

@@ -8,8 +8,9 @@ from typing import Any
 
 from fused.errors import UsageError
 from fused.machine import describe_machine
-from fused.measure.project.config import Project, digest
+from fused.measure.project.config import Project
 from fused.measure.project.matrix import choose_matrix
+from fused.measure.project.repository import digest
 
 # Clouds give one name to several generations. Feature flags would change with the kernel.
 _GENERATION = re.compile(r"^(cpu family|model|CPU implementer|CPU part)\s*:\s*(.+)$", re.MULTILINE)
@@ -54,7 +55,7 @@ def local_series(project: Project, threads: int, machine: str | None = None) -> 
             raise UsageError(f"--machine names a folder, so {machine!r} will not do; try 'lab-1'")
         hardware["machine"] = machine
     matrix = choose_matrix(project)
-    requirements = dict(text.partition("==")[::2] for text in matrix.requirements)
+    requirements = matrix.stored_names
     variables = ({"OMP_NUM_THREADS": str(threads)} if threads != 1 else {}) | matrix.variables
     python = f"{sys.version_info.major}.{sys.version_info.minor}"
     settings = [*sorted(requirements.items()), *sorted(variables.items())]

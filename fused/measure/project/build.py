@@ -1,9 +1,10 @@
-"""Builds and installs a revision once, as its asv configuration says, and keeps the result."""
+"""Builds and installs a revision once, as its settings say, and keeps the result."""
 
+import contextlib
 import email
 import json
 import re
-import sys
+import shutil
 import time
 import tomllib
 import zipfile
@@ -12,23 +13,27 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 from packaging.utils import canonicalize_name
 
 from fused.errors import UsageError
 from fused.git import GitError
 from fused.measure.project.checkout import check_out
-from fused.measure.project.config import Project, Revision, digest
+from fused.measure.project.config import Project, Revision
+from fused.measure.project.interpreter import Interpreter
 from fused.measure.project.matrix import Matrix, choose_matrix
+from fused.measure.project.repository import digest
+from fused.measure.project.settings import SuiteKind
 from fused.measure.project.virtualenv import (
     LAYER_RECORD,
     BuildError,
     Environment,
-    outer_fingerprint,
+    parse_requirement,
+    path_line,
     remove,
 )
 
-_VERSION = 1
+_VERSION = 2
 _RECORD = "build.json"
 _KEPT_BUILDS = 32
 _IN_USE_SECONDS = 3600
@@ -47,6 +52,7 @@ class Build:
     variables: dict[str, str]  # asv's own, and those of the matrix
     packages: tuple[str, ...]  # the top-level names that must be imported from `folder`
     notes: tuple[str, ...]
+    unmet_pins: tuple[str, ...] = ()  # versions that the matrix names and the environment lacks
 
     def touch(self) -> None:
         """Keep it from being pruned."""
@@ -54,12 +60,22 @@ class Build:
 
 
 def build_revision(
-    project: Project, revision: Revision, on_build: Callable[[], object] = lambda: None
+    project: Project,
+    revision: Revision,
+    on_build: Callable[[], object] = lambda: None,
+    interpreter: Interpreter | None = None,
 ) -> Build:
     """Return the cached build, or call `on_build` and make it. Raises `BuildError`."""
-    config, matrix = project.config, choose_matrix(project)
-    recipe = [config.build_command, config.install_command, config.repo_subdir]
-    recipe += [matrix.requirements, matrix.build_variables, outer_fingerprint(), _VERSION]
+    interpreter = interpreter or Interpreter.running()
+    config, matrix = project.config, choose_matrix(project, interpreter)
+    recipe: list[object] = [
+        config.build_command,
+        config.install_command,
+        config.build,
+        config.repo_subdir,
+    ]
+    recipe += [_requirements(project, matrix), matrix.build_variables]
+    recipe += [interpreter.fingerprint(), _VERSION]
     # All builds have paths of one length, since a longer path shifts a process's memory.
     folder = project.cache / "builds" / digest(revision.commit, revision.changes_digest, recipe)
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -70,32 +86,66 @@ def build_revision(
             on_build()
             remove(folder)
             try:
-                record = _Builder(project, revision, matrix, folder).run()
+                record = _Builder(project, revision, matrix, folder, interpreter).run()
             except BaseException:
                 remove(folder)
                 raise
             (folder / _RECORD).write_text(json.dumps(record))
         (folder / _RECORD).touch()
     _prune(folder.parent)
-    environment = Environment(folder / "env", tuple(map(Path, record["layers"])))
+    environment = Environment(folder / "env", interpreter, tuple(map(Path, record["layers"])))
     notes = [
         f"pip could not install {text}, so the suite ran with what this environment has."
         for text in environment.unavailable(project)
     ]
-    variables = _asv_variables(project, revision, folder) | matrix.variables
+    if matrix.conda_only:
+        names = ", ".join(matrix.conda_only)
+        notes.append(f"These are conda's names, so pip was not asked for them: {names}.")
+    unmet = [text for text in matrix.requirements if _is_pin(text) and not environment.has(text)]
+    unmet += [f"{name} {version}" for name, version in matrix.conda_only.items() if version]
+    variables = _asv_variables(project, revision, folder, interpreter) | matrix.variables
     packages = tuple(record["packages"])
     return Build(
-        project, revision, folder, environment, variables, packages, (*matrix.notes, *notes)
+        project,
+        revision,
+        folder,
+        environment,
+        variables,
+        packages,
+        (*matrix.notes, *notes),
+        tuple(unmet),
     )
 
 
+def _requirements(project: Project, matrix: Matrix) -> list[str]:
+    runner = ["pytest>=7.2"] if project.config.kind is SuiteKind.PYTEST else []
+    return [*matrix.requirements, *project.config.requirements, *runner]
+
+
+def _is_pin(text: str) -> bool:
+    requirement = parse_requirement(text)
+    return bool(requirement and requirement.specifier)
+
+
+def _name(text: str) -> str:
+    requirement = parse_requirement(text)
+    return canonicalize_name(requirement.name) if requirement else text
+
+
 class _Builder:
-    def __init__(self, project: Project, revision: Revision, matrix: Matrix, folder: Path) -> None:
+    def __init__(
+        self,
+        project: Project,
+        revision: Revision,
+        matrix: Matrix,
+        folder: Path,
+        interpreter: Interpreter,
+    ) -> None:
         self.project, self.revision, self.matrix, self.folder = project, revision, matrix, folder
-        self.variables = _asv_variables(project, revision, folder)
+        self.variables = _asv_variables(project, revision, folder, interpreter)
         self.source = Path(self.variables["ASV_BUILD_DIR"])
         self.wheels = Path(self.variables["ASV_BUILD_CACHE_DIR"])
-        self.environment = Environment(folder / "env")
+        self.environment = Environment(folder / "env", interpreter)
 
     def run(self) -> dict[str, Any]:
         try:
@@ -104,9 +154,15 @@ class _Builder:
             raise BuildError("its files could not be checked out", str(error)) from None
         self.wheels.mkdir()
         self.environment.create(self.project)
-        self._require(self.matrix.requirements)
-        self._build()
-        self._install()
+        self.environment = self.environment.with_requirements(
+            self.project, _requirements(self.project, self.matrix)
+        )
+        if (command := self.project.config.build) is None:
+            self._build()
+            self._install()
+        else:
+            self._build_by_shell(command)
+        self._complete_source()
         return {
             "version": _VERSION,
             "layers": [str(layer) for layer in self.environment.layers],
@@ -125,7 +181,24 @@ class _Builder:
                 self._run(command + " --no-build-isolation")
             except BuildError:
                 # Slower, but it also gets what a build backend asks for only when it runs.
-                self._run(command)
+                self._run_or_advise(command)
+
+    def _run_or_advise(self, command: str) -> None:
+        try:
+            self._run(command)
+        except BuildError as error:
+            advice = 'if it is not meant to be installed, --build "" runs it from its source'
+            raise BuildError(f"pip could not build its wheel; {advice}", error.log) from None
+
+    def _build_by_shell(self, command: str) -> None:
+        self._require(["pip"])
+        self.environment.run(
+            ["/bin/sh", "-c", command],
+            self.project.config.install_timeout,
+            cwd=self.source,
+            env=self.variables | self.matrix.build_variables,
+        )
+        self._put_source_on_path()
 
     def _install(self) -> None:
         commands, wheel = self.project.config.install_command, self._wheel()
@@ -137,11 +210,30 @@ class _Builder:
         if wheel and not any(self.environment.packages.glob("*.dist-info")):
             self._run("in-dir={env_dir} pip install --force-reinstall {wheel_file}")
         elif not commands and not wheel:
-            roots = [root for root in (self.source / "src", self.source) if root.is_dir()]
-            (self.environment.packages / "project.pth").write_text("\n".join(map(str, roots)))
+            self._put_source_on_path()
+
+    def _put_source_on_path(self) -> None:
+        roots = [root for root in (self.source / "src", self.source) if root.is_dir()]
+        (self.environment.packages / "project.pth").write_text("\n".join(map(path_line, roots)))
+
+    def _complete_source(self) -> None:
+        """Tests and scripts may import from the source, which lacks what the build generated."""
+        for package in self.environment.packages.glob("*/__init__.py"):
+            for root in (self.source, self.source / "src", self.source / "python"):
+                if (target := root / package.parent.name).is_dir():
+                    shutil.copytree(
+                        package.parent,
+                        target,
+                        dirs_exist_ok=True,
+                        ignore=shutil.ignore_patterns("__pycache__"),
+                        copy_function=lambda old, new: Path(new).exists() or shutil.copy(old, new),
+                    )
 
     def _require(self, requirements: list[str]) -> None:
-        self.environment = self.environment.with_requirements(self.project, requirements)
+        """The matrix's pins stand, since results are stored under them."""
+        pinned = {_name(text) for text in self.matrix.requirements if _is_pin(text)}
+        wanted = [text for text in requirements if _name(text) not in pinned]
+        self.environment = self.environment.with_requirements(self.project, wanted)
 
     def _run(self, commands: str | list[str]) -> None:
         from asv.util import UserError, interpolate_command
@@ -195,16 +287,20 @@ class _Builder:
         roots = (self.source, self.source / "src", self.environment.packages)
         names = {file.parent.name for root in roots for file in root.glob("*/__init__.py")}
         names -= {*_NOT_THE_PRODUCT, self.project.suite.name}
-        # Its own name counts even if the revision lacks it, when a stale copy would stand in.
-        return sorted(names | {self.project.config.project.lower().replace("-", "_")})
+        if self.project.config.declares_name:
+            # Its own name counts even if the revision lacks it, when a stale copy would stand in.
+            names.add(self.project.config.project.lower().replace("-", "_"))
+        return sorted(names)
 
 
-def _asv_variables(project: Project, revision: Revision, folder: Path) -> dict[str, str]:
+def _asv_variables(
+    project: Project, revision: Revision, folder: Path, interpreter: Interpreter
+) -> dict[str, str]:
     return {
         "ASV": "true",
         "ASV_PROJECT": project.config.project,
         "ASV_CONF_DIR": str(project.folder),
-        "ASV_ENV_NAME": f"virtualenv-py{sys.version_info.major}.{sys.version_info.minor}",
+        "ASV_ENV_NAME": f"virtualenv-py{interpreter.minor_version}",
         "ASV_ENV_TYPE": "virtualenv",
         "ASV_ENV_DIR": str(folder / "env"),
         "ASV_COMMIT": revision.commit,
@@ -229,6 +325,12 @@ def _read_record(folder: Path) -> dict[str, Any] | None:
 
 
 def _prune(builds: Path) -> None:
+    for folder in builds.glob("*/"):
+        # Without a record and a builder, it is what a killed run left half made.
+        if not (folder / _RECORD).exists():
+            with contextlib.suppress(Timeout), FileLock(f"{folder}.lock", timeout=0):
+                if not (folder / _RECORD).exists():
+                    remove(folder)
     used = {}
     for record in builds.glob(f"*/{_RECORD}"):
         try:

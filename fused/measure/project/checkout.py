@@ -3,8 +3,9 @@
 import shutil
 from pathlib import Path
 
-from fused.git import find_commit, git
+from fused.git import find_commit, git, try_git
 from fused.measure.project.config import LARGEST_COPY, Revision
+from fused.measure.project.repository import hash_kind, is_url
 
 # Settings that would thin out the copy, or write into the user's repository.
 _PLAIN_INDEX = [
@@ -38,10 +39,9 @@ def _export(repo: Path, commit: str, destination: Path) -> None:
     The copy borrows the repository's objects and tags, for builds that ask git for a version.
     """
     destination.mkdir(parents=True, exist_ok=True)
-    hash_kind = "sha1" if len(commit) == 40 else "sha256"
     git(
         destination,
-        *("init", "--quiet", "--template=", f"--object-format={hash_kind}"),
+        *("init", "--quiet", "--template=", f"--object-format={hash_kind(commit)}"),
         env={"GIT_DEFAULT_REF_FORMAT": "files"},
     )
     own = destination / ".git"
@@ -73,4 +73,16 @@ def _export_submodules(repo: Path, commit: str, destination: Path) -> None:
         if (repo / name / ".git").exists() and find_commit(repo / name, wanted):
             _export(repo / name, wanted, destination / name)
         else:
-            git(destination, "submodule", "update", "--init", "--recursive", "--", name)
+            update = ("submodule", "update", "--init", "--recursive", "--", name)
+            git(destination, *_as_if_cloned(repo), *update)
+
+
+def _as_if_cloned(repo: Path) -> list[str]:
+    """A submodule's relative URL starts from the remote's, and the copy has no remote."""
+    remotes = git(repo, "remote").split()
+    remote = "origin" if "origin" in remotes or not remotes else remotes[0]
+    url = try_git(repo, "config", f"remote.{remote}.url") or str(repo)
+    url = url if is_url(url) else str((repo / url).resolve())
+    # The neighbours of a repository on this disk are on this disk too.
+    local = ["-c", "protocol.file.allow=always"] if url.startswith(("/", "file:")) else []
+    return ["-c", f"remote.origin.url={url}", *local]

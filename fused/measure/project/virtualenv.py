@@ -1,15 +1,11 @@
-"""Thin virtual environments stacked on the running one, so that nothing large is reinstalled."""
+"""Thin virtual environments stacked on an existing one, so that nothing large is reinstalled."""
 
-import contextlib
 import importlib.metadata
 import json
 import os
 import shlex
 import shutil
-import signal
-import site
 import subprocess
-import sys
 import time
 import venv
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -22,11 +18,15 @@ from packaging.requirements import InvalidRequirement, Requirement
 from fused import git
 from fused.errors import IncompleteError
 from fused.files import write_text
-from fused.measure.project.config import Project, digest
+from fused.measure.project.config import Project
+from fused.measure.project.interpreter import Interpreter
+from fused.measure.project.repository import digest
+from fused.measure.project.watchdog import ProcessGroup
 
 LAYER_RECORD = "layer.json"
 _RETRY_SECONDS = 300
 _LOG_LINES = 40
+_VENV_SECONDS = 120
 
 
 class BuildError(IncompleteError):
@@ -37,9 +37,10 @@ class BuildError(IncompleteError):
 
 @dataclass(frozen=True)
 class Environment:
-    """Sees its own packages first, then each layer's, then those of the running interpreter."""
+    """Sees its own packages first, then each layer's, then the interpreter's."""
 
     folder: Path
+    interpreter: Interpreter
     layers: tuple[Path, ...] = ()
 
     @property
@@ -48,20 +49,29 @@ class Environment:
 
     @property
     def packages(self) -> Path:
-        return _site_packages(self.folder)
+        return self._site_packages(self.folder)
 
     def create(self, project: Project) -> None:
         """Make it, or bring its layers up to date."""
         if not self.python.exists():
-            venv.EnvBuilder(symlinks=True).create(self.folder)
+            self._make_venv()
         # Without a pip of its own, a build's `pip install` would write to the user's environment.
         for name in ("pip", "pip3"):
             script = self.folder / "bin" / name
-            script.write_text(f'#!/bin/sh\nexec {shlex.quote(str(self.python))} -m pip "$@"\n')
+            text = f'#!/bin/sh\nexec {shlex.quote(str(self.python))} -m pip "$@"\n'
+            script.write_bytes(os.fsencode(text))
             script.chmod(0o755)
         lines = [line for folder in self._below() for line in _path_lines(folder, project)]
         # The name sorts last, so that whatever the project installs comes first.
-        (self.packages / "~layers.pth").write_text("\n".join(lines) + "\n")
+        (self.packages / "~layers.pth").write_text("\n".join(lines) + "\n", encoding="utf-8")
+
+    def _make_venv(self) -> None:
+        if not self.interpreter.is_chosen:
+            venv.EnvBuilder(symlinks=True).create(self.folder)
+            return
+        self.folder.mkdir(parents=True, exist_ok=True)
+        python = str(self.interpreter.executable)
+        self.run([python, "-m", "venv", "--without-pip", str(self.folder)], _VENV_SECONDS)
 
     def variables(self, extra: Mapping[str, str]) -> dict[str, str]:
         inherited = git.environment()
@@ -69,7 +79,9 @@ class Environment:
         inherited.pop("PYTHONPATH", None)
         if "ASV_PYTHONPATH" in inherited:
             inherited["PYTHONPATH"] = inherited.pop("ASV_PYTHONPATH")
-        programs = [folder / "bin" for folder in (self.folder, *self.layers, Path(sys.prefix))]
+        programs = [
+            folder / "bin" for folder in (self.folder, *self.layers, self.interpreter.prefix)
+        ]
         return {
             **inherited,
             "PATH": os.pathsep.join([*map(str, programs), inherited.get("PATH", os.defpath)]),
@@ -104,6 +116,7 @@ class Environment:
                 )
             except OSError as error:
                 raise BuildError(f"a build command could not start: {error}", shown) from None
+            group = ProcessGroup(process)
             try:
                 status = process.wait(timeout)
                 if allowed is None or status in allowed:
@@ -112,25 +125,25 @@ class Environment:
             except subprocess.TimeoutExpired:
                 problem = f"took more than install_timeout, {timeout:g} s"
             finally:
-                kill_group(process)
+                group.kill()
         raise BuildError(f"a build command {problem}", f"$ {shown}\n{log_tail(log)}")
 
     def with_requirements(self, project: Project, requirements: Sequence[str]) -> "Environment":
         """Add a layer with those that are lacking. Revisions with the same needs share it."""
-        lacking = sorted({text for text in requirements if not self._has(text)})
+        lacking = sorted({text for text in requirements if self._lacks(text)})
         if not lacking:
             return self
-        key = digest(lacking, [layer.name for layer in self.layers], outer_fingerprint())
-        layer = Environment(project.cache / "layers" / key, self.layers)
+        key = digest(lacking, [layer.name for layer in self.layers], self.interpreter.fingerprint())
+        layer = Environment(project.cache / "layers" / key, self.interpreter, self.layers)
         layer.folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{layer.folder}.lock"):
             if not (layer.folder / LAYER_RECORD).exists():
                 remove(layer.folder)
                 layer.create(project)
-                if not layer._has("pip"):
+                if not layer.has("pip"):
                     layer.run(["python", "-m", "ensurepip"], project.config.install_timeout)
                 layer._fill(project, lacking)
-        stacked = Environment(self.folder, (layer.folder, *self.layers))
+        stacked = Environment(self.folder, self.interpreter, (layer.folder, *self.layers))
         stacked.create(project)
         return stacked
 
@@ -142,7 +155,7 @@ class Environment:
             with FileLock(f"{folder}.lock"):
                 failed = json.loads(record.read_text())["lacking"]
                 if failed and time.time() - record.stat().st_mtime > _RETRY_SECONDS:
-                    failed = Environment(folder)._fill(project, failed)
+                    failed = Environment(folder, self.interpreter)._fill(project, failed)
             lacking += failed
         return lacking
 
@@ -150,14 +163,16 @@ class Environment:
         if self._install(project, requirements):
             requirements = []
         elif len(requirements) > 1:
-            # A matrix may hold conda's names, so one failure must not cost the rest.
+            # One failure must not cost the rest.
             requirements = [text for text in requirements if not self._install(project, [text])]
         write_text(self.folder / LAYER_RECORD, json.dumps({"version": 1, "lacking": requirements}))
         return requirements
 
     def _install(self, project: Project, requirements: Sequence[str]) -> bool:
         words = [
-            w for text in requirements for w in ([text] if _parse(text) else shlex.split(text))
+            w
+            for text in requirements
+            for w in ([text] if parse_requirement(text) else shlex.split(text))
         ]
         try:
             self.run(["pip", "install", *words], project.config.install_timeout, cwd=project.folder)
@@ -165,30 +180,45 @@ class Environment:
             return False
         return True
 
-    def _has(self, text: str) -> bool:
-        requirement = _parse(text)
-        if requirement and requirement.marker and not requirement.marker.evaluate({"extra": ""}):
+    def has(self, text: str, *, any_version: bool = False) -> bool:
+        requirement = parse_requirement(text)
+        python = {
+            "python_version": self.interpreter.minor_version,
+            "python_full_version": self.interpreter.version,
+        }
+        marker = requirement and requirement.marker
+        if marker and not marker.evaluate({"extra": "", **python}):
             return True
-        if requirement is None or requirement.url or requirement.extras:
+        if requirement is None or requirement.url:
             return False
         path = [str(folder) for folder in (self.packages, *self._below())]
         found = next(iter(importlib.metadata.distributions(name=requirement.name, path=path)), None)
-        return found is not None and requirement.specifier.contains(found.version, prereleases=True)
+        if found is None:
+            return False
+        return any_version or requirement.specifier.contains(found.version, prereleases=True)
+
+    def _lacks(self, text: str) -> bool:
+        """A chosen environment keeps its versions, since they are what is compared."""
+        if self.interpreter.is_chosen:
+            return not self.has(text, any_version=True)
+        requirement = parse_requirement(text)
+        # Only pip can tell whether an extra is complete.
+        wants_extras = requirement and requirement.extras and not requirement.marker
+        return bool(wants_extras) or not self.has(text)
 
     def _below(self) -> list[Path]:
-        return [*map(_site_packages, self.layers), *_outer_packages()]
+        return [*map(self._site_packages, self.layers), *self.interpreter.packages]
+
+    def _site_packages(self, folder: Path) -> Path:
+        name = f"python{self.interpreter.minor_version}"
+        return next(folder.glob("lib/*/site-packages"), folder / "lib" / name / "site-packages")
 
 
-def outer_fingerprint() -> str:
-    """Changes with the interpreter or any installed version, either of which can stale a build."""
-    installed = [path.name for folder in _outer_packages() for path in folder.glob("*.*-info")]
-    return digest(sys.version, sys.prefix, sorted(installed))
-
-
-def kill_group(process: subprocess.Popen[bytes]) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(process.pid, signal.SIGKILL)
-    process.wait()
+def path_line(folder: Path) -> str:
+    """For a `.pth` file, in ASCII, since Python reads those in the locale's encoding."""
+    if str(folder).isascii():
+        return str(folder)
+    return f"import os, sys; sys.path.append(os.fsdecode({os.fsencode(folder)!r}))"
 
 
 def log_tail(path: Path) -> str:
@@ -201,31 +231,23 @@ def remove(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
 
 
-def _parse(text: str) -> Requirement | None:
+def parse_requirement(text: str) -> Requirement | None:
     try:
         return Requirement(text)
     except InvalidRequirement:
         return None
 
 
-def _site_packages(folder: Path) -> Path:
-    return Path(site.getsitepackages([str(folder)])[0])
-
-
-def _outer_packages() -> list[Path]:
-    folders = map(Path, dict.fromkeys(sys.path))
-    return [folder for folder in folders if folder.name in ("site-packages", "dist-packages")]
-
-
 def _path_lines(folder: Path, project: Project) -> Iterator[str]:
     """A folder and its own `.pth` lines, less any editable install of the project itself."""
-    yield str(folder)
+    yield path_line(folder)
     own_name = project.config.project.lower().replace("-", "_")
     for file in sorted(folder.glob("[!~.]*.pth")):
-        text = file.read_text(errors="replace")
+        text = os.fsdecode(file.read_bytes())
         words = file.stem.lower().replace("-", "_").replace(".", "_")
-        if f"_{own_name}_" in f"_{words}_" or str(project.repo) in text:
+        is_named = project.config.declares_name and f"_{own_name}_" in f"_{words}_"
+        if is_named or str(project.repo) in text:
             continue
         for line in text.splitlines():
             if line.strip() and not line.startswith("#"):
-                yield line if line.startswith(("import ", "import\t")) else str(folder / line)
+                yield line if line.startswith(("import ", "import\t")) else path_line(folder / line)

@@ -12,15 +12,16 @@ from pathlib import Path
 from typing import Any
 
 from fused.measure.project.build import Build
-from fused.measure.project.virtualenv import kill_group, log_tail
+from fused.measure.project.virtualenv import log_tail
+from fused.measure.project.watchdog import ProcessGroup
 
 Message = dict[str, Any]
 
 # The worker's code is imported under this name, so that `fused` stays free for the revision.
-_ALIAS = "_fused_measure"
+_ALIAS = "_fused_worker"
 _BOOTSTRAP = (
-    "import sys; sys.path.append(sys.argv[1]); "
-    f"from {_ALIAS}.workers.child.server import main; main()"
+    "import sys; sys.path = [*filter(None, sys.path), sys.argv[1]]; "
+    f"from {_ALIAS}.measure.workers.child.server import main; main()"
 )
 _POLL_SECONDS = 0.2
 
@@ -47,7 +48,7 @@ class Connection:
         support = _link_support(scratch / "support")
         requests, self._requests = os.pipe()
         self._replies, replies = os.pipe()
-        command = [str(build.environment.python), "-P", "-c", _BOOTSTRAP, str(support)]
+        command = [str(build.environment.python), "-c", _BOOTSTRAP, str(support)]
         with self.log.open("ab") as output:
             self._process = subprocess.Popen(
                 [*command, str(requests), str(replies)],
@@ -60,6 +61,7 @@ class Connection:
                 # Ctrl-C then reaches only the controller, and one signal ends every descendant.
                 start_new_session=True,
             )
+        self._group = ProcessGroup(self._process)
         os.close(requests)
         os.close(replies)
         self.is_open = True
@@ -108,7 +110,7 @@ class Connection:
     def close(self) -> None:
         if self.is_open:
             self.is_open = False
-            kill_group(self._process)
+            self._group.kill()
             os.close(self._requests)
             os.close(self._replies)
 
@@ -117,7 +119,7 @@ def _link_support(folder: Path) -> Path:
     """A folder for the worker's path, with what it needs and nothing else of this environment."""
     if not folder.exists():
         folder.mkdir()
-        (folder / _ALIAS).symlink_to(Path(__file__).parents[1])
+        (folder / _ALIAS).symlink_to(Path(__file__).parents[2])
         for name in ("asv_runner", "pympler"):
             if (spec := importlib.util.find_spec(name)) and spec.origin:
                 (folder / name).symlink_to(Path(spec.origin).parent)
@@ -125,5 +127,6 @@ def _link_support(folder: Path) -> Path:
 
 
 def _users_frames(dump: str) -> str:
-    noise = (_ALIAS, "asv_runner", "<frozen importlib", 'File "<string>"', "Extension modules:")
+    noise: tuple[str, ...] = (_ALIAS, "asv_runner", "/_pytest/", "/pluggy/", "<frozen importlib")
+    noise += ('File "<string>"', "Extension modules:")
     return "\n".join(line for line in dump.splitlines() if not any(n in line for n in noise))

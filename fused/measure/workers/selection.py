@@ -8,6 +8,11 @@ from fused.errors import UsageError
 from fused.measure.workers.handle import SuiteCase
 from fused.text.name_filter import Patterns
 
+NO_BENCHMARKS = (
+    "the suite has no benchmarks; in asv their names start with time_ or track_, and in pytest "
+    "they use the benchmark fixture or mark"
+)
+
 
 class NoMatchError(UsageError):
     """The suite has none of the cases that were asked for."""

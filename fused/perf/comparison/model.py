@@ -66,6 +66,7 @@ class Measurement:
     spread: float | None = None  # half the interquartile range, as a fraction of `value`
     samples: tuple[float, ...] = ()
     memory: Memory | None = None
+    extra_info: dict[str, str] = field(default_factory=dict)  # what a pytest benchmark noted
 
 
 @dataclass(frozen=True)

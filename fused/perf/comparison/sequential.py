@@ -20,6 +20,8 @@ LOOKS = (4, 6, 9, 13, 19, 28, 42, 64, 100)
 # One freak pair would hold a plain mean's interval open for good. With fewer pairs than this,
 # trimming costs more in degrees of freedom than it saves.
 _TRIM_FROM, _TRIM = 13, 0.16
+# asv allows a threshold of 0, within which nothing could be shown to lie.
+_LEAST_EFFECT = 0.001
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,10 @@ class Rule:
     confidence: float = DEFAULT_CONFIDENCE
     # Pairs to take of a case that has changed. A verdict may need fewer than a narrow interval.
     pairs_for_change: int = 0
+
+    def applied_to(self, evidence: "Evidence") -> "Rule":
+        own = evidence.min_effect
+        return self if own is None else replace(self, min_effect=max(own, _LEAST_EFFECT))
 
     @property
     def own_alpha(self) -> float:
@@ -51,6 +57,7 @@ class Evidence:
     resolution: float = 0  # a difference below this is the instrument's, however consistent
     base: list[list[float]] = field(default_factory=list)
     head: list[list[float]] = field(default_factory=list)
+    min_effect: float | None = None  # its own threshold, which holds for exact counts too
 
     @property
     def pairs(self) -> int:
@@ -71,6 +78,7 @@ def is_settled(evidence: Evidence, rule: Rule) -> bool:
 
 def assess(evidence: Evidence, rule: Rule) -> Row:
     """The verdict on at least one pair."""
+    rule = rule.applied_to(evidence)
     if _is_exact(evidence):
         return replace(_exact(evidence, rule), replicates=evidence.pairs)
     base, head = pooled(evidence.base), pooled(evidence.head)
@@ -87,6 +95,7 @@ def looks_changed(evidence: Evidence, rule: Rule) -> bool:
     """Whether a change well beyond `min_effect` is still plausible. It guides effort only."""
     if evidence.pairs < 2:
         return True
+    rule = rule.applied_to(evidence)
     change = _change(evidence, rule)
     return abs(change.mean) + change.deviation / math.sqrt(evidence.pairs) > 1.5 * rule.min_effect
 
@@ -95,6 +104,7 @@ def pairs_to_settle(evidence: Evidence, rule: Rule) -> int | None:
     """The look that would end it if estimate and scatter stayed as they are. None if none would."""
     if evidence.pairs < LOOKS[0]:
         return LOOKS[3]
+    rule = rule.applied_to(evidence)
     change = _change(evidence, rule)
     later = (look for look in LOOKS if look > evidence.pairs)
     return next((n for n in later if _decide(change, n, rule)[0] is not Verdict.INCONCLUSIVE), None)
@@ -171,6 +181,7 @@ def _exact(evidence: Evidence, rule: Rule) -> Row:
     row = exact_row(evidence.name, base, head, evidence.unit, evidence.higher_is_better)
     # Any change in a count is real. One in the last digits of an error or a score is rounding.
     is_count = float(base).is_integer() and float(head).is_integer()
-    if not is_count and abs(head - base) < rule.min_effect * abs(base):
+    is_strict = is_count and evidence.min_effect is None
+    if not is_strict and abs(head - base) < rule.min_effect * abs(base):
         return replace(row, verdict=Verdict.UNCHANGED)
     return row

@@ -119,7 +119,7 @@ def test_commands_and_matrix_variables_mean_what_they_do_in_asv(make_repo):
 def test_the_first_environment_of_a_matrix_is_chosen(make_repo):
     matrix = {"numpy": ["1.26", "2.0"], "pip+six": [], "scipy": [None], "attrs": ">=20"}
     chosen = choose_matrix(Project.load(make_repo(matrix=matrix).path))
-    assert chosen.requirements == ["numpy==1.26", "six", "attrs >=20"]
+    assert chosen.requirements == ["numpy==1.26.*", "six", "attrs >=20"]
     assert "Only the first" in chosen.notes[0]
 
 

@@ -11,7 +11,7 @@ import signal
 import sys
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 _PR_SET_PDEATHSIG = 1
 
@@ -28,13 +28,21 @@ def prepare(checkout: str) -> None:
         if not path.startswith(ours) or "site-packages" in path:
             write(loader, path, data, **options)
 
-    # The suite runs from the user's checkout, which must not gain even a __pycache__.
+    # An asv suite runs from the user's checkout, which must not gain even a __pycache__.
     setattr(SourceFileLoader, "set_data", write_elsewhere)  # noqa: B010
 
 
 def die_with_parent() -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def end_stray_fork() -> NoReturn:
+    """A process that the user's code forked has come back to us, and must not answer for it."""
+    error = sys.exc_info()[1]
+    if isinstance(error, SystemExit):
+        os._exit(error.code if isinstance(error.code, int) else int(error.code is not None))
+    os._exit(int(error is not None))
 
 
 def pin(cores: list[int]) -> None:
@@ -47,6 +55,14 @@ def pin(cores: list[int]) -> None:
 
 def has_threads() -> bool:
     return len(_threads()) != 1
+
+
+def thread_limit() -> int | None:
+    """torch's own count, if it is in use, or else what the variables ask of any library."""
+    if get := getattr(sys.modules.get("torch"), "get_num_threads", None):
+        return int(get())
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    return int(asked) if asked.isdigit() else None
 
 
 def can_fork() -> bool:
@@ -64,6 +80,22 @@ def loaded(packages: list[str]) -> dict[str, str]:
     """The files that these packages were really imported from."""
     files = {name: getattr(sys.modules.get(name), "__file__", None) for name in packages}
     return {name: os.path.realpath(file) for name, file in files.items() if file}
+
+
+def loaded_from(checkout: str | None, build: str) -> dict[str, str]:
+    """Modules that came from the user's checkout, other than from an environment kept there."""
+    if checkout is None:
+        return {}
+    allowed = (build, sys.base_prefix + "/lib/", str(Path(__file__).parents[4]))
+    files = {name: getattr(m, "__dict__", {}).get("__file__") for name, m in [*sys.modules.items()]}
+    return {
+        name: file
+        for name, file in files.items()
+        if isinstance(file, str)
+        and file.startswith(checkout + os.sep)
+        and not file.startswith(allowed)
+        and "-packages/" not in file
+    }
 
 
 def versions() -> dict[str, str]:

@@ -1,117 +1,97 @@
-"""Finds a suite's cases with asv_runner, one module at a time, and names them."""
+"""What the server needs of a suite, whatever its kind."""
 
 from __future__ import annotations
 
-import importlib
-import itertools
-import pkgutil
-import re
-from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+import traceback
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn, Protocol
 
-from asv_runner import discovery
+from .runner import Runner
 
-# What differs between two processes in the repr of one value: an address, or a module's path.
-_ACCIDENTAL = re.compile(r" at 0x[0-9a-fA-F]+| from '[^']*'(?=>)")
-_LONGEST_LABEL = 80
+Message = dict[str, Any]
+_OUR_FILES = (str(Path(__file__).parents[4]), "<frozen importlib", "/importlib/")
+
+
+class DeclinedError(Exception):
+    """The case is skipped, for this reason."""
+
+
+class FailureError(Exception):
+    """A failure that the suite has put into words itself."""
+
+    def __init__(self, summary: str, details: str = "") -> None:
+        super().__init__(summary)
+        self.details = details
 
 
 @dataclass(frozen=True)
-class AsvCase:
-    """One benchmark with one choice of parameters."""
+class CaseDescription:
+    """The controller's `SuiteCase`, field for field."""
 
     name: str
     module: str
-    benchmark: Any
-    index: int  # into the product of the parameters, which is asv's order
-    params: dict[str, str]
+    benchmark: str
+    index: int = 0
+    params: dict[str, str] = field(default_factory=dict)
+    type: str = "time"
+    unit: str = "seconds"
+    timeout: float | None = None
+    cache_key: str | None = None
+    cache_timeout: float | None = None
+    higher_is_better: bool | None = None
 
-    def describe(self) -> dict[str, Any]:
-        benchmark = self.benchmark
-        return {
-            "name": self.name,
-            "module": self.module,
-            "benchmark": benchmark.name,
-            "index": self.index,
-            "params": self.params,
-            "type": str(benchmark.type),
-            "unit": str(benchmark.unit),
-            "timeout": benchmark.timeout and float(benchmark.timeout),
-            "cache_key": benchmark.setup_cache_key,
-            "cache_timeout": benchmark.setup_cache_timeout and float(benchmark.setup_cache_timeout),
-            "higher_is_better": attribute(benchmark, "higher_is_better", None),
-        }
+    def as_benchmark(self, version: str) -> Message:
+        """Its entry in asv's `benchmarks.json`, where it is a benchmark without parameters."""
+        about = {"name": self.name, "type": self.type, "unit": self.unit, "version": version}
+        return {**about, "params": [], "param_names": [], "code": self.name}
 
 
-def attribute(benchmark: Any, name: str, default: Any) -> Any:
-    """Look where asv does: on the function, then its class, then its module."""
-    values = (getattr(source, name, None) for source in benchmark._attr_sources)
-    return next((value for value in values if value is not None), default)
+class Host(Protocol):
+    """The server, as a suite sees it."""
+
+    def importing(self, module: str) -> None:
+        """So that a crash or a hang is laid at this module's door."""
+
+    def found(self, cases: list[CaseDescription], benchmarks: list[Message]) -> None: ...
+
+    def failed(self, module: str, error: BaseException) -> None: ...
+
+    def serve(self) -> NoReturn:
+        """Answer requests, by calling the suite's `run`, until the controller has had enough."""
 
 
-def metadata(benchmark: Any) -> dict[str, Any]:
-    """The benchmark's entry in asv's `benchmarks.json`."""
-    return {
-        key: value
-        for key, value in vars(benchmark).items()
-        if isinstance(value, str | int | float | list | dict) and not key.startswith("_")
-    }
+class Suite(ABC):
+    """A module is the unit of loading: a Python module, a test file or a command."""
+
+    forks = True  # whether each case needs a process of its own
+
+    def __init__(self, options: Message) -> None:
+        self.options = options
+
+    @abstractmethod
+    def load(self, host: Host) -> NoReturn:
+        """Load the modules in `options["modules"]`, or else all but those to avoid, and serve.
+
+        The suite makes that last call, since pytest can run tests only inside its own session.
+        """
+
+    @abstractmethod
+    def run(self, name: str, take_turns: Callable[[Runner], None]) -> Message:
+        """Set the case up, hand it to `take_turns`, and tear it down. Returns any details."""
+
+    def make_cache(self, name: str) -> None:
+        """For a case with a `cache_key`: do, once a side, the work that such cases share."""
+        raise NotImplementedError
 
 
-def module_names(folder: Path, package: str) -> Iterator[str]:
-    """Every module that asv would import, found without importing any."""
-    yield package
-    for module in pkgutil.iter_modules([str(folder)]):
-        if module.ispkg:
-            yield from module_names(folder / module.name, f"{package}.{module.name}")
-        else:
-            yield f"{package}.{module.name}"
-
-
-def cases_in(module_name: str) -> Iterator[AsvCase]:
-    module = importlib.import_module(module_name)
-    # asv_runner would walk the whole suite, and stop at the first module that fails to import.
-    walk, discovery.disc_modules = discovery.disc_modules, lambda *_, **__: [module]
-    try:
-        benchmarks = list(discovery.disc_benchmarks(module_name))
-    finally:
-        discovery.disc_modules = walk
-    for benchmark in benchmarks:
-        axes = [_labels(values) for values in benchmark._params]
-        for index, labels in enumerate(itertools.product(*axes)):
-            name = f"{benchmark.name}({', '.join(labels)})" if labels else benchmark.name
-            params = dict(zip(benchmark.param_names, labels, strict=True))
-            yield AsvCase(name, module_name, benchmark, index, params)
-
-
-def _labels(values: list[object]) -> list[str]:
-    """Cases are matched by these, never by position, which can change with the revision."""
-    seen: Counter[str] = Counter()
-    labels = []
-    for value in values:
-        label = " ".join(_ACCIDENTAL.sub("", _spell(value)).split()) or "''"
-        if len(label) > _LONGEST_LABEL:
-            label = f"{label[: _LONGEST_LABEL // 2]}…{label[-_LONGEST_LABEL // 2 :]}"
-        seen[label] += 1
-        labels.append(label if seen[label] == 1 else f"{label} #{seen[label]}")
-    return labels
-
-
-def _spell(value: object, nested: bool = False) -> str:
-    """Like `repr`, but in an order that no hash seed affects."""
-    if isinstance(value, str) and not nested:
-        return value
-    if isinstance(value, set | frozenset) and value:
-        return "{" + ", ".join(sorted(_spell(item, True) for item in value)) + "}"
-    if type(value) is dict:
-        items = (f"{_spell(key, True)}: {_spell(item, True)}" for key, item in value.items())
-        return "{" + ", ".join(sorted(items)) + "}"
-    if type(value) is list:
-        return "[" + ", ".join(_spell(item, True) for item in value) + "]"
-    if type(value) is tuple:
-        inner = ", ".join(_spell(item, True) for item in value)
-        return f"({inner},)" if len(value) == 1 else f"({inner})"
-    return repr(value)
+def describe_failure(error: BaseException) -> Message:
+    """The error and its traceback, starting at the first frame that is the user's."""
+    if isinstance(error, FailureError):
+        return {"error": str(error)[:200], "traceback": error.details}
+    report = traceback.TracebackException.from_exception(error)
+    report.stack[:] = [f for f in report.stack if not any(n in f.filename for n in _OUR_FILES)]
+    summary = f"{type(error).__name__}: {error}".splitlines()[0].removesuffix(": ")
+    return {"error": summary[:200], "traceback": "".join(report.format())}

@@ -17,6 +17,7 @@ from fused.perf.comparison.model import (
 from fused.text.tables.layout import Cell, Layout, Table, Tone
 from fused.text.units import (
     MISSING,
+    count,
     format_change,
     format_difference,
     format_factor,
@@ -33,6 +34,10 @@ _TONES: dict[Verdict, Tone] = {
 }
 _NOT_A_TIME = {Verdict.FASTER: "better", Verdict.SLOWER: "worse"}
 _ROUTINE = (Verdict.UNCHANGED, Verdict.SKIPPED)
+_TENSOR_COLUMNS: dict[str, tuple[Callable[[Memory], int], str]] = {
+    "tensor peak": (lambda memory: memory.peak_bytes, "bytes"),
+    "allocs": (lambda memory: memory.allocations, ""),
+}
 
 
 def lay_out(comparison: ComparisonData) -> Layout:
@@ -63,6 +68,7 @@ def _add_changes(layout: Layout, comparison: ComparisonData) -> None:
         chosen = [row for row in rows if (row.verdict in _ROUTINE) == routine]
         if not chosen:
             continue
+        tensors = _TENSOR_COLUMNS if any(row.head and row.head.memory for row in chosen) else {}
         cells = [
             [
                 Cell(row.name),
@@ -70,11 +76,17 @@ def _add_changes(layout: Layout, comparison: ComparisonData) -> None:
                 _value(row.head, row.unit),
                 _change(row),
                 Cell(verdict_word(row), layout.mark(row.note), _TONES.get(row.verdict, "")),
+                *(_memory_change(row, *column) for column in tensors.values()),
             ]
             for row in chosen
         ]
         title = ", ".join(f"{counts[verdict]} {verdict}" for verdict in _ROUTINE if counts[verdict])
-        layout.tables.append(Table([*headers, "verdict"], cells, (0, 4), title if routine else ""))
+        columns = [*headers, "verdict", *tensors]
+        layout.tables.append(Table(columns, cells, (0, 4), title if routine else ""))
+    if grown := sum(_holds_more(row) for row in rows if row.verdict is not Verdict.SLOWER):
+        layout.notes.append(
+            f"Tensor memory grew in {count(grown, 'case')}; --check-memory makes that a regression."
+        )
     if any(row.ratio and not row.exact for row in rows):
         layout.notes.append(
             f"Medians ± half the interquartile range; {100 * comparison.confidence:g}% intervals. "
@@ -209,6 +221,18 @@ def _speedup(speedup: Ratio | None) -> Cell:
     tone: Tone = "good" if low > 1 else "bad" if high < 1 else ""
     bounds = f"{format_factor(low)}–{format_factor(high)}"
     return Cell(format_speedup(speedup.estimate), bounds, tone)
+
+
+def _holds_more(row: Row) -> bool:
+    before, after = (side and side.memory for side in (row.base, row.head))
+    return bool(before and after and after.peak_bytes > before.peak_bytes)
+
+
+def _memory_change(row: Row, get: Callable[[Memory], int], unit: str) -> Cell:
+    before, after = (side and side.memory for side in (row.base, row.head))
+    if before and after and get(before) == get(after):
+        return Cell(format_value(get(after), unit))
+    return _memory(row, get, unit)
 
 
 def _memory(row: Row, get: Callable[[Memory], int], unit: str) -> Cell:

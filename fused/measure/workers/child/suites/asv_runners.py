@@ -1,11 +1,13 @@
-"""Runs one asv benchmark a turn at a time, with asv's meaning for each kind."""
+"""asv's meaning for each kind of benchmark."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
 import gc
+import inspect
 import re
+import resource
 import statistics
 import time
 from functools import partial
@@ -16,23 +18,32 @@ from asv_runner.benchmarks.peakmem import PeakMemBenchmark
 from asv_runner.benchmarks.time import TimeBenchmark
 from asv_runner.benchmarks.timeraw import TimerawBenchmark
 
-from ...timing.timer import TURN_SECONDS, calls_per_turn, wall_clock
-from .suite import attribute
+from ....timing.timer import Call
+from ..runner import CallTimer, Runner, awaiting, is_async
 
 
-class Runner:
+def attribute(benchmark: Any, name: str, default: Any) -> Any:
+    """Look where asv does: on the function, then its class, then its module."""
+    values = (getattr(source, name, None) for source in benchmark._attr_sources)
+    return next((value for value in values if value is not None), default)
+
+
+def runner_for(benchmark: Any) -> Runner:
+    benchmark.func = _as_declared(benchmark.func)
+    if isinstance(benchmark, TimerawBenchmark):
+        return RawRunner(benchmark)
+    if isinstance(benchmark, TimeBenchmark):
+        return TimeRunner(benchmark)
+    return (PeakRunner if isinstance(benchmark, PeakMemBenchmark) else ValueRunner)(benchmark)
+
+
+class ValueRunner(Runner):
     """A benchmark that gives one value in a process: `track_`, `mem_` and plugins' kinds."""
 
     def __init__(self, benchmark: Any) -> None:
         self.benchmark = benchmark
         self.arguments = benchmark._build_params()
-
-    def warm_up(self, slow: bool) -> int | None:
-        """The number of calls that suits a turn, or None if there can only be one turn.
-
-        `slow` says that one call is already known to fill a turn.
-        """
-        return None
+        benchmark.func = awaiting(benchmark.func)
 
     def turn(self, number: int) -> float:
         value = self.benchmark.do_run()
@@ -43,14 +54,15 @@ class Runner:
         return float(value)
 
 
-class TimeRunner(Runner):
+class TimeRunner(CallTimer):
     def __init__(self, benchmark: Any) -> None:
-        super().__init__(benchmark)
-        function = benchmark.func
-        self.call = partial(function, *self.arguments) if self.arguments else function
+        self.benchmark = benchmark
+        arguments = benchmark._build_params()
+        call = partial(benchmark.func, *arguments) if arguments else benchmark.func
         # As in asv, a call may use up what its setup made.
         hooks = bool(benchmark._setups or benchmark._teardowns)
-        self.fresh_state = hooks and attribute(benchmark, "setup_per_call", True)
+        renews = hooks and attribute(benchmark, "setup_per_call", True)
+        super().__init__(call, benchmark.timer, self._set_up_again if renews else None)
 
     def warm_up(self, slow: bool) -> int | None:
         benchmark = self.benchmark
@@ -59,34 +71,14 @@ class TimeRunner(Runner):
         deadline = time.perf_counter() + benchmark.warmup_time
         while time.perf_counter() < deadline:
             self.run(1)
-        if slow:
-            self.run(1)
-            return 1
-        return calls_per_turn(self._wall_time, TURN_SECONDS / 2)
+        return super().warm_up(slow)
 
-    def turn(self, number: int) -> float:
-        if number >= 4:
-            self.run(1)  # Refills the caches that the other side has just used.
-        return self.run(number) / number
-
-    def run(self, number: int) -> float:
-        stopwatch = wall_clock(clock=self.benchmark.timer)
-        if not self.fresh_state:
-            return stopwatch(self.call, number)
-        total = 0.0
-        for _ in range(number):
-            self.benchmark.redo_setup()
-            total += stopwatch(self.call, 1)
-        return total
-
-    def _wall_time(self, number: int) -> float:
-        """Setup included, and on the real clock whatever the benchmark's own timer counts."""
-        start = time.perf_counter()
-        self.run(number)
-        return time.perf_counter() - start
+    def _set_up_again(self) -> Call:
+        self.benchmark.redo_setup()
+        return self.call
 
 
-class RawRunner(Runner):
+class RawRunner(ValueRunner):
     """`timeraw_`, where each turn is a new interpreter."""
 
     def warm_up(self, slow: bool) -> int:
@@ -98,7 +90,7 @@ class RawRunner(Runner):
         return float(self.benchmark._get_timer(*self.arguments).timeit(repeats) / repeats)
 
 
-class PeakRunner(Runner):
+class PeakRunner(ValueRunner):
     """`peakmem_`, as the call's own growth in resident memory where Linux can tell it.
 
     The whole process's peak, which asv gives, hides anything smaller than the setup's.
@@ -112,20 +104,34 @@ class PeakRunner(Runner):
             Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
         except OSError:
             return super().turn(number)
-        before = _status_bytes("VmRSS")
+        before, earlier_child = _status_bytes("VmRSS"), _largest_child_bytes()
         self.benchmark.func(*self.arguments)
-        return max(_status_bytes("VmHWM") - before, 0)
+        growth, child = max(_status_bytes("VmHWM") - before, 0), _largest_child_bytes()
+        return growth + (child if child > earlier_child else 0)
+
+    def fresh_call(self) -> Call:
+        self.benchmark.do_teardown()
+        self.benchmark.do_setup()
+        return partial(self.benchmark.func, *self.arguments)
 
 
-def runner_for(benchmark: Any) -> Runner:
-    kinds = (
-        (TimerawBenchmark, RawRunner),
-        (TimeBenchmark, TimeRunner),
-        (PeakMemBenchmark, PeakRunner),
-    )
-    return next((run for kind, run in kinds if isinstance(benchmark, kind)), Runner)(benchmark)
+def _as_declared(function: Any) -> Any:
+    """asv_runner's decorators hide an `async def` behind a function that returns its coroutine."""
+    if is_async(function) or not is_async(inspect.unwrap(function)):
+        return function
+
+    async def call(*arguments: Any) -> Any:
+        result = function(*arguments)
+        return await result if inspect.isawaitable(result) else result
+
+    from_asv = "asv_runner" in getattr(getattr(function, "__code__", None), "co_filename", "")
+    return call if from_asv else function
 
 
 def _status_bytes(field: str) -> int:
     status = Path("/proc/self/status").read_text()
     return 1024 * int(re.findall(rf"{field}:\s*(\d+)", status)[0])
+
+
+def _largest_child_bytes() -> int:
+    return 1024 * resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss

@@ -1,0 +1,1 @@
+"""A folder for `PYTHONPATH`, which is never imported as a package."""

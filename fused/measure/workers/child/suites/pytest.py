@@ -1,0 +1,181 @@
+"""pytest-benchmark and pytest-codspeed tests, under real pytest.
+
+The server's loop stands in for pytest's. Each request runs one test from its first fixture to its
+last teardown, and the turns are taken inside the test.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import inspect
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NoReturn
+
+import pytest
+
+from .....text.labels import labels_of
+from ..runner import Runner, is_async
+from ..suite import CaseDescription, DeclinedError, FailureError, Host, Message, Suite
+from . import pytest_stand_ins
+from .pytest_fixture import BenchmarkFixture
+
+_FIXTURES = ("benchmark", "codspeed_benchmark")
+# Ours replace the two plugins. Output is not captured, so that a crash leaves it in the log.
+_ARGUMENTS = (
+    *("-p", "no:benchmark", "-p", "no:codspeed", "-o", "required_plugins="),
+    *("--capture=no", "--maxfail=0", "--tb=short", "--color=no", "-qq"),
+)
+
+
+class PytestSuite(Suite):
+    """It is also the plugin that pytest is given."""
+
+    def __init__(self, options: Message) -> None:
+        super().__init__(options)
+        self._folder = Path(options["folder"])
+        self._items: dict[str, pytest.Item] = {}
+        self._reports: list[pytest.TestReport] = []
+
+    def load(self, host: Host) -> NoReturn:
+        self._host = host
+        os.chdir(self._folder)
+        wanted = self.options["modules"] or self.options["targets"]
+        targets = [each for each in wanted if each.partition("::")[0] not in self.options["avoid"]]
+        if not targets:
+            host.serve()
+        arguments = [*_ARGUMENTS, *self.options["arguments"], *targets]
+        pytest_stand_ins.offer_modules()
+        status = pytest.main(arguments, plugins=[self, pytest_stand_ins])
+        raise FailureError(f"pytest did not start (exit status {int(status)})")
+
+    def run(self, name: str, take_turns: Callable[[Runner], None]) -> Message:
+        item = self._items[name]
+        os.chdir(self._folder)  # Where pytest would be, since tests open files from there.
+        self._fixture, self._reports = BenchmarkFixture(item, name, take_turns), []
+        item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
+        for report in self._reports:
+            if report.failed:
+                raise _failure(report)
+        for report in self._reports:
+            if report.skipped:
+                raise DeclinedError(_reason(report))
+        if not self._fixture.was_used:
+            raise DeclinedError("the test never called its benchmark fixture")
+        info = {str(key): str(value) for key, value in self._fixture.extra_info.items()}
+        return {"group": self._fixture.group and str(self._fixture.group), "extra_info": info}
+
+    @pytest.fixture
+    def benchmark(self) -> BenchmarkFixture:
+        return self._fixture
+
+    @pytest.fixture
+    def codspeed_benchmark(self) -> BenchmarkFixture:
+        return self._fixture
+
+    def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
+        return self._module(collection_path) in self.options["avoid"] or None
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_make_collect_report(self, collector: pytest.Collector) -> Iterator[None]:
+        module = self._module(collector.path)
+        if isinstance(collector, pytest.Module):
+            self._host.importing(module)
+        outcome: Any = yield
+        report = outcome.get_result()
+        if report.failed and _may_hold_benchmarks(collector.path):
+            self._host.failed(module, _failure(report))
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> NoReturn:
+        for item in filter(_is_benchmark, session.items):
+            case = self._describe(item)
+            self._items[case.name] = item
+            self._host.found([case], [case.as_benchmark(_version(item))])
+        self._host.serve()
+
+    @pytest.hookimpl(hookwrapper=True, trylast=True)
+    def pytest_runtest_call(self, item: Any) -> Iterator[None]:
+        """A test that has only the mark is timed as a whole, as pytest-codspeed does it."""
+        with pytest.MonkeyPatch.context() as patch:
+            if not _has_fixture(item):
+                # A plugin or unittest runs the others, and only `runtest` goes through it.
+                is_plain = type(item) is pytest.Function and not is_async(item.obj)
+                name = "obj" if is_plain else "runtest"
+                patch.setattr(item, name, self._timed(getattr(item, name)))
+            yield
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._reports.append(report)
+
+    def _timed(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            return self._fixture(functools.partial(function, *args, **kwargs))
+
+        return timed
+
+    def _module(self, path: Path) -> str:
+        return os.path.relpath(path, self._folder)
+
+    def _describe(self, item: pytest.Item) -> CaseDescription:
+        """Named from the project's folder, since pytest's own root moves with its arguments."""
+        module = self._module(item.path)
+        name = f"{module}::{item.nodeid.partition('::')[2]}"
+        values = getattr(getattr(item, "callspec", None), "params", {})
+        params = {key: labels_of([_brief(value)])[0] for key, value in values.items()}
+        return CaseDescription(name, module, name, params=params)
+
+
+SUITE = PytestSuite
+
+
+def _has_fixture(item: pytest.Item) -> bool:
+    return any(name in getattr(item, "fixturenames", ()) for name in _FIXTURES)
+
+
+def _is_benchmark(item: pytest.Item) -> bool:
+    return _has_fixture(item) or any(map(item.get_closest_marker, _FIXTURES))
+
+
+def _may_hold_benchmarks(path: Path) -> bool:
+    """An ordinary test that does not import is no business of a comparison."""
+    sources = path.rglob("*.py") if path.is_dir() else [path]
+    return any(b"benchmark" in source.read_bytes() for source in sources)
+
+
+def _version(item: Any) -> str:
+    """As in asv, an edited benchmark starts a new history."""
+    try:
+        source = inspect.getsource(item.function)
+    except (AttributeError, OSError, TypeError):
+        source = ""
+    return hashlib.sha256(source.encode()).hexdigest()
+
+
+def _brief(value: object) -> str:
+    try:
+        return str(getattr(value, "__name__", None) or repr(value))
+    except Exception:
+        return type(value).__name__
+
+
+def _failure(report: Any) -> FailureError:
+    text = report.longreprtext
+    crash = getattr(report.longrepr, "reprcrash", None)
+    marked = [line[1:].strip() for line in text.splitlines() if line.startswith("E ")]
+    summary = crash.message if crash else next(filter(_names_an_error, marked), None)
+    summary = summary or next(iter(marked), text.strip()) or "it failed"
+    return FailureError(summary.splitlines()[0], text)
+
+
+def _names_an_error(line: str) -> bool:
+    return line.partition(":")[0].endswith(("Error", "Exception"))
+
+
+def _reason(report: Any) -> str:
+    if hasattr(report, "wasxfail"):
+        return f"expected to fail: {report.wasxfail}".removesuffix(": ")
+    return str(report.longrepr[2]).removeprefix("Skipped").removeprefix(": ")
