@@ -29,14 +29,16 @@ def comparison(*rows, kind=Kind.REVISIONS):
 
 def test_the_terminal_table():
     text = repr(comparison(SAME, SLOWER, exact_row("peak", 1024, 2048, "bytes")))
+    tensors = ["  tensor peak  allocs", "            –       –", "3.00→1.50 MiB     9→1"]
+    tensors.append("     3.00 MiB       9")
     assert text.splitlines()[:7] == [
         "main (aaaaaaaa) → HEAD",
         "Xeon, 1 thread, torch 2.13",
         "",
-        "case          main          HEAD         change                 verdict",
-        "peak      1.00 KiB      2.00 KiB      +1.00 KiB exact           worse",
-        "rms_norm    412 µs ±1%    498 µs ±2%     +20.9% [+18.0, +24.0]  slower",
-        "same        412 µs ±1%    412 µs ±1%      +0.0% [-1.0, +1.0]    unchanged",
+        "case          main          HEAD         change                 verdict    " + tensors[0],
+        "peak      1.00 KiB      2.00 KiB      +1.00 KiB exact           worse      " + tensors[1],
+        "rms_norm    412 µs ±1%    498 µs ±2%     +20.9% [+18.0, +24.0]  slower     " + tensors[2],
+        "same        412 µs ±1%    412 µs ±1%      +0.0% [-1.0, +1.0]    unchanged  " + tensors[3],
     ]
 
 
