@@ -5,12 +5,14 @@ Use them as `torch_compat.name(...)`: the first use replaces the function by tor
 later ones cost nothing.
 """
 
+import itertools
 import operator
 import pkgutil
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -178,6 +180,27 @@ def assert_traceably(condition: Tensor, message: str) -> None:
 def sizes_may_be_one() -> AbstractContextManager[object]:
     """By default tracing fixes a size of 1, and assumes that other sizes are never 1."""
     return nullcontext()
+
+
+@_private(
+    "torch.export._unlift:_ok_to_generate_guards_fn",
+    "no model can be captured below a folder named after torchao or executorch",
+    lambda _: (
+        lambda: mock.patch("torch.export._unlift._ok_to_generate_guards_fn", return_value=True)
+    ),
+)
+def size_guards_wherever_called() -> AbstractContextManager[object]:
+    """Export leaves them out if certain names are in the path of any file on the stack."""
+    return nullcontext()
+
+
+_TICKS = itertools.count()
+
+
+@_private("torch._C:_dynamo.guards.dict_version")
+def dict_version(dictionary: dict[Any, Any]) -> int:
+    """A number that changes whenever the dictionary does."""
+    return next(_TICKS)
 
 
 # Tensors and their memory.

@@ -2,7 +2,17 @@
 
 from fused.graph.capture import CaptureError
 from fused.graph.explain_report.report import Report, explain
+from fused.graph.guards import CaptureWarning, FallbackWarning
 from fused.graph.onnx.export import OnnxExport, export_onnx
 from fused.graph.passes import fuse
 
-__all__ = ["CaptureError", "OnnxExport", "Report", "explain", "export_onnx", "fuse"]
+__all__ = [
+    "CaptureError",
+    "CaptureWarning",
+    "FallbackWarning",
+    "OnnxExport",
+    "Report",
+    "explain",
+    "export_onnx",
+    "fuse",
+]

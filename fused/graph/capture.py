@@ -1,30 +1,35 @@
 """From a model and example inputs to a graph that also serves other sizes."""
 
+import copy
 import inspect
 import io
 import logging
 import sys
 import traceback
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stderr, suppress
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stderr, suppress
+from dataclasses import dataclass, replace
+from keyword import iskeyword
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 from torch.export import Dim, ExportedProgram, ShapesCollection
+from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from fused import torch_compat
 from fused.errors import UsageError
 from fused.graph.driver import graphs
-from fused.graph.guards import GUARD, install_guards, pack_inputs
+from fused.graph.effects import Effects
+from fused.graph.guards import GUARD, Assumptions, install_guards, map_tensors, pack_inputs
 from fused.graph.nodes import set_example_size, value
 from fused.graph.tidy import tidy
+from fused.graph.trace_watch import TraceWatch, zeros_at_padding
 
 Model = nn.Module | ExportedProgram | Callable[..., Any]
 Arguments = Sequence[Any] | torch.Tensor
@@ -36,27 +41,69 @@ class CaptureError(UsageError):
 
 
 def capture(
-    model: Model, args: Arguments = (), kwargs: Keywords = None, *, dynamic: bool = True
+    model: Model,
+    args: Arguments = (),
+    kwargs: Keywords = None,
+    *,
+    dynamic: bool = True,
+    keep_aliases: bool = False,
+    keep_gradient_mode: bool = False,
+    on_return: Callable[..., None] | None = None,
 ) -> GraphModule:
-    """Trace a model into ATen ops, without running it or changing it.
+    """Trace a model into ATen ops. `following` finds out whether they can stand in for it.
 
     The result shares the model's parameters and buffers, and is called like the model. With
     `dynamic`, every size that the model's own code leaves free stays free, even if it is 1 in
     the example. The graph is not functional: in-place ops and views stand as they were written.
+    `on_return` is called at the end of the model's code, before export tidies up after it.
     """
     if isinstance(model, ExportedProgram):
-        captured, module, lost_backward = model.module(), None, None
+        captured, packs = _guarded_module(model), True
+        install_guards(captured, None)
     else:
-        module = _as_module(model)
-        with _CustomBackwardWatch() as watch:
-            captured = trace(module, *examples(args, kwargs), dynamic).module
-        lost_backward = watch.found
-    install_guards(captured, module, lost_backward)
+        module = as_module(model)
+        args, kwargs = (args, kwargs) if keep_aliases else examples(args, kwargs)
+        with ExitStack() as stack:
+            stack.enter_context(zeros_at_padding(module, torch.is_grad_enabled()))
+            if on_return is not None:
+                stack.enter_context(module.register_forward_hook(on_return))
+            traced = trace(module, tuple(args), dict(kwargs or {}), dynamic, keep_gradient_mode)
+        captured, watch = traced.module, traced.watch
+        guard = install_guards(captured, module)
+        minds_layout = watch.reads_layout or (watch.dropped_contiguous and _writes(captured))
+        inputs = pytree.tree_leaves((args, kwargs or {}))
+        guard.assumptions = Assumptions.of(inputs, minds_layout, watch.squeezes)
+        guard.lost_backward, guard.fixed_sizes = watch.lost_backward, traced.fixed_sizes
+        packs = not minds_layout
     for child in list(graphs(captured)):
         tidy(child.graph)
         child.recompile()
-    pack_inputs(captured)
+    if packs:
+        pack_inputs(captured)
     return captured
+
+
+def _writes(module: GraphModule) -> bool:
+    """Whether it writes to a value that something else may read."""
+    return any(any(map(Effects(g.graph).is_written, g.graph.nodes)) for g in graphs(module))
+
+
+def _guarded_module(program: ExportedProgram) -> GraphModule:
+    """With its size guards, which torch leaves out more readily than it says."""
+    if not program.example_inputs and program.call_spec.in_spec is not None:
+        specs = program.graph_signature.input_specs
+        nodes = zip(specs, program.graph.find_nodes(op="placeholder"), strict=True)
+        inputs = [value(node) for spec, node in nodes if spec.kind is InputKind.USER_INPUT]
+        program = copy.copy(program)
+        program.example_inputs = program.call_spec.in_spec.unflatten(inputs)
+    with torch_compat.size_guards_wherever_called():
+        module = program.module()
+    if module.graph.find_nodes(op="placeholder") and not hasattr(module, GUARD):
+        raise CaptureError(
+            "cannot capture the model: torch gave its graph no size guards, so other inputs might "
+            "get wrong answers; use torch.compile(model, backend='fused')"
+        )
+    return module
 
 
 class _Function(nn.Module):
@@ -71,7 +118,7 @@ class _Function(nn.Module):
         self.models = nn.ModuleList(item for item in visible if isinstance(item, nn.Module))
 
 
-def _as_module(model: Any) -> nn.Module:
+def as_module(model: Any) -> nn.Module:
     if isinstance(model, type) or not callable(model):
         raise UsageError(f"expected a module or a function, got {model!r:.80}")
     return model if isinstance(model, nn.Module) else _Function(model)
@@ -87,47 +134,93 @@ def examples(args: Arguments, kwargs: Keywords) -> tuple[tuple[Any, ...], dict[s
             "keyword inputs go in kwargs"
         )
     # Given one tensor twice, export would wire both uses to one input for good.
-    return pytree.tree_map_only(  # type: ignore[no-any-return]
-        torch.Tensor,
-        lambda tensor: tensor.detach().requires_grad_(tensor.requires_grad and tensor.is_leaf),
-        (tuple(args), dict(kwargs or {})),
-    )
+    tree = tuple(args), dict(kwargs or {})
+    return pytree.tree_map_only(torch.Tensor, _detached, tree)  # type: ignore[no-any-return]
+
+
+def _detached(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().requires_grad_(tensor.requires_grad and tensor.is_leaf)
 
 
 @dataclass(frozen=True)
 class Trace:
     program: ExportedProgram
     module: GraphModule
+    watch: TraceWatch
+    fixed_sizes: str | None = None  # why no size is free
 
 
 def trace(
-    module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic: bool = True
+    module: nn.Module,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    dynamic: bool = True,
+    keep_gradient_mode: bool = False,
 ) -> Trace:
     """`torch.export.export`, as dynamic as the model allows, with errors that name the line."""
     try:
         inspect.signature(module.forward).bind(*args, **kwargs)
     except TypeError as error:
         raise UsageError(f"the example inputs do not fit the model's forward: {error}") from None
-    _allow_hugging_face_caches(module)
+    allow_hugging_face_caches(module)
     # Under no_grad, export would leave out the model's own no_grad blocks as redundant.
-    with torch.set_grad_enabled(not torch.is_inference_mode_enabled()):
-        # Each attempt asks less of the model's code. Only the last one's failure is the user's.
+    with_gradients = (
+        torch.is_grad_enabled() if keep_gradient_mode else not torch.is_inference_mode_enabled()
+    )
+    with torch.set_grad_enabled(with_gradients), _named_keywords(module, kwargs):
+        # Each attempt asks less of the model's code. A batch of 1 that fails as a pair is tied to
+        # 1, which the guards say; the other failures are reported.
         if dynamic and any(map(_is_single, pytree.tree_leaves((args, kwargs)))):
-            with suppress(Exception), _quiet_if_failing():
+            with suppress(Exception):
                 return _trace_as_pair(module, args, kwargs)
             if torch.__version__ < "2.13":
                 # There, choosing a kernel for masked attention asks whether the batch is 1.
-                with suppress(Exception), _quiet_if_failing(), sdpa_kernel(SDPBackend.MATH):
+                with suppress(Exception), sdpa_kernel(SDPBackend.MATH):
                     return _trace_as_pair(module, args, kwargs)
+        fixed_sizes = None
         if dynamic:
-            with suppress(Exception), _quiet_if_failing():
-                return _trace_dynamic(module, args, kwargs)
+            try:
+                return _export(module, args, kwargs, dynamic=True)
+            except Exception as error:
+                fixed_sizes = (
+                    "the model was captured for the example's sizes alone, since with free sizes "
+                    f"tracing failed: {_cause_and_line(error)}"
+                )
         try:
-            with _quiet_if_failing():
-                program = torch.export.export(module, args, kwargs)
+            return replace(_export(module, args, kwargs, dynamic=False), fixed_sizes=fixed_sizes)
+        except CaptureError:
+            raise
         except Exception as error:
-            raise CaptureError(_describe_failure(error)) from error
-    return Trace(program, program.module())
+            raise CaptureError(
+                f"cannot capture the model: {_cause_and_line(error)}\nCheck that the model runs on "
+                "these inputs. If it does, torch.compile(model, backend='fused') fuses the parts "
+                "around what cannot be traced."
+            ) from error
+
+
+@contextmanager
+def _named_keywords(module: nn.Module, kwargs: dict[str, Any]) -> Iterator[None]:
+    """Export cannot free any size if an argument lands in `**kwargs`, so each is given a name."""
+    forward, own = module.forward, vars(module).get("forward")
+    signature = inspect.signature(forward)
+    named = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+    extra = [name for name in kwargs if name not in {parameter.name for parameter in named}]
+    if not extra or not all(name.isidentifier() and not iskeyword(name) for name in extra):
+        yield
+        return
+
+    def with_names(*args: Any, **kwargs: Any) -> Any:
+        return forward(*args, **kwargs)
+
+    named += (inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in extra)
+    with_names.__signature__ = signature.replace(parameters=named)  # type: ignore[attr-defined]
+    vars(module)["forward"] = with_names
+    try:
+        yield
+    finally:
+        del vars(module)["forward"]
+        if own is not None:
+            vars(module)["forward"] = own
 
 
 @contextmanager
@@ -143,15 +236,22 @@ def _quiet_if_failing() -> Iterator[None]:
     sys.stderr.write(held.getvalue())
 
 
-def _trace_dynamic(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
-    args, kwargs = examples(args, kwargs)  # A failed export leaves its marks on the tensors.
+def _export(
+    module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], *, dynamic: bool
+) -> Trace:
+    args, kwargs = map_tensors(_detached, (args, kwargs))  # Export leaves its marks on tensors.
     sizes: Any = ShapesCollection()
     for leaf in pytree.tree_leaves((args, kwargs)):
         if isinstance(leaf, torch.Tensor):
-            sizes[leaf] = dict.fromkeys(range(leaf.ndim), Dim.AUTO)
-    with torch_compat.sizes_may_be_one():
-        program = torch.export.export(module, args, kwargs, dynamic_shapes=sizes)
-    return Trace(program, program.module())
+            sizes[leaf] = {axis: Dim.AUTO for axis, size in enumerate(leaf.shape) if size}
+    free = torch_compat.sizes_may_be_one() if dynamic else nullcontext()
+    with _quiet_if_failing(), free, TraceWatch() as watch, warnings.catch_warnings():
+        # What the model writes is found, and undone, by `following`.
+        warnings.filterwarnings("ignore", "The tensor attributes? .* assigned during export")
+        program = torch.export.export(
+            module, args, kwargs, dynamic_shapes=sizes if dynamic else None
+        )
+    return Trace(program, _guarded_module(program), watch)
 
 
 def _is_single(leaf: Any) -> bool:
@@ -167,8 +267,8 @@ def _doubled(x: torch.Tensor) -> torch.Tensor:
 
 def _trace_as_pair(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
     """Trace a batch of 1 as a batch of 2, since views of a batch of 1 often tie the graph to it."""
-    pair = pytree.tree_map(lambda x: _doubled(x) if _is_single(x) else x, (args, kwargs))
-    traced = _trace_dynamic(module, *pair)
+    pair = map_tensors(lambda x: _doubled(x) if _is_single(x) else x, (args, kwargs))
+    traced = _export(module, *pair, dynamic=True)
     leaves = pytree.tree_leaves((args, kwargs))
     getattr(traced.module, GUARD)(*leaves)  # Raises unless the graph also holds for 1.
     for node, leaf in zip(traced.module.graph.find_nodes(op="placeholder"), leaves, strict=True):
@@ -177,7 +277,7 @@ def _trace_as_pair(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, A
     return traced
 
 
-def _allow_hugging_face_caches(module: nn.Module) -> None:
+def allow_hugging_face_caches(module: nn.Module) -> None:
     """Decoders return their key-value cache, which export must be told how to take apart."""
     transformers = sys.modules.get("transformers")
     if transformers is not None and any(
@@ -193,36 +293,16 @@ def summary(error: BaseException) -> str:
     return f"{type(error).__name__}: " + str(error).strip().partition("\n")[0]
 
 
-def _describe_failure(error: Exception) -> str:
+def _cause_and_line(error: Exception) -> str:
     if isinstance(error, torch.fx.experimental.symbolic_shapes.GuardOnDataDependentSymNode):
         cause = "Python code depends on a tensor's values"
     else:
         cause = summary(error)
-    lines = [f"cannot capture the model: {cause}"]
+    lines = [cause]
     ours = (Path(torch.__file__).parent, Path(__file__).parent, Path(inspect.__file__).parent)
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
         file = Path(frame.filename)
         if file.parent != ours[2] and not any(map(file.is_relative_to, ours[:2])):
             lines += [f"  at {frame.filename}:{frame.lineno}, in {frame.name}", f"    {frame.line}"]
             break
-    lines.append(
-        "Check that the model runs on these inputs. If it does, torch.compile(model, "
-        "backend='fused') fuses the parts around what cannot be traced."
-    )
     return "\n".join(lines)
-
-
-class _CustomBackwardWatch(TorchFunctionMode):
-    """Notices a torch.autograd.Function, of which export keeps only the forward."""
-
-    found: str | None = None
-
-    def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        # Forward-mode gradients are off inside a Function, and almost nowhere else.
-        if not (torch.compiler.is_dynamo_compiling() or torch_compat.is_forward_gradient_enabled()):
-            for frame, _ in traceback.walk_stack(None):
-                if frame.f_code is torch.autograd.Function.apply.__code__:
-                    self.found = frame.f_locals["cls"].__name__
-        return function(*args, **(kwargs or {}))

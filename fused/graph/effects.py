@@ -30,8 +30,10 @@ _WRITING_NAMES = {"setitem", "setattr", *(f"i{name}" for name in _WRITING_OPERAT
 class Effects:
     """An analysis of one graph, linear in its size, that stays valid as matches are replaced."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, same_memory: Iterable[tuple[Node, Node]] = ()) -> None:
         self._parent: dict[Node, Node] = {}
+        for pair in same_memory:
+            self.join(*pair)
         self._events: list[Node] = []  # Writes and changes of mode, in running order.
         self._targets: dict[Node, list[Node]] = {}
         fresh: set[Node] = set()

@@ -2,7 +2,8 @@
 
 import inspect
 import itertools
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,8 +21,76 @@ GUARD = "_guards_fn"
 _FIX = "capture the model again with such inputs, or use torch.compile(model, backend='fused')"
 
 
-class GuardError(UsageError):
+class FallbackWarning(RuntimeWarning):
+    """The captured graph does not cover a call, so the original model answered it."""
+
+
+class CaptureWarning(UserWarning):
+    """The answers are right, but the capture is not what the caller is likely to expect."""
+
+
+class UncoveredError(UsageError):
+    """A call that the graph might answer wrongly."""
+
+    def __init__(self, message: str, another_capture_serves: bool = True) -> None:
+        super().__init__(message)
+        self.another_capture_serves = another_capture_serves
+
+
+class GuardError(UncoveredError):
     """A size or a plain argument that the traced code path did not cover."""
+
+
+def aliases_in(arguments: Sequence[Any]) -> tuple[int, ...]:
+    """For each argument, the first place at which that tensor stands. Empty if none repeats."""
+    first: dict[int, int] = {}
+    places = tuple(
+        first.setdefault(id(given), place) if isinstance(given, torch.Tensor) else place
+        for place, given in enumerate(arguments)
+    )
+    return () if places == tuple(range(len(places))) else places
+
+
+def _zero_axes(argument: Any) -> tuple[int, ...]:
+    if not isinstance(argument, torch.Tensor) or argument.numel():
+        return ()
+    return tuple(axis for axis, size in enumerate(argument.shape) if size == 0)
+
+
+def _layout(argument: Any) -> object:
+    if not isinstance(argument, torch.Tensor) or argument.layout != torch.strided:
+        return None
+    ones = [size == 1 for size in argument.shape]
+    return argument.is_contiguous() or argument.stride(), ones
+
+
+@dataclass(frozen=True)
+class Assumptions:
+    """What a trace takes for granted of its inputs, with no guard from torch."""
+
+    aliases: tuple[int, ...]
+    zeros: tuple[tuple[int, ...], ...]  # each input's axes of size 0
+    # Only if the model asked about strides, or writes to what might be a copy.
+    layouts: tuple[object, ...] | None
+    # Whether sizes of 0 or 1 were settled by us, and not by a branch in the model's code.
+    settles_sizes: bool
+
+    @classmethod
+    def of(cls, inputs: Sequence[Any], minds_layout: bool, squeezes: bool) -> "Assumptions":
+        layouts = tuple(map(_layout, inputs)) if minds_layout else None
+        zeros = tuple(map(_zero_axes, inputs))
+        return cls(aliases_in(inputs), zeros, layouts, squeezes or any(zeros))
+
+    def check(self, inputs: Sequence[Any]) -> None:
+        if aliases_in(inputs) != self.aliases:
+            raise UncoveredError("which inputs are one tensor differs from the example")
+        # Tracing takes a free size to be positive.
+        if (zeros := tuple(map(_zero_axes, inputs))) != self.zeros:
+            if any(zeros):  # Eager has next to nothing to do.
+                raise UncoveredError("an input is empty", another_capture_serves=False)
+            raise UncoveredError("an input was empty in the example")
+        if self.layouts is not None and tuple(map(_layout, inputs)) != self.layouts:
+            raise UncoveredError("the model depends on its inputs' strides, which have changed")
 
 
 @dataclass(frozen=True)
@@ -48,16 +117,29 @@ def _autocast_state() -> dict[str, torch.dtype]:
 class Guard(nn.Module):
     """torch.export checks sizes. This adds dtypes, ranks, devices, autocast and gradients."""
 
-    def __init__(self, module: GraphModule, lost_backward: str | None) -> None:
+    def __init__(self, module: GraphModule) -> None:
         super().__init__()
+        self.lost_backward: str | None = None
+        self.assumptions: Assumptions | None = None
+        self.fixed_sizes: str | None = None  # why only the example's sizes are served
+        # Why the graph no longer stands for its model, while there is one to ask.
+        self.staleness: Callable[[], str | None] | None = None
+        self.is_copy, self.refusal = False, ""
         placeholders = module.graph.find_nodes(op="placeholder")
         self.inputs = [(node.name, _kind(value(node))) for node in placeholders]
-        self.check_sizes: Callable[..., None] = getattr(module, GUARD).forward
+        self.check_sizes: Callable[..., None] = (
+            getattr(module, GUARD).forward if placeholders else _no_check
+        )
         # `to` converts every weight, so one stands for all. A list keeps it out of state_dict.
         weights = itertools.islice(module.parameters(), 1)
         self.weights = [(weight, _kind(weight)) for weight in weights]
         self.autocast = _autocast_state()
-        self.lost_backward = lost_backward
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has no model to follow or to fall back on."""
+        refusal = self.refusal or (self.staleness and self.staleness())
+        state: dict[str, Any] = super().__getstate__()
+        return state | {"staleness": None, "is_copy": True, "refusal": refusal}
 
     def forward(self, *arguments: Any) -> None:
         for (name, expected), argument in zip(self.inputs, arguments, strict=True):
@@ -67,11 +149,16 @@ class Guard(nn.Module):
                 )
         if any(_kind(weight) != expected for weight, expected in self.weights):
             raise UsageError("the weights' dtype or device has changed; capture the model again")
+        self._check_assumptions(arguments)
         try:
             self.check_sizes(*arguments)
         except AssertionError as error:
             condition = str(error).removeprefix("Guard failed: ")
-            raise GuardError(f"the captured graph holds only if {condition}; {_FIX}") from None
+            advice = self.fixed_sizes or _FIX
+            raise GuardError(
+                f"the captured graph holds only if {condition}; {advice}",
+                self.assumptions is not None and self.assumptions.settles_sizes,
+            ) from None
         if _autocast_state() != self.autocast:
             raise UsageError(
                 "autocast is not set as it was when the model was captured; capture it inside "
@@ -84,11 +171,36 @@ class Guard(nn.Module):
                 "torch.compile(model, backend='fused')"
             )
 
+    def _check_assumptions(self, arguments: Sequence[Any]) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            return
+        is_exported = torch.compiler.is_compiling()
+        if refusal := self.refusal or (is_exported and self.staleness and self.staleness()):
+            raise UsageError(f"this graph cannot stand in for its model: {refusal}")
+        if self.assumptions is None or is_exported:
+            return
+        try:
+            self.assumptions.check(arguments)
+        except UncoveredError as error:
+            if not self.is_copy:
+                raise
+            message = f"this copy has no model to fall back on, and may differ from it: {error}"
+            warnings.warn(message, FallbackWarning, stacklevel=2)
 
-def install_guards(module: GraphModule, model: nn.Module | None, lost_backward: str | None) -> None:
+
+def _no_check() -> None:
+    """For a graph without inputs."""
+
+
+def guard_of(module: GraphModule) -> Guard:
+    guard = getattr(module, GUARD)
+    assert isinstance(guard, Guard)
+    return guard
+
+
+def install_guards(module: GraphModule, model: nn.Module | None) -> Guard:
     """`model` is what `module` was captured from, if that is known."""
-    if hasattr(module, GUARD):
-        setattr(module, GUARD, Guard(module, lost_backward))
+    setattr(module, GUARD, Guard(module))
     module.training = model is not None and model.training
     classes = {type(child) for child in model.modules()} if model is not None else ()
     is_fixed = model is None or any(map(_reads_training, classes))
@@ -104,6 +216,7 @@ def install_guards(module: GraphModule, model: nn.Module | None, lost_backward: 
 
     # torch.export replaces both with methods that always raise.
     vars(module).update(train=train, eval=lambda: train(False))
+    return guard_of(module)
 
 
 def pack_inputs(module: GraphModule) -> None:
@@ -121,7 +234,14 @@ def packs_inputs(module: GraphModule) -> bool:
 
 
 def _contiguous(module: nn.Module, args: Any, kwargs: Any) -> Any:
-    return pytree.tree_map_only(torch.Tensor, lambda x: x.contiguous(), (args, kwargs))
+    return map_tensors(lambda x: x.contiguous(), (args, kwargs))
+
+
+def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], tree: Any) -> Any:
+    """A tensor that stands in several places still does afterwards."""
+    tensors = {id(x): x for x in pytree.tree_leaves(tree) if isinstance(x, torch.Tensor)}
+    mapped = {key: function(tensor) for key, tensor in tensors.items()}
+    return pytree.tree_map_only(torch.Tensor, lambda x: mapped[id(x)], tree)
 
 
 def _reads_training(module_type: type) -> bool:

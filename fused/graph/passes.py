@@ -7,8 +7,9 @@ from torch.fx import GraphModule
 
 import fused.ops  # noqa: F401  (Registers torch.ops.fused.)
 from fused.graph import rules
-from fused.graph.capture import Arguments, Keywords, Model, capture
+from fused.graph.capture import Arguments, Keywords, Model
 from fused.graph.driver import Outcome, Stage, graphs, run_rules
+from fused.graph.following.fused_module import capture_and_follow
 from fused.graph.tidy import tidy
 
 
@@ -24,9 +25,10 @@ def fuse(model: Model, args: Arguments = (), kwargs: Keywords = None) -> GraphMo
     """Return a module that computes what `model` does, with fused ops where they apply.
 
     `args` and `kwargs` are example inputs; other batch sizes and lengths work too. The model is
-    not changed, and the result shares its parameters. `fused.explain` tells what was fused.
+    not changed, and the result shares its parameters and follows changes to it.
+    `fused.explain` tells what was fused.
     """
-    module = capture(model, args, kwargs)
+    module = capture_and_follow(model, args, kwargs, rewrite)
     rewrite(module)
     return module
 

@@ -10,6 +10,7 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from fused.graph.following.stores import is_strided
 from fused.runtime.kernels.weight_formats import Packing
 from fused.runtime.lowering.pipeline import Lowered
 from fused.runtime.memory import arena
@@ -65,7 +66,3 @@ def storage_bytes(held: Any, shared: Any) -> int:
         {t.untyped_storage() for t in leaves(nested) if is_strided(t)} for nested in (held, shared)
     )
     return sum(storage.nbytes() for storage in own - others)
-
-
-def is_strided(value: object) -> bool:
-    return type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided  # type: ignore[attr-defined]

@@ -17,9 +17,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from fused.graph.following.stores import is_strided
 from fused.launch import cpu
 from fused.runtime import native
-from fused.runtime.constants import is_strided
 from fused.runtime.memory.arena import allocator
 from fused.runtime.schedule import (
     Buffer,

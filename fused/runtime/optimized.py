@@ -1,5 +1,7 @@
 """`optimize`, and the module that it returns."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NoReturn, Self
 
@@ -11,8 +13,11 @@ from torch.utils import _pytree as pytree
 
 from fused import torch_compat
 from fused.errors import UsageError
-from fused.graph.capture import Arguments, Keywords, Model, capture, examples
+from fused.graph.capture import Arguments, Keywords, Model, as_module, capture, examples
+from fused.graph.following.follower import MAX_CAPTURES, StaleError, warn_of
+from fused.graph.guards import guard_of, map_tensors
 from fused.runtime.call_plans import CallPlan
+from fused.runtime.following import RuntimeFollower
 from fused.runtime.memory.planner import MemoryPlan
 from fused.runtime.state import NO_AUTOCAST, NO_GRADIENTS, RuntimeState, signature
 
@@ -45,7 +50,8 @@ class HeldMemory:
 class Optimized(nn.Module):
     """What `optimize` returns. Its parameters and `state_dict` are the model's own."""
 
-    _state: RuntimeState
+    _call: Callable[[Any, Any], Any]
+    _follower: RuntimeFollower | None
 
     def __init__(
         self, model: Model, args: Arguments = (), kwargs: Keywords = None, *, arena: bool = True
@@ -59,19 +65,38 @@ class Optimized(nn.Module):
         if isinstance(model, ExportedProgram) and not (args or kwargs):
             args, kwargs = model.example_inputs or ((), {})
         args, kwargs = pytree.tree_map_only(Tensor, Tensor.detach, examples(args, kwargs))
-        state = RuntimeState(model, capture(model, args, kwargs), arena)
-        vars(self).update(_state=state, _model=model, training=False)
+        vars(self).update(_model=model, _follower=None, training=False)
         if isinstance(model, nn.Module):
             shared = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
             vars(self).update({name: vars(model)[name] for name in shared})
+        if isinstance(model, ExportedProgram):
+            state = RuntimeState(model, capture(model, args, kwargs), arena)
+            vars(self).update(_call=state, _states=lambda: [state])
+        else:
+            self._follow(model, args, kwargs, arena)
         # Builds the kernels now, unless a trial run would advance the model's state.
-        if not state.lowered.writes("get_attr"):
+        if any(not state.lowered.writes("get_attr") for state in self._states()):
             self._plan_for(args, kwargs)
+
+    def _follow(self, model: Callable[..., Any], args: Any, kwargs: Any, arena: bool) -> None:
+        if any(child.training for child in as_module(model).children()) or getattr(
+            model, "training", False
+        ):
+            warn_of(
+                "the model is in training mode, in which dropout drops and batch norm learns; "
+                "for inference, call model.eval() first"
+            )
+        follower = RuntimeFollower(model, arena)
+        found = follower.start(args, kwargs)
+        assert found.graph is not None
+        warn_of(guard_of(found.graph).fixed_sizes)
+        follower.keep(found)
+        vars(self).update(_follower=follower, _call=follower.call, _states=follower.states)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
-            return torch.compiler.disable(self._state.call)(args, kwargs)
-        return self._state.call(args, kwargs)
+            return torch.compiler.disable(self._call)(args, kwargs)
+        return self._call(args, kwargs)
 
     def memory_plan(self, *args: Any, **kwargs: Any) -> MemoryPlan:
         """Where the intermediates of a call with these arguments lie in the arena."""
@@ -82,30 +107,30 @@ class Optimized(nn.Module):
         return self._plan_for(args, kwargs).torch_ops
 
     def held_memory(self) -> HeldMemory:
-        weight_state = self._state.weight_state
-        folded = sum(plan.folded_bytes for plan in list(weight_state.plans.values()))
-        return HeldMemory(
-            sum(arena.size for arena in self._state.arenas),
-            weight_state.constants.packed_bytes,
-            weight_state.constants.folded_bytes + folded,
-        )
+        arenas = packed = folded = 0
+        for state in self._states():
+            held = state.weight_state
+            arenas += sum(arena.size for arena in state.arenas)
+            packed += held.constants.packed_bytes
+            folded += held.constants.folded_bytes
+            folded += sum(plan.folded_bytes for plan in list(held.plans.values()))
+        return HeldMemory(arenas, packed, folded)
 
     def refresh(self) -> None:
-        """Compare every weight in full. Needed only after a write that torch cannot report."""
-        self._state.refresh()
+        """Compare every weight in full, and allow further captures.
+
+        Needed only after a write that torch cannot report, or after many changes to the model.
+        """
+        for state in self._states():
+            with suppress(StaleError):  # The next call meets it too, and captures again.
+                state.refresh()
+        if self._follower is not None:
+            self._follower.captures_left = MAX_CAPTURES
 
     def _plan_for(self, args: Any, kwargs: Any) -> CallPlan:
-        state = self._state
-        inputs = state.convention.flatten(args, kwargs)
-        weight_state = state.current()
-        if plan := weight_state.plans.get(signature(inputs)):
-            return plan
-        if state.lowered.writes("get_attr"):
-            raise UsageError("this model changes its own state; call it with these inputs first")
-        if state.lowered.writes("placeholder"):
-            inputs = pytree.tree_map_only(Tensor, _stand_in, list(inputs))
-        with torch.random.fork_rng([state.device] if state.device.type == "cuda" else []):
-            return state.record(weight_state, inputs)[0]
+        if self._follower is None:
+            return _plan_in(self._states()[0], args, kwargs)
+        return self._follower.search(args, kwargs, _plan_in, _no_plan)  # type: ignore[no-any-return]
 
     def train(self, mode: bool = True) -> Self:
         if mode:
@@ -126,6 +151,25 @@ class Optimized(nn.Module):
         raise UsageError(
             "an optimized model cannot be copied or pickled; save the model, and optimize it again"
         )
+
+
+def _plan_in(state: RuntimeState, args: Any, kwargs: Any) -> CallPlan:
+    inputs = state.convention.flatten(args, kwargs)
+    weight_state = state.current()
+    if plan := weight_state.plans.get(signature(inputs)):
+        return plan
+    if state.lowered.writes("get_attr"):
+        raise UsageError("this model changes its own state; call it with these inputs first")
+    if state.lowered.writes("placeholder"):
+        inputs = map_tensors(_stand_in, list(inputs))
+    with torch.random.fork_rng([state.device] if state.device.type == "cuda" else []):
+        return state.record(weight_state, inputs)[0]
+
+
+def _no_plan(cause: str, *_: Any) -> NoReturn:
+    raise UsageError(
+        f"the original model answers such a call: {cause or 'its first call changes it'}"
+    )
 
 
 def _stand_in(x: Tensor) -> Tensor:

@@ -15,12 +15,12 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
 from fused.graph.effects import allocates
+from fused.graph.following.stores import is_strided
 from fused.launch import routing, settings, tracing
 from fused.launch.backend import Backend
 from fused.launch.kernel_op import KernelOp
 from fused.ops.base.op import OPS
 from fused.runtime import native, out_variants
-from fused.runtime.constants import is_strided
 from fused.runtime.kernels import stand_ins
 from fused.runtime.lowering.normalise import arguments
 from fused.runtime.lowering.pipeline import Lowered

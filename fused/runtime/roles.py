@@ -1,7 +1,8 @@
 """When each node's value becomes known, and whether anything writes to it afterwards."""
 
-from collections.abc import Set
+from collections.abc import Mapping, Set
 from enum import IntEnum
+from typing import Any
 
 import torch
 from torch.fx import Graph, Node
@@ -9,6 +10,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from fused.graph.calls import PRIVATE_WRITE
 from fused.graph.effects import Effects
+from fused.graph.following.stores import is_strided
 from fused.graph.nodes import op_name, value
 from fused.runtime.kernels.weight_formats import Packing
 from fused.runtime.schedule import leaves
@@ -27,9 +29,12 @@ class Role(IntEnum):
     DYNAMIC = 3  # may differ in any way from call to call
 
 
-def mark_written(graph: Graph) -> None:
+def mark_written(graph: Graph, attributes: Mapping[Node, Any]) -> None:
     """Flag each node whose memory some op may write to, directly or through an alias."""
-    effects = Effects(graph)
+    # One buffer may be a view of another, and one weight may be fetched by several nodes.
+    storages = {n: held.untyped_storage() for n, held in attributes.items() if is_strided(held)}
+    first = {storage: node for node, storage in storages.items()}
+    effects = Effects(graph, [(node, first[storage]) for node, storage in storages.items()])
     for node in graph.nodes:
         if PRIVATE_WRITE in node.meta:
             node.meta[WRITTEN] = node.args[0].meta[WRITTEN] = True

@@ -1,26 +1,24 @@
-"""One optimised model's state, and the path of a call through it."""
+"""One capture, lowered and packed, and the path of a call through it."""
 
 import itertools
 import threading
-import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from fused import torch_compat
 from fused.errors import UsageError
-from fused.graph.guards import GUARD, GuardError
+from fused.graph.following.stores import is_strided
+from fused.graph.guards import UncoveredError, aliases_in, guard_of
 from fused.graph.nodes import value
 from fused.launch import tracing
 from fused.runtime import call_plans, constants
 from fused.runtime.call_plans import CallPlan
 from fused.runtime.calling import Convention
-from fused.runtime.constants import is_strided
 from fused.runtime.lowering.pipeline import lower
 from fused.runtime.memory.arena import Arena
 from fused.runtime.weights import Weights, WeightWatch
@@ -36,10 +34,6 @@ NO_AUTOCAST = (
 )
 
 
-class FallbackWarning(RuntimeWarning):
-    """The captured graph does not cover a call, so the original model answered it."""
-
-
 @dataclass(frozen=True)
 class WeightState:
     """All that follows from one state of the weights. A call keeps to the one it began with."""
@@ -51,13 +45,12 @@ class WeightState:
 
 class RuntimeState:
     def __init__(self, model: Any, captured: GraphModule, use_arena: bool) -> None:
-        self._model = model
         owner = getattr(model, "__self__", model)
         function = model.forward if isinstance(model, nn.Module) else model
         self.convention = Convention(function, captured._in_spec, captured._out_spec)  # type: ignore[arg-type]
-        self._guard = getattr(captured, GUARD, None)
+        self.guard = guard_of(captured)
         self.lowered = lower(captured)
-        self._weights = Weights(owner, self.lowered.attributes)
+        self.weights = Weights(owner, self.lowered.attributes)
         traced = (value(node) for node in self.lowered.graph.nodes)
         devices = {tensor.device for tensor in traced if isinstance(tensor, Tensor)}
         self.device = min(devices, key=lambda d: d.type == "cpu", default=torch.device("cpu"))
@@ -70,7 +63,7 @@ class RuntimeState:
         # The last call's plan, after a quick test of whether it serves the next call too.
         self._latest: tuple[Callable[..., bool], Any, Any] = _NO_LATEST
 
-    def call(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+    def __call__(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         inputs = self.convention.flatten(args, kwargs)
         is_alike, weight_state, plan = self._latest
         if not (
@@ -78,14 +71,10 @@ class RuntimeState:
             and weight_state.watch.is_quiet()
             and not torch_compat.may_have_tangents()
         ):
-            if not torch_compat.has("dispatch_modes"):
-                return self._fall_back(
-                    torch_compat.MissingNameError("dispatch_modes"), args, kwargs
-                )
-            _refuse_unsupported(inputs)
+            refuse_unsupported(inputs)
             weight_state = self.current()
             if (plan := weight_state.plans.get(signature(inputs))) is None:
-                return self._first_call(weight_state, inputs, args, kwargs)
+                return self.convention.unflatten(self.record(weight_state, inputs)[1])
             plan.used_at = next(self._clock)
             self._latest = _matcher(inputs), weight_state, plan
         try:
@@ -101,28 +90,11 @@ class RuntimeState:
             self.arenas.append(arena)
         return self.convention.unflatten(outputs)
 
-    def _first_call(
-        self, weight_state: WeightState, inputs: Sequence[Any], args: Any, kwargs: Any
-    ) -> Any:
-        try:
-            return self.convention.unflatten(self.record(weight_state, inputs)[1])
-        except GuardError as error:
-            cause = error
-        return self._fall_back(cause, args, kwargs)
-
-    def _fall_back(self, cause: Exception, args: Any, kwargs: Any) -> Any:
-        if isinstance(self._model, ExportedProgram):
-            raise cause
-        warnings.warn(f"the original model ran instead: {cause}", FallbackWarning, stacklevel=7)
-        with torch.no_grad():
-            return self._model(*args, **kwargs)
-
     def record(
         self, weight_state: WeightState, inputs: Sequence[Any]
     ) -> tuple[CallPlan, list[Any]]:
-        if self._guard is not None:
-            with torch.no_grad():
-                self._guard(*inputs)
+        with torch.no_grad():
+            self.guard.forward(*inputs)
         key = signature(inputs)
         plan, outputs = call_plans.record(
             self.lowered, weight_state.constants, inputs, self.device, self._use_arena
@@ -146,14 +118,14 @@ class RuntimeState:
 
     def _derive(self) -> WeightState:
         with torch.inference_mode(False), torch.no_grad():
-            values = self._weights.read()
-            watch = WeightWatch(self._weights, values, constants.copied_weights(self.lowered))
+            values = self.weights.read()
+            watch = WeightWatch(self.weights, values, constants.copied_weights(self.lowered))
             return WeightState(watch, constants.evaluate(self.lowered, values))
 
 
 def signature(inputs: Sequence[Any]) -> Hashable:
     """Equal for two calls only if one plan serves both."""
-    return tuple(map(_describe, inputs))
+    return *map(_describe, inputs), aliases_in(inputs)
 
 
 def _describe(x: Any) -> Hashable:
@@ -164,13 +136,20 @@ def _describe(x: Any) -> Hashable:
 
 
 def _matcher(inputs: Sequence[Any]) -> Callable[..., bool]:
-    """Whether other inputs have these ones' signature, under the same modes, such as autocast."""
-    if not all(type(x) is Tensor and is_strided(x) and not x.requires_grad for x in inputs):
+    """Whether other inputs have these ones' signature, under the same modes, such as autocast.
+
+    It is false of inputs among which a tensor repeats.
+    """
+    if aliases_in(inputs) or not all(
+        type(x) is Tensor and is_strided(x) and not x.requires_grad for x in inputs
+    ):
         return _NO_LATEST[0]
     return torch_compat.layout_check(*inputs)  # A tenth of the time of `signature`.
 
 
-def _refuse_unsupported(inputs: Sequence[Any]) -> None:
+def refuse_unsupported(inputs: Sequence[Any]) -> None:
+    if not torch_compat.has("dispatch_modes"):
+        raise UncoveredError(str(torch_compat.MissingNameError("dispatch_modes")), False)
     if torch_compat.is_any_autocast_enabled():
         raise UsageError(NO_AUTOCAST)
     for x in tracing.tensors_in(inputs):

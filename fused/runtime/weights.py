@@ -10,7 +10,7 @@ Any of these signs only prompts a digest of the whole tensor, which decides.
 
 import operator
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
@@ -21,12 +21,12 @@ from torch import Tensor, nn
 from torch.fx import Node
 
 from fused import torch_compat
-from fused.errors import UsageError
+from fused.graph.following.follower import StaleError
+from fused.graph.following.stores import is_strided, memory_of
+from fused.graph.following.watch import Layouts
 from fused.runtime import digests, native
-from fused.runtime.constants import is_strided
 
 _SAMPLES = 8
-_FIX = "call fused.optimize on the model again"
 _SIGNS = ("is_copy_on_write", "lazy_clone", "version")
 
 
@@ -39,16 +39,11 @@ class _Place:
     key: str
 
 
-def _memory(tensor: Tensor) -> Hashable:
-    if not is_strided(tensor):
-        return id(tensor)
-    return tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
-
-
 def _kind(tensor: object) -> str:
     if not isinstance(tensor, Tensor):
         return repr(tensor)
-    return f"{tensor.dtype} {list(tensor.shape)} on {tensor.device}"
+    strides = f" with strides {tensor.stride()}" if is_strided(tensor) else ""
+    return f"{tensor.dtype} {list(tensor.shape)}{strides} on {tensor.device}"
 
 
 class Weights:
@@ -65,51 +60,41 @@ class Weights:
             for store in (module._parameters, module._buffers, vars(module)):
                 for key, held in store.items():
                     if isinstance(held, Tensor):
-                        found[_memory(held)].append(_Place(f"{path}.{key}".lstrip("."), store, key))
+                        found[memory_of(held)].append(
+                            _Place(f"{path}.{key}".lstrip("."), store, key)
+                        )
         self._subgraphs = {
             n: held for n, held in attributes.items() if not isinstance(held, Tensor)
         }
         tensors = {n: held for n, held in attributes.items() if isinstance(held, Tensor)}
         self._kinds = {node: _kind(held) for node, held in tensors.items()}
         self._places = {
-            node: found.get(_memory(held)) or [_Place(str(node.target), {"": held}, "")]
+            node: found.get(memory_of(held)) or [_Place(str(node.target), {"": held}, "")]
             for node, held in tensors.items()
         }
-        paths = {place.path for places in self._places.values() for place in places}
-        owners = {path for whole in paths for path in _prefixes(whole) if path in modules}
-        self._modules = [
-            (_Place(path, modules[parent]._modules, key), modules[path])
-            for path in sorted(owners)
-            for parent, _, key in [path.rpartition(".")]
-        ]
 
     def entries(self) -> list[tuple[_Place, Any]]:
         """Every place that matters, with what is there now."""
         places = chain.from_iterable(self._places.values())
-        return [*self._modules, *((place, place.store.get(place.key)) for place in places)]
+        return [(place, place.store.get(place.key)) for place in places]
+
+    def places(self) -> set[tuple[int, str]]:
+        return {(id(place.store), place.key) for place, _ in self.entries()}
 
     def holders(self, node: Node) -> list[Tensor]:
         return [place.store[place.key] for place in self._places[node]]
 
     def read(self) -> dict[Node, Any]:
         """The weights as they are now, or an error if the graph no longer fits them."""
-        for place, module in self._modules:
-            if place.store.get(place.key) is not module:
-                raise UsageError(f"the module {place.path} has been replaced; {_FIX}")
         for node, places in self._places.items():
             for place in places:
                 if (kind := _kind(place.store.get(place.key))) != self._kinds[node]:
-                    raise UsageError(f"{place.path} was {self._kinds[node]}, but is {kind}; {_FIX}")
+                    raise StaleError(f"{place.path} was {self._kinds[node]}, but is {kind}")
             first, *tied = self.holders(node)
             for place, other in zip(places[1:], tied, strict=True):
-                if _memory(other) != _memory(first) and not torch.equal(other, first):
-                    raise UsageError(f"{place.path} is no longer tied to {places[0].path}; {_FIX}")
+                if memory_of(other) != memory_of(first) and not torch.equal(other, first):
+                    raise StaleError(f"{place.path} is no longer tied to {places[0].path}")
         return self._subgraphs | {node: self.holders(node)[0].detach() for node in self._places}
-
-
-def _prefixes(path: str) -> Iterator[str]:
-    while path := path.rpartition(".")[0]:
-        yield path
 
 
 class WeightWatch:
@@ -127,13 +112,16 @@ class WeightWatch:
         self._objects = [held for _, held in entries]
         self._tensors = [held for held in self._objects if is_strided(held)]
         self._addresses = list(map(torch_compat.read_address, self._tensors))
+        self._layouts = Layouts(self._tensors)
         # Ties that hold by value only must be watched by value.
         compared = [
             node
             for node, held in values.items()
             if node in copied
             or (
-                is_strided(held) and held.is_cpu and len({*map(_memory, weights.holders(node))}) > 1
+                is_strided(held)
+                and held.is_cpu
+                and len({*map(memory_of, weights.holders(node))}) > 1
             )
         ]
         holders = chain.from_iterable(map(weights.holders, compared))
@@ -169,6 +157,7 @@ class WeightWatch:
         return (
             all(map(operator.is_, map(dict.get, self._stores, self._keys), self._objects))
             and list(map(torch_compat.read_address, self._tensors)) == self._addresses
+            and self._layouts.first_changed() is None
         )
 
     def _arm(self) -> int:

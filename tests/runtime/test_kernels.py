@@ -94,6 +94,15 @@ def test_attention_keeps_a_nan_to_its_row(pack):
     assert rows.sum() == 4
 
 
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_attention_spreads_a_bad_key_to_the_queries_that_see_it_and_no_others(pack, bad):
+    query, key, value = randn(3, 1, 1, 40, 4)
+    key[..., 3, :] = bad
+    visible = torch.rand(40, 40) < 0.5
+    rows = ATTENTION(query.abs(), key, value, visible, False, None)[0, 0].isnan().any(-1)
+    assert torch.equal(rows, visible[:, 3])
+
+
 def test_a_kernel_s_refusal_is_raised(monkeypatch):
     backend = cpu.CpuBackend()
     monkeypatch.setattr(backend, "launch", lambda *_: "no room")

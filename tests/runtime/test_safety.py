@@ -95,25 +95,23 @@ def test_reading_the_weights_packs_nothing_again():
     assert model.inner.weight.data_ptr() == address
 
 
+@pytest.mark.filterwarnings("error::fused.runtime.FallbackWarning")
 @pytest.mark.parametrize(
-    ("change", "message"),
+    "change",
     [
-        (lambda model: model.to(torch.float64), "was torch.float32 .* but is torch.float64"),
-        (lambda model: setattr(model, "inner", nn.Linear(24, 24)), "inner has been replaced"),
-        (
-            lambda model: setattr(model.head, "weight", nn.Parameter(randn(40, 24))),
-            "no longer tied",
-        ),
-        (lambda model: setattr(model.inner, "bias", None), "inner.bias was .* but is None"),
+        lambda model: model.to(torch.float64),
+        lambda model: setattr(model, "inner", nn.Linear(24, 24)),
+        lambda model: setattr(model.head, "weight", nn.Parameter(randn(40, 24))),
+        lambda model: setattr(model.inner, "bias", None),
     ],
+    ids=["dtype", "module", "tie", "no bias"],
 )
-def test_a_change_that_the_graph_cannot_follow_is_refused(change, message):
+def test_a_change_that_the_graph_cannot_follow_gets_a_new_graph(change):
     model, x = Net(), ids(2, 5)
     fast = fused.optimize(model, x)
     change(model)
     for _ in range(2):
-        with pytest.raises(fused.UsageError, match=message):
-            fast(x)
+        assert_like(fast(x), model(x))
 
 
 @pytest.fixture(scope="module")

@@ -14,10 +14,11 @@ from pathlib import Path
 from torch.fx import GraphModule, Node
 
 from fused.errors import UsageError
-from fused.graph.capture import Arguments, Keywords, Model, capture
+from fused.graph.capture import Arguments, Keywords, Model
 from fused.graph.driver import Fusion, NearMiss
 from fused.graph.explain_report.picture import Picture, draw
 from fused.graph.explain_report.sketch import Sketch, Step, sketch
+from fused.graph.following.fused_module import capture_and_follow
 from fused.graph.passes import rewrite
 from fused.text.tables.html import table_html
 from fused.text.tables.layout import Table
@@ -31,7 +32,7 @@ _INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
 
 def explain(model: Model, args: Arguments = (), kwargs: Keywords = None) -> "Report":
     """Fuse `model` as `fuse` does, and tell what was fused, what was declined and why."""
-    module = capture(model, args, kwargs)
+    module = capture_and_follow(model, args, kwargs, rewrite)
     before = sketch(module)
     outcome = rewrite(module)
     found = tuple(outcome.fusions), tuple(outcome.near_misses)

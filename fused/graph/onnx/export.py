@@ -19,6 +19,9 @@ from torch.utils import _pytree as pytree
 
 from fused.errors import IncompleteError, UsageError, require_extra
 from fused.graph.capture import Arguments, Keywords, Model, capture, examples, summary, trace
+from fused.graph.following.examination import examine
+from fused.graph.following.follower import warn_of
+from fused.graph.guards import guard_of
 from fused.graph.onnx import lowering
 from fused.graph.passes import rewrite
 
@@ -62,7 +65,14 @@ def export_onnx(
     if isinstance(model, ExportedProgram) and not (args or kwargs):
         args, kwargs = model.example_inputs or ((), {})
     args, kwargs = examples(args, kwargs)
-    module = capture(model, args, kwargs)
+    if isinstance(model, ExportedProgram):
+        module = capture(model)
+    else:
+        found = examine(model, args, kwargs, needs_graph=True, for_inference=True)
+        assert found.graph is not None
+        module = found.graph
+        warn_of(found.refusal and f"the file may differ from the model: {found.refusal}")
+        warn_of(guard_of(module).fixed_sizes)
     expected = _run_eagerly(module, args, kwargs) if verify else None
     rewrite(module, lowering.stages(ort_ops))
     lowering.lower(module, ort_ops)

@@ -59,9 +59,9 @@ def lower(module: GraphModule) -> Lowered:
     rewrite(module, [stage for stage in rules.ALL if stage is not LINEAR_BIAS])
     normalise.undo_private_writes(graph)
     normalise.split_linear_norms(graph)
-    mark_written(graph)
-
     attributes = {n: operator.attrgetter(n.target)(module) for n in graph.find_nodes(op="get_attr")}
+    mark_written(graph, attributes)
+
     is_native = any(_is_on_cpu(value(n)) for n in graph.nodes) and native.serves(
         torch.device("cpu")
     )

@@ -1,0 +1,198 @@
+"""Sends each call to a capture that holds for it, or else to the model itself."""
+
+import operator
+import os
+import sys
+import threading
+import traceback
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, Protocol, TypeVar
+
+import torch
+from torch import nn
+from torch.fx import GraphModule
+
+from fused.graph.following.examination import Examination, examine
+from fused.graph.following.watch import Places, StateWatch
+from fused.graph.guards import CaptureWarning, FallbackWarning, UncoveredError
+
+MAX_KEPT = 4
+# A capture takes seconds, so a model that keeps changing is left to run as it is.
+MAX_CAPTURES = 12
+_MAX_WARNINGS = 64
+_NOT_THE_CALLER = tuple(
+    f"{p}{os.sep}" for p in (Path(__file__).parents[2], Path(torch.__file__).parent)
+)
+
+
+class Runner(Protocol):
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any], /) -> Any:
+        """Raises UncoveredError, before any effect, for a call that it would answer wrongly."""
+
+
+RunnerT = TypeVar("RunnerT", bound=Runner)
+
+
+class StaleError(UncoveredError):
+    """A runner has found that its weights changed in a way that it cannot follow."""
+
+
+@dataclass(eq=False)
+class Capture(Generic[RunnerT]):
+    watch: StateWatch
+    runner: RunnerT | None
+    refusal: str | None
+    is_passing: bool  # whether the refusal ends by itself, and so needs no warning
+
+
+class Follower(ABC, Generic[RunnerT]):
+    for_inference: bool
+
+    def __init__(self, model: Callable[..., Any]) -> None:
+        self.followed_model = model
+        self.captures: list[Capture[RunnerT]] = []  # the latest to be used is first
+        self.captures_left = MAX_CAPTURES
+        self._lock = threading.RLock()
+        self._warned: set[str] = set()
+
+    @abstractmethod
+    def prepare(self, graph: GraphModule) -> tuple[RunnerT, Places]:
+        """A graph made ready to run, and the weights that the runner follows itself."""
+
+    def start(self, args: Any, kwargs: Any) -> Examination:
+        """Examine the model on the user's example. Pass the result to `keep`."""
+        found = examine(
+            self.followed_model, args, kwargs, needs_graph=True, for_inference=self.for_inference
+        )
+        if found.refusal and not found.is_passing:
+            self._warn(found.refusal)
+        return found
+
+    def keep(self, found: Examination) -> Capture[RunnerT]:
+        runner, followed = None, ()
+        if found.graph is not None and found.refusal is None:
+            runner, followed = self.prepare(found.graph)  # type: ignore[assignment]
+        new = Capture(found.watch(followed), runner, found.refusal, found.is_passing)
+        # Refusals are cheap to come by again, and must not crowd out the graphs.
+        others = sorted(self.captures, key=lambda capture: capture.runner is None)
+        self.captures = [new, *others][:MAX_KEPT]
+        return new
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        latest = self.captures[0]
+        if latest.runner is not None and latest.watch.change() is None:
+            try:
+                return latest.runner(args, kwargs)
+            except UncoveredError:
+                pass
+        return self.search(args, kwargs, operator.call, self.fall_back)
+
+    def search(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        use: Callable[[RunnerT, Any, Any], Any],
+        otherwise: Callable[[str, Any, Any], Any],
+    ) -> Any:
+        """`use` a runner that covers the call, new if need be, or pass the cause to `otherwise`."""
+        tried: list[Capture[RunnerT]] = []
+        cause, may_capture = "", True
+        while True:
+            # While one thread captures, the model is not itself, so the others wait here.
+            with self._lock:
+                capture, change = self._next_that_holds(tried)
+                cause = cause or change
+                if capture is None and may_capture:
+                    capture, cause = self._capture_again(args, kwargs, cause)
+                    may_capture = False
+            if capture is None:
+                return otherwise(cause, args, kwargs)
+            tried.append(capture)
+            if capture.runner is None:
+                cause = "" if capture.is_passing else capture.refusal or ""
+                may_capture = False
+                continue
+            try:
+                result = use(capture.runner, args, kwargs)
+            except UncoveredError as error:
+                cause, may_capture = str(error), may_capture and self.captures_for(error)
+                if isinstance(error, StaleError):
+                    capture.watch.expire(cause)
+                continue
+            with self._lock:
+                self.captures = sorted(self.captures, key=lambda kept: kept is not capture)
+            return result
+
+    def _next_that_holds(
+        self, tried: list[Capture[RunnerT]]
+    ) -> tuple[Capture[RunnerT] | None, str]:
+        """Or else what has changed since the latest."""
+        changes = []
+        for capture in self.captures:
+            if capture not in tried:
+                if (change := capture.watch.change()) is None:
+                    return capture, ""
+                changes.append(change)
+        return None, changes[0] if changes and not tried else ""
+
+    def captures_for(self, error: UncoveredError) -> bool:
+        """Whether such a call is worth a capture of its own."""
+        return error.another_capture_serves
+
+    def _capture_again(
+        self, args: Any, kwargs: Any, cause: str
+    ) -> tuple[Capture[RunnerT] | None, str]:
+        if self.captures_left <= 0:
+            return None, f"{cause}, and the model has been captured {MAX_CAPTURES} times"
+        if torch.compiler.is_compiling():
+            return None, cause
+        if _another_thread_runs_a_module():
+            return None, f"{cause}, and capturing would disturb a module that another thread runs"
+        self.admit(args, kwargs)
+        self.captures_left -= 1
+        found = examine(
+            self.followed_model, args, kwargs, needs_graph=False, for_inference=self.for_inference
+        )
+        return self.keep(found), cause
+
+    def admit(self, args: Any, kwargs: Any) -> None:
+        """Raise if no capture could serve this call."""
+
+    def fall_back(self, cause: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.admit(args, kwargs)
+        if cause:
+            self._warn(cause)
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not self.for_inference):
+            return self.followed_model(*args, **kwargs)
+
+    def _warn(self, cause: str) -> None:
+        if cause not in self._warned and len(self._warned) < _MAX_WARNINGS:
+            _warn_the_caller(f"the original model runs instead: {cause}", FallbackWarning)
+            self._warned.add(cause)
+
+
+def warn_of(surprise: str | None) -> None:
+    if surprise:
+        _warn_the_caller(surprise, CaptureWarning)
+
+
+def _warn_the_caller(message: str, category: type[Warning]) -> None:
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
+    level = next((n for n, file in enumerate(files, 1) if not file.startswith(_NOT_THE_CALLER)), 1)
+    warnings.warn(message, category, stacklevel=level)
+
+
+def _another_thread_runs_a_module() -> bool:
+    """torch.export swaps the weights for fakes, and patches nn.Module for the whole process."""
+    for thread, innermost in sys._current_frames().items():
+        if thread != threading.get_ident():
+            for frame, _ in traceback.walk_stack(innermost):
+                if frame.f_code is nn.Module._call_impl.__code__:
+                    return True
+                if frame.f_code in (Follower.call.__code__, Follower.search.__code__):
+                    break  # It waits for the lock, or runs no Python of the model's.
+    return False

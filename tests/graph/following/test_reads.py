@@ -1,0 +1,308 @@
+"""Each kind of state that the manual says is followed, and each that it says is not."""
+
+import contextvars
+import copy
+import dataclasses
+import threading
+import time
+import types
+import warnings
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn, randn
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.nn.utils import parametrize
+from torch.testing import assert_close
+
+import fused
+from fused.graph import FallbackWarning
+from fused.graph.following import follower
+
+pytestmark = pytest.mark.filterwarnings("error::fused.graph.FallbackWarning")
+GAIN = 1.0
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    factor: float = 1.0
+
+
+def build():
+    """A class of its own each time, since some changes are to the class."""
+    enclosed = 1.0
+
+    def enclose(value):
+        nonlocal enclosed
+        enclosed = value
+
+    class Model(nn.Module):
+        shared = 1.0
+
+        def __init__(self):
+            super().__init__()
+            self.layer, self.act, self.drop = nn.Linear(4, 4), nn.ReLU(), nn.Dropout(1.0)
+            self.scale, self.gain_2, self.unread = 1.0, 1.0, 0
+            self.options = {"order": [1.0, 2.0], "on": {"a"}}
+            self.config = types.SimpleNamespace(inner=types.SimpleNamespace(factor=1.0))
+            self.slotted, self.table = Slotted(), np.ones(3)
+            self.tensors, self.listed = [torch.ones(4)], torch.ones(2)
+            self.enclose = enclose
+
+        def helper(self, x, factor=1.0):
+            return x * factor
+
+        def forward(self, x):
+            factors = (
+                *(self.scale, self.shared, enclosed, GAIN, self.options["order"][0]),
+                *(len(self.options["on"]), self.config.inner.factor, self.slotted.factor),
+                *(float(self.table[1]), self.tensors[0], getattr(self, f"gain_{x.ndim}")),
+                2.0 if hasattr(self, "later") else 1.0,
+            )
+            y = self.helper(self.drop(self.act(self.layer(x))) + x)
+            for factor in factors:
+                y = y * factor
+            return y
+
+    return Model().eval()
+
+
+class Doubled(nn.Module):
+    def forward(self, weight):
+        return 2 * weight
+
+
+CHANGES = {
+    "attribute": lambda m: setattr(m, "scale", 2.0),
+    "attribute added": lambda m: setattr(m, "later", None),
+    "attribute by a computed name": lambda m: setattr(m, "gain_2", 2.0),
+    "list in a dictionary": lambda m: m.options["order"].reverse(),
+    "set": lambda m: m.options["on"].add("b"),
+    "nested object": lambda m: setattr(m.config.inner, "factor", 2.0),
+    "slot": lambda m: setattr(m.slotted, "factor", 2.0),
+    "array": lambda m: m.table.fill(2),
+    "tensor in a list": lambda m: m.tensors.__setitem__(0, torch.full((4,), 2.0)),
+    "class attribute": lambda m: setattr(type(m), "shared", 2.0),
+    "method of the class": lambda m: setattr(type(m), "helper", lambda _, x: -x),
+    "method of the instance": lambda m: setattr(m.act, "forward", torch.tanh),
+    "default argument": lambda m: setattr(type(m).helper, "__defaults__", (2.0,)),
+    "closure": lambda m: m.enclose(2.0),
+    "global": lambda m: globals().update(GAIN=2.0),
+    "module without weights": lambda m: setattr(m, "act", nn.Tanh()),
+    "class of a module": lambda m: setattr(m.act, "__class__", nn.Tanh),
+    "training flag": lambda m: m.drop.train(),
+    "hook": lambda m: m.act.register_forward_hook(lambda _, __, y: y + 1),
+    "hook on the root": lambda m: m.register_forward_pre_hook(lambda _, x: (x[0] + 1,)),
+    "parametrisation": lambda m: parametrize.register_parametrization(m.layer, "bias", Doubled()),
+    "strides": lambda m: setattr(m.layer.weight, "data", m.layer.weight.data.t()),
+}
+
+
+@pytest.fixture
+def captures(monkeypatch):
+    made, examine = [], follower.examine
+    monkeypatch.setattr(follower, "examine", lambda *a, **k: made.append(1) or examine(*a, **k))
+    return made
+
+
+@pytest.mark.filterwarnings("ignore:weights have been replaced")
+@pytest.mark.parametrize(
+    ("way", "name"), [*(("optimize", name) for name in CHANGES), ("fuse", "strides")]
+)
+def test_a_change_is_followed_by_one_new_capture(way, name, captures, monkeypatch):
+    monkeypatch.setitem(globals(), "GAIN", 1.0)
+    model, x = build(), randn(3, 4)
+    fast = getattr(fused, way)(model, (x,))
+    before = model(x)
+    assert_close((fast(x), fast(x)), (before, before))
+    CHANGES[name](model)
+    after = model(x)
+    assert not torch.allclose(after, before)
+    assert_close((fast(x), fast(x)), (after, after))
+    assert len(captures) == 2
+
+
+def test_a_global_hook_is_followed():
+    model, x = nn.Sequential(nn.Linear(4, 4)).eval(), randn(3, 4)
+    fast = fused.optimize(model, (x,))
+    with register_module_forward_pre_hook(lambda m, x: (-x[0],) if m is model[0] else None):
+        assert_close(fast(x), model(x))
+    assert_close(fast(x), model(x))
+
+
+def test_the_default_dtype_is_followed():
+    fast = fused.optimize(lambda ids: torch.ones(2) * ids, (torch.arange(2),))
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert fast(torch.arange(2)).dtype == torch.float64
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_the_gradient_mode_is_followed_where_the_model_asks():
+    def model(x):
+        return x + 1 if torch.is_grad_enabled() else x - 1
+
+    x = randn(3)
+    fast = fused.fuse(model, (x,))
+    assert_close((fast(x), fused.optimize(model, (x,))(x)), (x - 1, x - 1))
+    with torch.enable_grad():
+        assert_close(fast(x), x + 1)
+
+
+def test_a_tensor_that_is_read_as_numbers_is_followed(speed_up):
+    sizes, x = torch.tensor([1, 2]), randn(3)
+
+    def model(x):
+        return x * sum(sizes.tolist())
+
+    fast = speed_up(model, (x,))
+    sizes[0] = 5
+    assert_close(fast(x), 7 * x)
+
+
+def test_what_makes_no_difference_costs_no_capture(captures):
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Softmax(-1)).eval(), randn(3, 4)
+    fast = fused.optimize(model, (x,))
+    for step in range(3):
+        model.step = step
+        model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
+        model[0].register_forward_hook(print).remove()
+        assert_close(fast(x), model(x))
+    assert len(captures) == 1
+
+
+def test_a_state_that_returns_finds_its_capture(captures):
+    model, x = build(), randn(3, 4)
+    fast = fused.optimize(model, (x,))
+    for first in (2.0, 1.0, 2.0, 1.0):
+        model.options = {"order": [first, 2.0], "on": {"a"}}
+        assert_close(fast(x), model(x))
+    assert len(captures) == 2
+    model.options["order"][0] = 2.0
+    assert_close(fast(x), model(x))
+
+
+def test_a_model_that_keeps_changing_runs_as_it_is_with_one_warning(captures, monkeypatch):
+    monkeypatch.setattr(follower, "MAX_CAPTURES", 2)
+    monkeypatch.setattr(follower, "MAX_KEPT", 2)
+    model, x = nn.LeakyReLU().eval(), randn(3, 4)
+    fast = fused.optimize(model, (x,))
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for slope in range(2, 8):
+            model.negative_slope = slope
+            assert_close(fast(x), model(x))
+    (warning,) = caught
+    assert "model.negative_slope has changed" in str(warning.message)
+    assert warning.filename == __file__
+    assert (len(captures), len(fast._follower.captures)) == (3, 2)
+    fast.refresh()
+    assert_close(fast(x), model(x))
+    assert len(captures) == 4
+
+
+def test_no_capture_disturbs_a_module_in_another_thread(captures):
+    entered, leave = threading.Event(), threading.Event()
+    waiting = nn.Identity()
+    waiting.forward = lambda: (entered.set(), leave.wait())
+    model, x = nn.LeakyReLU().eval(), randn(3, 4)
+    fast, other = fused.optimize(model, (x,)), threading.Thread(target=waiting)
+    model.negative_slope = 2
+    other.start()
+    entered.wait()
+    try:
+        with pytest.warns(FallbackWarning, match="another thread"):
+            assert_close(fast(x), model(x))
+    finally:
+        leave.set()
+        other.join()
+    assert_close(fast(x), model(x))
+    assert len(captures) == 2
+
+
+def test_a_fused_module_inside_another_model_is_followed_too():
+    inner, x = nn.Sequential(nn.Linear(4, 4), nn.LeakyReLU()).eval(), randn(3, 4)
+    fast = fused.optimize(nn.Sequential(fused.fuse(inner, (x,))).eval(), (x,))
+    inner[1].negative_slope = 2
+    assert_close(fast(x), inner(x))
+
+
+def test_fuse_says_when_its_parameters_are_no_longer_the_model_s():
+    model, x = nn.Linear(4, 4), randn(3, 4)
+    fast = fused.fuse(model, (x,))
+    model.bias = nn.Parameter(randn(4))
+    with pytest.warns(fused.graph.CaptureWarning, match="train and save those"):
+        assert_close(fast(x), model(x))
+
+
+def test_a_copy_of_a_fused_module_is_its_graph_and_refuses_if_that_is_stale():
+    model, x = nn.LeakyReLU(), randn(3, 4)
+    fast = fused.fuse(model, (x,))
+    early, expected = copy.deepcopy(fast), model(x)
+    model.negative_slope = 2
+    assert_close(early(x), expected)
+    with pytest.raises(fused.UsageError, match="negative_slope has changed"):
+        copy.deepcopy(fast)(x)
+
+
+def test_adapters_of_peft(speed_up, captures):
+    peft = pytest.importorskip("peft")
+    base = nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.Linear(8, 8))
+    config = peft.LoraConfig(r=2, target_modules=["0", "2"], init_lora_weights=False)
+    model, x = peft.get_peft_model(base, config), randn(3, 8)
+    model.add_adapter("other", copy.deepcopy(config))
+    fast, answers = speed_up(model.eval(), (x,)), []
+
+    def check():
+        answers.append(fast(x))
+        assert_close(answers[-1], model(x))
+
+    check()
+    model.set_adapter("other")
+    check()
+    with model.disable_adapter():
+        check()
+    model.merge_adapter()
+    check()
+    model.unmerge_adapter()
+    model.set_adapter("default")
+    check()
+    assert len({answer.sum().item() for answer in answers[:3]}) == 3
+
+
+VARIABLE = contextvars.ContextVar("VARIABLE", default=1.0)
+UNSEEN = {
+    "environment": (
+        lambda x: x * len(__import__("os").getenv("FUSED_TEST_GAIN", "a")),
+        lambda patch: patch.setenv("FUSED_TEST_GAIN", "ab"),
+    ),
+    "context variable": (lambda x: x * VARIABLE.get(), lambda _: VARIABLE.set(2.0)),
+    "clock": (
+        lambda x: x * (1 + (time.time() < 0)),
+        lambda patch: patch.setattr(time, "time", lambda: -1),
+    ),
+    "library": (lambda x: F.relu(x), lambda patch: patch.setattr(F, "relu", torch.neg)),
+}
+
+
+@pytest.mark.parametrize("name", UNSEEN)
+def test_what_cannot_be_seen_stays_as_captured(name):
+    (model, change), x = UNSEEN[name], torch.ones(2)
+    fast = fused.optimize(model, (x,))
+
+    def answers():
+        with pytest.MonkeyPatch.context() as patch:
+            change(patch)
+            return fast(x).tolist(), model(x).tolist()
+
+    ours, theirs = contextvars.copy_context().run(answers)
+    assert ours == [1, 1] != theirs
+
+
+def test_printing_happens_only_while_capturing(capsys):
+    fast = fused.optimize(lambda x: print("called") or -x, (randn(2),))
+    assert "called" in capsys.readouterr().out
+    fast(randn(2))
+    assert not capsys.readouterr().out
