@@ -95,7 +95,7 @@ def nightly(
     check_output(output)
 
     def write(night: Night) -> None:
-        publish(night, output, store.folder, project.repo, effect)
+        publish(night, output, effect, project.config.thresholds)
 
     settings = Settings(project.config.threads, processes, time, machine)
     with open_pool(project, settings, scheduler) as pool, progress_bar() as progress:

@@ -11,6 +11,7 @@ import typer
 
 from fused.machine import describe_machine
 from tools.drills import losses, verdicts
+from tools.drills.history import history
 from tools.drills.overhead import overhead
 from tools.drills.scratch import Scratch
 from tools.neighbour import busy_neighbour
@@ -19,6 +20,7 @@ from tools.neighbour import busy_neighbour
 class Drill(StrEnum):
     NIGHTLY = "nightly"
     BISECT = "bisect"
+    HISTORY = "history"
     KILLS = "kills"
     OVERHEAD = "overhead"
     CLUSTER = "cluster"
@@ -27,7 +29,7 @@ class Drill(StrEnum):
 def main(
     drill: Drill,
     trials: Annotated[
-        int | None, typer.Option(min=1, help="Bisections (10), or kills (20).")
+        int | None, typer.Option(min=1, help="Bisections or histories (10), or kills (20).")
     ] = None,
     seed: Annotated[int | None, typer.Option(help="Decides where the faults go.")] = None,
     neighbour: Annotated[bool, typer.Option(help="Saturate memory beside the timings.")] = True,
@@ -49,6 +51,9 @@ def main(
             case Drill.BISECT:
                 with surroundings():
                     passed = verdicts.bisect(Scratch(folder), chance, trials or 10)
+            case Drill.HISTORY:
+                with surroundings():
+                    passed = history(Scratch(folder), chance, trials or 10)
             case Drill.KILLS:
                 passed = losses.kills(Scratch(folder), chance, trials or 20)
             case Drill.OVERHEAD:

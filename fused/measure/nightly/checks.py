@@ -15,7 +15,7 @@ from fused.measure.bisection.culprit import (
 )
 from fused.measure.bisection.search import Search
 from fused.measure.nightly.history_steps import HistoryStep
-from fused.measure.nightly.state import NightlyState, Regression
+from fused.measure.nightly.state import Dismissal, NightlyState, Regression
 from fused.measure.nightly.timeline import Timeline, overlap
 from fused.perf.comparison.comparison import Comparison
 from fused.perf.comparison.model import Verdict
@@ -47,13 +47,14 @@ class NightlyChecks:
         self._search = Search(timeline.repo, comparer, hints)
 
     def resume(self) -> None:
-        """Searches that ran out of time. They were reported then, so they raise no second alert."""
+        """Searches that ran out of time. A range alerts again only once it has become a commit."""
         for old in self._open():
             if old.culprit.unsplit is Unsplit.OUT_OF_TIME:
                 self._comparer.deadline.check()
                 found = self._search.explain(old.culprit.comparison)
                 self._state.swap(old)
-                self._enter(found, alerted=old.alerted)
+                self._enter([each for each in found if not each.unsplit])
+                self._enter([each for each in found if each.unsplit], alerted=old.alerted)
 
     def compare_with(self, baseline: int) -> None:
         """Every case, since a history shows neither a small step nor one in its last points."""
@@ -71,6 +72,8 @@ class NightlyChecks:
             paired = self._comparer.settle(good, bad, cases)
             if (cleared := having(paired, Verdict.UNCHANGED, Verdict.FASTER)).rows:
                 self.dismissed.append(cleared)
+                names = tuple(row.name for row in cleared.rows)
+                self._state.dismissed += (Dismissal(names, good, bad),)
             self._state.examined |= dict.fromkeys(cases, bad)
             self._enter(self._search.explain(having(paired, Verdict.SLOWER)))
 
@@ -145,7 +148,10 @@ class NightlyChecks:
             if (old.culprit.good, old.culprit.bad) == (culprit.good, culprit.bad):
                 same = old
             elif old.culprit.unsplit and overlap(self._timeline.span(old.culprit), span):
-                cases -= set(old.culprit.cases)
+                if culprit.unsplit:
+                    cases -= set(old.culprit.cases)
+                else:
+                    self._narrow(old, cases)
             elif culprit.unsplit and overlap(self._timeline.span(old.culprit), span):
                 cases -= set(old.remaining)
         cases -= set(same.culprit.cases if same else ())
@@ -159,6 +165,13 @@ class NightlyChecks:
         remaining = (*entry.remaining, *(row.name for row in added.rows))
         culprit = replace(entry.culprit, comparison=merged)
         self._state.swap(same, replace(entry, culprit=culprit, remaining=remaining))
+
+    def _narrow(self, old: Regression, named: Collection[str]) -> None:
+        """Take the cases whose commit is now known out of a range."""
+        rest = only(old.culprit.comparison, set(old.culprit.cases) - set(named))
+        remaining = tuple(case for case in old.remaining if case not in named)
+        left = replace(old, culprit=replace(old.culprit, comparison=rest), remaining=remaining)
+        self._state.swap(old, *([left] if rest.rows else []))
 
     def _is_fresh(self, case: str, step: HistoryStep) -> bool:
         examined = self._timeline.place(self._state.examined.get(case, self._state.origin)) or 0

@@ -7,6 +7,7 @@ import pandas as pd
 from fused.measure.nightly.timeline import Timeline
 from fused.perf.regressions.analysis import analyse
 from fused.perf.regressions.attribution import Cause, State
+from fused.perf.thresholds import Thresholds
 
 
 @dataclass(frozen=True)
@@ -17,10 +18,10 @@ class HistoryStep:
 
 
 def find_history_steps(
-    table: pd.DataFrame, timeline: Timeline, min_effect: float
+    table: pd.DataFrame, timeline: Timeline, min_effect: float, thresholds: Thresholds
 ) -> list[HistoryStep]:
     """The surest and largest first."""
-    analysis = analyse(table, min_effect=min_effect)
+    analysis = analyse(table, min_effect=min_effect, thresholds=thresholds)
     steps = []
     for finding in analysis.findings:
         ends = (analysis.commits[order].hash or "" for order in (finding.since, finding.until))

@@ -5,10 +5,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 
+import pandas as pd
 from filelock import Timeout
 
-from fused.errors import ExitStatus, IncompleteError, UsageError
-from fused.git import resolve_commit
+from fused.errors import ExitStatus, FusedError, IncompleteError, UsageError
+from fused.git import git, resolve_commit
 from fused.measure.bisection.comparer import Comparer
 from fused.measure.bisection.culprit import Culprit, is_measured, only
 from fused.measure.history.recording import HistoryRecorder
@@ -17,6 +18,7 @@ from fused.measure.machines.jobs import Record
 from fused.measure.nightly.accepted import accepted_path, read_accepted, reason_for
 from fused.measure.nightly.checks import NightlyChecks
 from fused.measure.nightly.history_steps import find_history_steps
+from fused.measure.nightly.paired_results import paired_results
 from fused.measure.nightly.state import NightlyState
 from fused.measure.nightly.timeline import Timeline
 from fused.measure.project.commits import Commit, coarse_to_fine, require_whole_history
@@ -24,12 +26,15 @@ from fused.measure.project.config import Project
 from fused.measure.timing.deadline import OutOfTimeError
 from fused.perf.comparison.comparison import Comparison
 from fused.perf.comparison.model import Verdict
+from fused.perf.regressions.paired_results import PairedResult
 from fused.perf.results.loading import load_quietly
 
 # The history gets this much of the time. Verdicts come from the paired runs, which get the rest.
 _HISTORY_SHARE = 0.4
 # A first run takes its baseline from results this many commits old, at most, if there are any.
 _FIRST_LOOKBACK = 100
+# After a rewrite, this many ancestors are tried for one that builds.
+_ANCESTOR_TRIES = 10
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,8 @@ class Night:
     broken: list[Breakage] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)  # each makes the night incomplete
     notes: list[str] = field(default_factory=list)
+    paired: list[PairedResult] = field(default_factory=list)  # for the charts
+    table: pd.DataFrame | None = None  # the stored results of the branch, which they are placed in
     measured: int = 0  # commits
     comparisons: int = 0
     seconds: float = 0
@@ -97,6 +104,7 @@ class Nightly:
             night.seconds = round(self._comparer.deadline.spent, 1)
             if self._state:
                 _sort_regressions(night, self._state, self._timeline, self._accepted)
+            self._prepare_charts(night)
             publish(night)
             if state := self._state:
                 state.regressions = tuple(replace(r, alerted=True) for r in state.regressions)
@@ -114,7 +122,9 @@ class Nightly:
         # Doubling the distance gets past a long run of broken commits.
         candidates = [commits[max(-back, -len(commits))].hash for back in (1, 2, 4, 16, 64)]
         recorder = HistoryRecorder(comparer.pool, self._store, candidates, bench)
-        if start is None:
+        if start is None and self._state and self._state.checked not in self._timeline.positions:
+            start = self._after_rewrite(night, recorder, self._state, on_stored)
+        elif start is None:
             start = self._last_checked(recorder)
         is_first = start is None
         start = len(commits) - 1 if start is None else start
@@ -162,7 +172,7 @@ class Nightly:
         # A failure of the tip may have been the machine's, so it gets another try each night.
         first = recorder.record([tip], deadline, retry=True, progress=progress, on_stored=on_stored)
         rest = recorder.record(others, share, progress=progress, on_stored=on_stored)
-        night.measured = len(first.measured) + len(rest.measured)
+        night.measured += len(first.measured) + len(rest.measured)
         if first.left:
             raise OutOfTimeError
         if rest.left:
@@ -182,9 +192,11 @@ class Nightly:
     ) -> None:
         assert self._state is not None
         comparer, timeline = self._comparer, self._timeline
-        table = load_quietly(self._store.folder, self._project.repo)
+        table = self._stored_results()
         table = table[table["machine"].isin([series.machine for series in recorder.series])]
-        steps = find_history_steps(table, timeline, comparer.min_effect)
+        steps = find_history_steps(
+            table, timeline, comparer.min_effect, self._project.config.thresholds
+        )
         checks = NightlyChecks(timeline, self._state, self._save, comparer, head, cases, steps)
         night.surveys, night.dismissed = checks.surveys, checks.dismissed
         night.improvements = checks.improvements
@@ -206,10 +218,56 @@ class Nightly:
         if count := len({row.name for row in unclear}):
             night.notes.append(f"Inconclusive in the paired runs: {count} of {len(cases)} cases.")
 
+    def _stored_results(self) -> pd.DataFrame:
+        """Of this branch alone: commits that a rewrite dropped would show as steps."""
+        repo, tip = self._project.repo, self._timeline.commits[-1].hash
+        table = load_quietly(self._store.folder, repo)
+        return table[table["commit"].isin(git(repo, "rev-list", tip).split())]
+
+    def _prepare_charts(self, night: Night) -> None:
+        try:
+            night.table = table = self._stored_results()
+        except FusedError as error:
+            night.notes.append(f"There are no charts: {error}")
+            return
+        if self._state:
+            night.paired += paired_results(self._state, night.improvements, self._timeline, table)
+
+    def _after_rewrite(
+        self,
+        night: Night,
+        recorder: HistoryRecorder,
+        state: NightlyState,
+        on_stored: Callable[[Commit, Record], object],
+    ) -> int | None:
+        """The newest commit that builds, from where the branch left the one that was checked."""
+        timeline, comparer = self._timeline, self._comparer
+        commits = timeline.commits
+        rewritten = f"The branch was rewritten, and no longer has {state.checked[:8]}"
+        fork, doubt = timeline.place(state.checked), ""
+        if fork is None:
+            known = (*state.trail, state.origin, *state.anchors.values())
+            shared = [timeline.positions[each] for each in known if each in timeline.positions]
+            fork = max(shared, default=len(commits) - 2)
+            doubt = "" if shared else " Changes before that were not checked; --since sets another."
+        for position in range(fork, max(fork - _ANCESTOR_TRIES, -1), -1):
+            commit, progress = commits[position], comparer.progress
+            done = recorder.record(
+                [commit], comparer.deadline, progress=progress, on_stored=on_stored
+            )
+            night.measured += len(done.measured)
+            if done.left:
+                raise OutOfTimeError
+            if done.has_values:
+                night.notes.append(f"{rewritten}, so the baseline is {commit.label}.{doubt}")
+                return position
+        night.problems.append(f"{rewritten}, and no older commit could be measured in its place.")
+        return None
+
     def _last_checked(self, recorder: HistoryRecorder) -> int | None:
         """Without stored state, results from `fused history` or asv make a baseline."""
-        if self._state and (place := self._timeline.place(self._state.checked)) is not None:
-            return place
+        if self._state:
+            return self._timeline.positions[self._state.checked]
         commits = self._timeline.commits
         recent = max(len(commits) - 1 - _FIRST_LOOKBACK, 0)
         order = [*range(recent, len(commits) - 1), *reversed(range(recent))]
@@ -223,8 +281,10 @@ class Nightly:
         return self._timeline.positions[commit]
 
     def _save(self) -> None:
-        if self._state:
-            self._state.save(self._state_path)
+        if state := self._state:
+            if state.checked in self._timeline.positions:
+                state.trail = self._timeline.trail(self._timeline.positions[state.checked])
+            state.save(self._state_path)
 
     @contextmanager
     def _alone(self) -> Iterator[None]:

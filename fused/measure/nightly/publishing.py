@@ -6,15 +6,22 @@ from fused.errors import FusedError
 from fused.measure.nightly.night import Night
 from fused.measure.nightly.report import HISTORY_FOLDER, write_night
 from fused.perf.report import build_report, write_report
-from fused.perf.results.loading import load_quietly
+from fused.perf.thresholds import Thresholds
 
 
-def publish(night: Night, folder: Path, results: Path, repo: Path, min_effect: float) -> None:
-    try:
-        report = build_report(load_quietly(results, repo), night.project, min_effect=min_effect)
-        write_report(report, folder / HISTORY_FOLDER)
-    except FusedError as error:
-        night.notes.append(f"There are no charts: {error}")
-        write_night(night, folder, has_history=False)
-    else:
-        write_night(night, folder, has_history=True)
+def publish(night: Night, folder: Path, min_effect: float, thresholds: Thresholds) -> None:
+    has_history = False
+    if night.table is not None:
+        try:
+            report = build_report(
+                night.table,
+                night.project,
+                min_effect=min_effect,
+                thresholds=thresholds,
+                paired=night.paired,
+            )
+            write_report(report, folder / HISTORY_FOLDER)
+            has_history = True
+        except FusedError as error:
+            night.notes.append(f"There are no charts: {error}")
+    write_night(night, folder, has_history)

@@ -25,6 +25,15 @@ class Regression:
         return not self.remaining
 
 
+@dataclass(frozen=True)
+class Dismissal:
+    """A step in these cases' histories that a paired run of its ends did not show."""
+
+    cases: tuple[str, ...]
+    good: str
+    bad: str
+
+
 @dataclass
 class NightlyState:
     origin: str  # the first baseline; nothing older is reported
@@ -34,6 +43,9 @@ class NightlyState:
     # For each case, the end of the last step in its history that a paired run has looked into.
     examined: dict[str, str] = field(default_factory=dict)
     regressions: tuple[Regression, ...] = ()
+    dismissed: tuple[Dismissal, ...] = ()
+    # Ancestors of `checked`, newest first, which tell where a rewritten branch left the old one.
+    trail: tuple[str, ...] = ()
 
     def swap(self, old: Regression | None, *new: Regression) -> None:
         self.regressions = (*(each for each in self.regressions if each is not old), *new)

@@ -7,6 +7,8 @@ from fused.measure.bisection.comparer import commits_of
 from fused.measure.bisection.culprit import Culprit, Unsplit
 from fused.measure.project.commits import mainline
 
+_DENSE_TRAIL = 32
+
 
 class Timeline:
     def __init__(self, repo: Path, tip: str) -> None:
@@ -22,6 +24,14 @@ class Timeline:
             return None
         shared = len(self.commits) - len(mainline(self.repo, self.commits[-1].hash, after=commit))
         return shared - 1 if shared else None
+
+    def trail(self, position: int) -> tuple[str, ...]:
+        """Its ancestors, newest first: all of the nearest, and then ever fewer."""
+        backs = [
+            *range(1, _DENSE_TRAIL),
+            *(_DENSE_TRAIL << i for i in range(position.bit_length())),
+        ]
+        return tuple(self.commits[position - back].hash for back in backs if back <= position)
 
     def span(self, culprit: Culprit) -> range:
         """The positions at which it may have come in. Empty if it is not on this branch."""

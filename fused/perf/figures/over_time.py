@@ -11,8 +11,9 @@ from fused.perf import theme
 from fused.perf.figures.selection import matching
 from fused.perf.regressions.analysis import Analysis, analyse
 from fused.perf.regressions.attribution import Change
-from fused.perf.regressions.describe import describe_change, kind_of, size_of
+from fused.perf.regressions.describe import describe_change, kind_of, range_of, size_of
 from fused.perf.regressions.histories import History, StoredCommit
+from fused.perf.regressions.level_line import level_line, place_of
 from fused.perf.results.readers.run import Role
 from fused.text.escape import escape_plotly
 from fused.text.names import short_names, split_name
@@ -32,6 +33,7 @@ def history(
 
     Part of a name will do. Among the cases that match, it shows the one with the weightiest
     finding, so with no name it shows the worst regression. `commit` is marked with a line.
+    Where the runs' speed was taken out, buttons switch to the values as they were measured.
     """
     analysis = source if isinstance(source, Analysis) else analyse(source)
     candidates = ranked(analysis, benchmark, machine)
@@ -49,9 +51,14 @@ def history(
             values = pd.Series(control.values, control.orders).reindex(shown.orders).to_numpy()
             _add_points(figure, "control", values, commits, shown.unit, divisor, theme.PALETTE[1])
     _add_points(figure, "measured", shown.values, commits, shown.unit, divisor, theme.NEUTRAL)
+    if shown.net is not None:
+        name = f"net of {shown.net_of}"
+        _add_points(figure, name, shown.net, commits, shown.unit, divisor, theme.NEUTRAL)
+        _add_views(figure, name)
+    line = level_line(shown, analysis.changes_of(shown))
     figure.add_scatter(
-        x=[x for first, last, _ in shown.levels() for x in (first - 0.5, last + 0.5)],
-        y=[level / divisor for *_, level in shown.levels() for _ in range(2)],
+        x=[place for place, _ in line],
+        y=[level / divisor for _, level in line],
         mode="lines",
         name="level",
         line={"color": theme.INK, "width": 1.5},
@@ -182,6 +189,22 @@ def _add_points(
     )
 
 
+def _add_views(figure: go.Figure, net: str) -> None:
+    """Buttons for the last trace, which is shown first, and for those before it."""
+    traces = list(range(len(figure.data)))
+    is_net = [i == traces[-1] for i in traces]
+    views = {net.capitalize(): is_net, "As measured": [not each for each in is_net]}
+    for trace, visible in zip(figure.data, is_net, strict=True):
+        trace.visible = visible
+    buttons = [
+        {"label": label, "method": "restyle", "args": [{"visible": visible}, traces]}
+        for label, visible in views.items()
+    ]
+    place = {"x": 0, "xanchor": "left", "y": 1.01, "yanchor": "bottom"}
+    menu = {"type": "buttons", "direction": "right", "buttons": buttons, **place}
+    figure.update_layout(updatemenus=[menu], margin_t=112)
+
+
 def _add_changes(
     figure: go.Figure, changes: list[Change], shown: History, analysis: Analysis, divisor: float
 ) -> None:
@@ -195,7 +218,7 @@ def _add_changes(
         if not own:
             continue
         figure.add_scatter(
-            x=np.searchsorted(shown.orders, [change.order for change in own]) - 0.5,
+            x=[place_of(change, shown) - 0.5 for change in own],
             y=[change.after / divisor for change in own],
             mode="markers+text",
             name=kind.replace("elsewhere", "not the commit"),
@@ -205,12 +228,19 @@ def _add_changes(
                 "size": 12,
                 "line": {"color": "white", "width": 1.5},
             },
-            text=[escape_plotly(size_of(change)) for change in own],
+            text=[
+                escape_plotly(size_of(change) + (" confirmed" if change.confirmed else ""))
+                for change in own
+            ],
             textposition=["top left" if c.after > c.before else "bottom left" for c in own],
             textfont={"color": colour, "weight": 700, "size": 13, "shadow": "auto"},
             cliponaxis=False,
             hovertext=[
-                theme.hover(*describe_change(change), *_about(analysis.commits[change.order]))
+                theme.hover(
+                    *describe_change(change),
+                    *_about(analysis.commits[change.order]),
+                    range_of(change, analysis),
+                )
                 for change in own
             ],
             hoverinfo="text",

@@ -91,11 +91,14 @@ class Explorer:
         with self._chart:
             display(history(self._analysis, shown.name, machine=shown.machine, commit=label))
         text = f"At {label}: {format_value(shown.values[at], shown.unit)}"
+        if shown.net is not None:
+            text += f", or {format_value(shown.net[at], shown.unit)} net of {shown.net_of}"
         for change in self._analysis.changes_of(shown):
             if change.order == shown.orders[at]:
                 about = [
                     *describe.describe_change(change),
+                    describe.range_of(change, self._analysis),
                     describe.state_of(change, self._analysis),
                 ]
                 text += f". A step: {'; '.join(filter(None, about))}"
-        self.caption.value = escape_html(text)
+        self.caption.value = escape_html(f"{text}. This history {describe.sensitivity_of(shown)}.")

@@ -1,7 +1,8 @@
 """What a set of histories says: changes grouped by commit, failures, and fresh suspects."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -9,20 +10,24 @@ import pandas as pd
 
 from fused.errors import UsageError
 from fused.perf.comparison.model import DEFAULT_MIN_EFFECT
-from fused.perf.regressions.attribution import Cause, Change, Confidence, changes_in
-from fused.perf.regressions.findings import AnalysisData, Failure, Finding, Suspect
-from fused.perf.regressions.histories import History, commits_of, histories_of
+from fused.perf.regressions.attribution import Cause, Change, changes_in
+from fused.perf.regressions.findings import AnalysisData, Failure, Suspect
+from fused.perf.regressions.grouping import group
+from fused.perf.regressions.histories import History, HistoryKey, commits_of, histories_of
 from fused.perf.regressions.levels import MIN_RUN
 from fused.perf.regressions.overview import lay_out
+from fused.perf.regressions.paired_results import PairedResult, with_paired
+from fused.perf.regressions.steadying import steady
 from fused.perf.results.readers.run import Role
+from fused.perf.thresholds import Thresholds
 from fused.text.tables.html import to_html
 
 # A case that missed this many of its machine's latest commits is no longer being measured.
 _RETIRED_AFTER = 10
 # Likewise a machine that missed this many commits.
 _MACHINE_RETIRED_AFTER = 100
-# When this share of a machine's cases move at once, the machine is as likely a cause as the commit.
-_WIDESPREAD_SHARE, _WIDESPREAD_CASES = 0.5, 8
+# A history is too noisy if it could hide this many times the change that matters.
+_FAR_ABOVE, _LEAST_EFFECT = 3, 0.01
 _SUSPECT_LOOKBACK, _SUSPECT_LEAST = 60, 10
 
 
@@ -39,14 +44,23 @@ class Analysis(AnalysisData):
         return to_html(lay_out(self))
 
 
-def analyse(table: pd.DataFrame, *, min_effect: float = DEFAULT_MIN_EFFECT) -> Analysis:
-    """Find the steps in every history of a results table, and judge them.
+def analyse(
+    table: pd.DataFrame,
+    *,
+    min_effect: float = DEFAULT_MIN_EFFECT,
+    thresholds: Thresholds | None = None,
+    paired: Sequence[PairedResult] = (),
+) -> Analysis:
+    """Find the steps in every history of a table, net of the runs' speed, and judge them.
+
+    `thresholds` are a project's own, for single cases. `paired` has what paired runs have shown.
 
     >>> analyse(load("results/asv"), min_effect=0.05).to_frame()  # doctest: +SKIP
     """
     if not 0 <= min_effect < 1:
         raise UsageError(f"min_effect is a fraction such as 0.02 for 2%, not {min_effect}")
     histories = [each for each in histories_of(table) if each.role is not Role.VERSION]
+    histories = steady(histories, table)
     by_name = {(history.name, history.machine): history for history in histories}
     recent: dict[str, set[int]] = defaultdict(set)
     for history in histories:
@@ -55,26 +69,51 @@ def analyse(table: pd.DataFrame, *, min_effect: float = DEFAULT_MIN_EFFECT) -> A
     commits = commits_of(table)
     forgotten = min(list(commits)[-_MACHINE_RETIRED_AFTER:], default=0)
 
-    changes, failures, suspects = [], [], []
+    proofs = _by_history(paired, histories)
+
+    changes, failures, suspects, current, noisy = [], [], [], [], []
     for history in histories:
         if history.role is not Role.MEASURED:
             continue
         retired = (
             history.orders[-1] < cutoff[history.machine] or max(recent[history.machine]) < forgotten
         )
-        control = by_name.get((history.control or "", history.machine))
-        changes += changes_in(history, control, table, min_effect, bool(retired))
+        own = thresholds.effect(history.name) if thresholds else None
+        effect = min_effect if own is None else own
+        found = changes_in(history, table, effect, bool(retired))
+        changes += (found := with_paired(history, found, proofs.get(history.key, ())))
         if retired:
             continue
+        current.append(history)
+        if _FAR_ABOVE * max(effect, _LEAST_EFFECT) < history.smallest_change < math.inf:
+            noisy.append(history)
+        control = by_name.get((history.control or "", history.machine))
         if history.failed[-1]:
             failures.append(_failure(history))
-        elif (suspect := _suspect(history, min_effect)) and not (
-            control and _suspect(control, min_effect)
+        elif (
+            (suspect := _suspect(history, effect))
+            and not (control and _suspect(control, effect))
+            and not any(change.order >= suspect.order for change in found)
         ):
             suspects.append(suspect)
     suspects.sort(key=lambda each: -abs(math.log(each.after / each.before)))
-    findings = _group(_share_calendar(changes), histories)
-    return Analysis(table, min_effect, commits, histories, findings, failures, suspects)
+    noisy.sort(key=lambda history: -history.smallest_change)
+    findings = group(_share_calendar(changes), histories)
+    return Analysis(
+        table, min_effect, commits, histories, findings, failures, suspects, current, noisy
+    )
+
+
+def _by_history(
+    paired: Sequence[PairedResult], histories: list[History]
+) -> dict[HistoryKey, list[PairedResult]]:
+    """Each result goes to the history of its case that was added to last."""
+    latest = {each.name: each.key for each in sorted(histories, key=lambda each: each.orders[-1])}
+    results = defaultdict(list)
+    for result in paired:
+        if result.row.name in latest:
+            results[latest[result.row.name]].append(result)
+    return results
 
 
 def _failure(history: History) -> Failure:
@@ -85,17 +124,17 @@ def _failure(history: History) -> Failure:
 
 def _suspect(history: History, min_effect: float) -> Suspect | None:
     start = history.steps[-1].index if history.steps else 0
-    present = start + np.flatnonzero(history.values[start:] > 0)
+    present = start + np.flatnonzero(history.judged[start:] > 0)
     if not len(present) or present[-1] != len(history.values) - 1:
         return None
-    badness = np.log(history.values[present]) * (-1 if history.higher_is_better else 1)
+    badness = np.log(history.judged[present]) * (-1 if history.higher_is_better else 1)
     for fresh in range(MIN_RUN - 1, 0, -1):
         usual = badness[:-fresh][-_SUSPECT_LOOKBACK:]
         if len(usual) < _SUSPECT_LEAST:
             continue
         # Past the worst by as much as the worst is past the typical.
         if badness[-fresh:].min() > usual.max() + max(min_effect, usual.max() - np.median(usual)):
-            values = history.values[present]
+            values = history.judged[present]
             before = float(np.median(values[:-fresh][-_SUSPECT_LOOKBACK:]))
             order = int(history.orders[present[-fresh]])
             return Suspect(
@@ -110,55 +149,11 @@ def _share_calendar(changes: list[Change]) -> list[Change]:
     for change in changes:
         if change.cause is Cause.CALENDAR:
             dated[change.machine, change.order].append(change)
-    proven = [group[0] for group in dated.values() if len(group) > 1]
+    proven = [alike[0] for alike in dated.values() if len(alike) > 1]
     shared = []
     for change in changes:
-        for other in proven if change.cause is Cause.COMMIT else ():
+        for other in proven if change.cause is Cause.COMMIT and not change.confirmed else ():
             if change.machine == other.machine and change.since < other.order <= change.until:
                 change = replace(change, cause=other.cause, detail=other.detail)
         shared.append(change)
     return shared
-
-
-def _group(changes: list[Change], histories: list[History]) -> list[Finding]:
-    alike: dict[object, list[Change]] = defaultdict(list)
-    for change in changes:
-        alike[change.worse, change.cause, change.state].append(change)
-    findings = []
-    for group in alike.values():
-        at, since, until = np.array([(c.order, c.since, c.until) for c in group]).T
-        left = np.ones(len(group), bool)
-        while left.any():
-            # Each change votes for its own commit, the more strongly the narrower its range.
-            order = int(np.bincount(at[left], 1 / (until - since)[left]).argmax())
-            joined = left & (since < order) & (order <= until)
-            left &= ~joined
-            members = sorted((group[i] for i in np.flatnonzero(joined)), key=lambda c: -c.size)
-            note = _widespread(members, order, histories)
-            span = int(since[joined].max()), int(until[joined].min())
-            findings.append(Finding(order, *span, tuple(members), note))
-    return sorted(findings, key=_priority)
-
-
-def _priority(finding: Finding) -> tuple[int, float]:
-    surest = [change.size for change in finding.changes if change.confidence is finding.confidence]
-    return list(Confidence).index(finding.confidence), -max(surest)
-
-
-def _widespread(changes: list[Change], order: int, histories: list[History]) -> str:
-    machines = Counter(change.machine for change in changes)
-    if len(changes) < _WIDESPREAD_CASES or len(machines) > 1:
-        return ""
-    running = [
-        history
-        for history in histories
-        if history.machine in machines and history.orders[0] < order <= history.orders[-1]
-    ]
-    if any(history.control for history in running):
-        return ""
-    if changes[0].cause is not Cause.COMMIT or len(changes) < _WIDESPREAD_SHARE * len(running):
-        return ""
-    return (
-        f"{len(changes)} of this machine's {len(running)} cases moved together and it has no "
-        "controls, so an unrecorded change of machine is possible"
-    )

@@ -7,9 +7,9 @@ from enum import StrEnum
 import numpy as np
 import pandas as pd
 
-from fused.perf.regressions.histories import History, circumstances
+from fused.perf.regressions.histories import HARDWARE, History, HistoryKey, circumstances
 from fused.perf.regressions.levels import MIN_RUN, Floats
-from fused.perf.regressions.steps import Step, find_steps, shift, sides_of
+from fused.perf.regressions.steps import Step, shift, sides_of
 from fused.text.units import format_change
 
 # A change is undone once this little of it is left.
@@ -37,8 +37,7 @@ class Confidence(StrEnum):
     LOW = "low"
 
 
-_CAUSES = dict.fromkeys(("machine", "cpu", "arch", "os", "num_cpu", "cores"), Cause.MACHINE)
-_CAUSES |= dict.fromkeys(("ram", "isa", "device"), Cause.MACHINE)
+_CAUSES = dict.fromkeys(("machine", "os", "ram", *HARDWARE), Cause.MACHINE)
 _CAUSES["benchmark version"] = Cause.BENCHMARK
 
 
@@ -62,6 +61,11 @@ class Change:
     detail: str  # what else changed at that point
     state: State
     recovered_at: int | None
+    confirmed: bool = False  # by a paired run, which then gives the size
+
+    @property
+    def key(self) -> HistoryKey:
+        return self.name, self.machine, self.unit
 
     @property
     def ratio(self) -> float | None:
@@ -74,11 +78,9 @@ class Change:
 
 
 def changes_in(
-    history: History, control: History | None, table: pd.DataFrame, min_effect: float, retired: bool
+    history: History, table: pd.DataFrame, min_effect: float, retired: bool
 ) -> list[Change]:
-    baseline = _aligned(control, history) if control else None
-    steps = history.steps + _steps_against_control(history, baseline)
-    steps.sort(key=lambda step: step.index)
+    steps, baseline = history.steps, history.baseline
     edges = [0, *(step.index for step in steps), len(history.values)]
     present = np.flatnonzero(np.isfinite(history.values))
     changes = []
@@ -88,7 +90,7 @@ def changes_in(
         near = np.searchsorted(present, [step.earliest, step.latest]).tolist()
         cause, detail = _coincidence(table, history.rows[present], near[0], near[1])
         if cause is Cause.COMMIT and baseline is not None:
-            cause, detail = _shared_with(baseline, history.values, edges[i : i + 3], min_effect)
+            cause, detail = _shared_with(baseline, history, edges[i : i + 3], min_effect)
         if cause is Cause.COMMIT and (day := _calendar_day(history, table, step, edges[i : i + 3])):
             cause, detail = Cause.CALENDAR, f"older commits show it too when run from {day} on"
         if not detail and i and _undone_by(steps[i - 1], [step]):
@@ -169,7 +171,7 @@ def _calendar_day(history: History, table: pd.DataFrame, step: Step, edges: list
     """The day on which the level changed, if when a point was run says more than its commit."""
     start, cut, end = edges
     dates = pd.DatetimeIndex(table["run_date"].iloc[history.rows[start:end]])
-    values = history.values[start:end]
+    values = history.judged[start:end]
     usable = np.isfinite(values) & dates.notna()
     is_new = (np.abs(values - step.after) < np.abs(values - step.before))[usable]
     is_later = (np.arange(start, end) >= cut)[usable]
@@ -186,24 +188,18 @@ def _calendar_day(history: History, table: pd.DataFrame, step: Step, edges: list
     return ""
 
 
-def _aligned(control: History, history: History) -> Floats:
-    """The control's value at each of the history's commits, NaN where it cannot divide."""
-    at = np.searchsorted(control.orders, history.orders).clip(max=len(control.orders) - 1)
-    usable = (control.orders[at] == history.orders) & (control.values[at] > 0)
-    return np.where(usable & (history.values > 0), control.values[at], np.nan)
-
-
 def _shared_with(
-    baseline: Floats, values: Floats, edges: list[int], min_effect: float
+    baseline: Floats, history: History, edges: list[int], min_effect: float
 ) -> tuple[Cause, str]:
     if not all(len(side) for side in sides_of(baseline, *edges)):
         return Cause.COMMIT, ""
+    values, what = history.values, history.baseline_of
     own = _log_shift(np.where(baseline > 0, values, np.nan), edges)[0]
     control = _log_shift(baseline, edges)[0]
     net, low, high = _log_shift(values / baseline, edges)
     if control * own <= 0 or abs(control) < abs(own) / 3:
         return Cause.COMMIT, ""
-    detail = f"its control moved {format_change(math.exp(control))}"
+    detail = f"{what} moved {format_change(math.exp(control))}"
     remains = low > 0 if own > 0 else high < 0
     if remains and abs(net) > max(min_effect, abs(own) / 4):
         return Cause.COMMIT, f"{detail}, which leaves {format_change(math.exp(net))}"
@@ -213,24 +209,3 @@ def _shared_with(
 def _log_shift(values: Floats, edges: list[int]) -> list[float]:
     before, *after = shift(*sides_of(values, *edges))
     return [math.log(each / before) for each in after]
-
-
-def _steps_against_control(history: History, baseline: Floats | None) -> list[Step]:
-    """Steps that the machine's noise hides, and that show once the control divides it out."""
-    if baseline is None or np.isnan(baseline).all():
-        return []
-    # In the history's own unit, as on a run of typical speed.
-    steadied = history.values / baseline * np.nanmedian(baseline)
-    steps = find_steps(steadied)
-    edges = [0, *(step.index for step in steps), len(steadied)]
-    found = []
-    for i, step in enumerate(steps):
-        known = any(
-            seen.earliest - MIN_RUN <= step.latest and step.earliest <= seen.latest + MIN_RUN
-            for seen in history.steps
-        )
-        # Unless the case itself moved, it is the control that changed.
-        own = _log_shift(np.where(baseline > 0, history.values, np.nan), edges[i : i + 3])[0]
-        if not known and own / math.log(step.after / step.before) > _REMNANT:
-            found.append(step)
-    return found

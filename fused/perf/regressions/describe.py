@@ -1,7 +1,11 @@
 """Findings in plain words, shared by the figures, the page, the Markdown and the terminal."""
 
+import math
+import re
+
 from fused.perf.regressions.attribution import Cause, Change, State
 from fused.perf.regressions.findings import AnalysisData, Failure, Finding, Suspect
+from fused.perf.regressions.histories import History
 from fused.text.units import format_change, format_difference, format_speedup, format_value
 
 
@@ -38,20 +42,59 @@ def levels_of(before: float, after: float, unit: str) -> str:
     return f"{format_value(before, unit)} → {format_value(after, unit)}"
 
 
+def sureness_of(item: Change | Finding) -> str:
+    return "confirmed by a paired run" if item.confirmed else f"{item.confidence} confidence"
+
+
+def amount(fraction: float) -> str:
+    """A change of either sign, roughly: `6%`, `2.90×`."""
+    return (
+        format_speedup(1 + fraction)
+        if fraction >= 1
+        else f"{100 * fraction:.2g}%".replace("1e+02", "100")
+    )
+
+
+def sensitivity_of(history: History) -> str:
+    smallest = history.smallest_change
+    if smallest == math.inf:
+        return "is too short to show a step"
+    return f"could show a step of {amount(smallest)} or more" if smallest else "has no noise"
+
+
+def confirmation(finding: Finding, analysis: AnalysisData) -> str:
+    """A command to paste, made of nothing but hexadecimal digits from the results."""
+    base, head = (analysis.commits[order].hash or "" for order in (finding.since, finding.until))
+    if base != head and is_hash(base) and is_hash(head) and not finding.confirmed:
+        return f"fused compare {base[:10]} {head[:10]}"
+    return ""
+
+
+def is_hash(text: str | None) -> bool:
+    return bool(re.fullmatch(r"[0-9a-f]{7,64}", text or ""))
+
+
+def note_of(finding: Finding, analysis: AnalysisData) -> str:
+    """For a shift that most benchmarks share: the doubt, and what would settle it."""
+    if not finding.note:
+        return ""
+    command = confirmation(finding, analysis) or "fused compare"
+    return f"{finding.note}; `{command}` times both ends on one machine, and tells them apart"
+
+
 def describe_change(change: Change) -> list[str]:
     lines = [
         f"{size_of(change)} ({interval_of(change)})",
-        f"{levels_of(change.before, change.after, change.unit)}, {change.confidence} confidence",
+        f"{levels_of(change.before, change.after, change.unit)}, {sureness_of(change)}",
     ]
     return [*lines, change.detail] if change.detail else lines
 
 
-def range_of(finding: Finding, analysis: AnalysisData) -> str:
-    """Empty where the cause lies between two neighbouring measurements."""
-    width = finding.until - finding.since
-    if width <= 1:
+def range_of(item: Change | Finding, analysis: AnalysisData) -> str:
+    """Empty where the cause lies between two neighbouring commits."""
+    if item.until - item.since <= 1:
         return ""
-    since, until = (analysis.commits[order].label for order in (finding.since, finding.until))
+    since, until = (analysis.commits[order].label for order in (item.since, item.until))
     return f"or nearby, in {since}..{until}"
 
 

@@ -8,7 +8,7 @@ from functools import cached_property
 import pandas as pd
 
 from fused.perf.regressions.attribution import Cause, Change, Confidence, State
-from fused.perf.regressions.histories import History, StoredCommit
+from fused.perf.regressions.histories import History, HistoryKey, StoredCommit
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,10 @@ class Finding:
     @property
     def state(self) -> State:
         return self.changes[0].state
+
+    @property
+    def confirmed(self) -> bool:
+        return self.changes[0].confirmed
 
     @property
     def confidence(self) -> Confidence:
@@ -71,6 +75,8 @@ class AnalysisData:
     findings: list[Finding]  # the surest and largest first
     failures: list[Failure]
     suspects: list[Suspect]
+    current: list[History]  # the measured cases that are still being run
+    noisy: list[History]  # those of them that could hide a change far above their threshold
 
     @property
     def regressions(self) -> list[Finding]:
@@ -83,21 +89,21 @@ class AnalysisData:
 
     def changes_of(self, history: History) -> list[Change]:
         """Oldest first."""
-        return self._changes.get((history.name, history.machine, history.unit), [])
+        return self._changes.get(history.key, [])
 
     @cached_property
-    def _changes(self) -> dict[tuple[str, str, str], list[Change]]:
+    def _changes(self) -> dict[HistoryKey, list[Change]]:
         changes = [change for finding in self.findings for change in finding.changes]
         by_history = defaultdict(list)
         for change in sorted(changes, key=lambda change: change.order):
-            by_history[change.name, change.machine, change.unit].append(change)
+            by_history[change.key].append(change)
         return dict(by_history)
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each change, in the order of the findings."""
         columns = ["name", "machine", "direction", "change", "change_low", "change_high", "before"]
         columns += ["after", "unit", "commit", "subject", "date", "since", "until", "confidence"]
-        columns += ["state", "recovered_at", "cause", "detail"]
+        columns += ["state", "recovered_at", "cause", "detail", "confirmed"]
         records = []
         for finding in self.findings:
             commit = self.commits[finding.order]
@@ -112,7 +118,7 @@ class AnalysisData:
                         *(commit.label, commit.subject, commit.date),
                         *(self.commits[finding.since].label, self.commits[finding.until].label),
                         *(str(each.confidence), str(each.state), recovery and recovery.label),
-                        *(str(each.cause), each.detail),
+                        *(str(each.cause), each.detail, each.confirmed),
                     ]
                 )
         return pd.DataFrame(records, columns=columns)

@@ -2,8 +2,9 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 from functools import cache, cached_property
 from itertools import pairwise
 from typing import Any
@@ -13,10 +14,20 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from fused.perf.regressions.levels import Floats
-from fused.perf.regressions.steps import Step, find_steps
+from fused.perf.regressions.steps import Cut, Step, find_steps, smallest_step
 from fused.perf.results.readers.run import Role
 
 _parse_context = cache(json.loads)
+HistoryKey = tuple[str, str, str]  # name, machine and unit
+HARDWARE = ("cpu", "arch", "num_cpu", "cores", "isa", "device")
+
+
+class NetOf(StrEnum):
+    """What told a run's speed."""
+
+    RUNNER = "the runner"  # the other benchmarks, and the recorded hardware
+    CONTROL = "its control"
+    REFERENCE = "the reference commit"
 
 
 @dataclass(frozen=True)
@@ -43,21 +54,30 @@ class History:
     values: Floats  # NaN where it failed or was skipped
     failed: NDArray[np.bool_]
     rows: NDArray[np.intp]  # positions in the table
+    # The rest is filled in by `steadying`.
+    baseline: Floats | None = None  # its reference's or its control's values
+    baseline_of: NetOf = NetOf.CONTROL
+    net: Floats | None = None  # the values as on a run of typical speed
+    net_of: NetOf | None = None
+    known: Sequence[Cut] = ()  # steps that `net` alone would not show, or would place too surely
+
+    @property
+    def key(self) -> HistoryKey:
+        return self.name, self.machine, self.unit
+
+    @property
+    def judged(self) -> Floats:
+        """The values that its steps, levels and sizes are of."""
+        return self.values if self.net is None else self.net
 
     @cached_property
     def steps(self) -> list[Step]:
-        return find_steps(self.values)
+        return find_steps(self.judged, self.known)
 
-    def levels(self) -> list[tuple[int, int, float]]:
-        """The first and last point of each run between steps, and its median."""
-        edges = [0, *(step.index for step in self.steps), len(self.values)]
-        runs = []
-        for start, end in pairwise(edges):
-            present = start + np.flatnonzero(np.isfinite(self.values[start:end]))
-            if len(present):
-                level = float(np.median(self.values[present]))
-                runs.append((int(present[0]), int(present[-1]), level))
-        return runs
+    @cached_property
+    def smallest_change(self) -> float:
+        """That it could have shown, as a fraction. Infinite if it is too short for any."""
+        return smallest_step(self.judged)
 
 
 def commits_of(table: pd.DataFrame) -> dict[int, StoredCommit]:
@@ -79,6 +99,13 @@ def circumstances(table: pd.DataFrame, row: int) -> dict[str, str]:
     }
     version = table["version"].iat[row]
     return about | ({"benchmark version": version} if isinstance(version, str) else {})
+
+
+def hardware_kinds(table: pd.DataFrame) -> NDArray[np.intp]:
+    """For each row, a number that rows with the same recorded hardware share."""
+    codes, contexts = pd.factorize(table["context"])
+    kinds = [repr([_parse_context(each).get(key) for key in HARDWARE]) for each in contexts]
+    return np.unique(kinds, return_inverse=True)[1][codes]
 
 
 def histories_of(table: pd.DataFrame) -> list[History]:

@@ -1,5 +1,6 @@
 """An analysis at a glance: its headline, its findings by section, and their tables."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -34,7 +35,7 @@ _SECTIONS: list[tuple[str, str, str, Callable[[Finding], bool]]] = [
     (
         "regressions",
         "Open regressions",
-        "The surest and largest first. These were not timed in turns, so confirm before reverting.",
+        "The surest and largest first. Confirm with a paired run before reverting.",
         lambda finding: finding.worse and finding.state is State.OPEN,
     ),
     (
@@ -58,12 +59,51 @@ def sections(analysis: AnalysisData) -> dict[str, FindingGroup]:
 def headline(analysis: AnalysisData) -> str:
     if regressions := analysis.regressions:
         cases = {change.name for finding in regressions for change in finding.changes}
-        return f"{count(len(cases), 'benchmark')} got worse at {count(len(regressions), 'commit')}"
+        commits = {finding.order for finding in regressions}
+        text = f"{count(len(cases), 'benchmark')} got worse at {count(len(commits), 'commit')}"
+        confirmed = {finding.order for finding in regressions if finding.confirmed}
+        if confirmed:
+            return text + (
+                ", confirmed" if confirmed == commits else f", {len(confirmed)} confirmed"
+            )
+        is_shared = all(finding.note for finding in regressions)
+        return text + (", through the machine or the code" if is_shared else "")
     if failures := analysis.failures:
         return f"No regression found, but {count(len(failures), 'benchmark')} failed"
-    if all(len(history.values) < 2 * MIN_RUN for history in analysis.histories):
+    judged = [history for history in analysis.current if history.smallest_change < math.inf]
+    if not judged:
         return f"Too little history to find a step, which takes {2 * MIN_RUN} commits"
+    if 2 * len(analysis.noisy) > len(judged):
+        return f"Too noisy to tell: a change of {_typical_blindness(analysis)} could go unseen"
+    if analysis.noisy:
+        return f"No regression found, but {_are(len(analysis.noisy))} too noisy to tell"
+    if 2 * len(judged) < len(analysis.current):
+        return "No regression found, but most benchmarks have too little history to tell"
     return "No open regressions"
+
+
+def caveat(analysis: AnalysisData) -> str:
+    """What the histories could not have shown."""
+    parts = []
+    if noisy := analysis.noisy:
+        text = f"{_are(len(noisy), len(analysis.current))} too noisy to show a change under "
+        text += _typical_blindness(analysis)
+        worst = describe.amount(noisy[0].smallest_change)
+        parts.append(text if text.endswith(worst) else f"{text} or so (at worst {worst})")
+    short = sum(history.smallest_change == math.inf for history in analysis.current)
+    if 0 < short < len(analysis.current):
+        parts.append(f"{_are(short)} too new to show a step")
+    return "; ".join(parts)
+
+
+def _are(number: int, total: int = 0) -> str:
+    """Counts histories, so a benchmark on two machines is two."""
+    some = f"{number:,} of {count(total, 'case')}" if total > 1 else count(number, "case")
+    return f"{some} is" if number == 1 else f"{some} are"
+
+
+def _typical_blindness(analysis: AnalysisData) -> str:
+    return describe.amount(analysis.noisy[len(analysis.noisy) // 2].smallest_change)
 
 
 def aside(analysis: AnalysisData) -> str:
@@ -102,13 +142,17 @@ def lay_out(analysis: AnalysisData) -> Layout:
         for finding in section.findings[:_SHOWN_FINDINGS]:
             worst, commit = finding.changes[0], analysis.commits[finding.order]
             more = f"and {len(finding.changes) - 1} more " if len(finding.changes) > 1 else ""
-            status = describe.status_of(finding, analysis)
+            status = describe.status_of(finding, analysis) or describe.note_of(finding, analysis)
+            about = (
+                (commit.subject or (commit.date or "")[:10])[:50],
+                describe.range_of(finding, analysis),
+            )
             rows.append(
                 [
-                    Cell(commit.label, (commit.subject or (commit.date or "")[:10])[:50]),
+                    Cell(commit.label, " · ".join(filter(None, about))),
                     Cell(describe.size_of(worst), "", _TONES[describe.kind_of(worst)]),
                     Cell(split_name(worst.name)[1], f"{more}on {worst.machine}"),
-                    Cell(finding.confidence, status),
+                    Cell("confirmed" if finding.confirmed else finding.confidence, status),
                 ]
             )
         if rows:
@@ -116,7 +160,7 @@ def lay_out(analysis: AnalysisData) -> Layout:
             folded = "" if section.key == "regressions" else title
             headers = ["first seen at", "change", "benchmark", "confidence"]
             layout.tables.append(Table(headers, rows, (0, 2, 3), folded))
-    layout.notes += [aside(analysis)] if aside(analysis) else []
+    layout.notes += filter(None, (aside(analysis), caveat(analysis)))
     layout.notes += [describe.describe_failure(each, analysis) for each in analysis.failures[:5]]
     if any(len(section.findings) > _SHOWN_FINDINGS for section in sections(analysis).values()):
         layout.notes.append(f"Each table has its first {_SHOWN_FINDINGS}; to_frame() has them all.")

@@ -1,20 +1,24 @@
-"""Find the steps in one history. This is mathematics only; `regressions` holds the policy."""
+"""Find the steps in one history. This is mathematics only; `attribution` holds the policy."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from math import expm1, hypot, inf
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fused.errors import UsageError
 from fused.perf.regressions.levels import MIN_RUN, Fit, Floats, fit_levels
+from fused.perf.regressions.obvious import crisp_steps, obvious_steps
+from fused.perf.regressions.robust import scatter
 
 # A long history is fitted in overlapping blocks, because its noise changes over the years.
 _BLOCK, _OVERLAP = 240, 60
 # Points on each side of a step that say how large it is.
-_SIDE = 40
+SIDE = 40
 # Machines wander by this much, so a smaller step counts only if it dwarfs the noise.
-_SMALL_STEP, _CLEAR_OF_NOISE = 0.025, 8
+SMALL_STEP, _CLEAR_OF_NOISE = 0.025, 8
 # Log-likelihood that a step needs. Bursts of noise pass for short runs, so those need more.
 _EVIDENCE, _SHORT_RUN_EVIDENCE = 8.0, 20.0
 _STICKINESS_DISCOUNT = 6.0
@@ -24,6 +28,10 @@ _CROWDING, _STRONG = 1.0, 5.0
 _SLOPE_Z = 3.5
 # The learned density is overconfident about where a step lies.
 _LOCATION_TEMPER = 0.6
+# The evidence that an obvious step is given.
+OBVIOUS = 10.0
+# A step that gains just the least evidence on average is missed more often than not.
+_MARGIN = 2.0
 
 
 @dataclass(frozen=True)
@@ -39,11 +47,22 @@ class Step:
 
 
 @dataclass(frozen=True)
-class _Cut:
+class Cut:
     index: int
     earliest: int
     latest: int
     evidence: float
+    error: float = 0.0  # of its relative size, beyond what the points themselves show
+
+    def among(self, positions: NDArray[np.intp]) -> "Cut":
+        """The same cut, in a series of just these positions."""
+        places = positions.searchsorted([self.index, self.earliest, self.latest])
+        index, earliest, latest = places.clip(max=len(positions) - 1).tolist()
+        return Cut(index, earliest, latest, self.evidence, self.error)
+
+    def back_from(self, positions: NDArray[np.intp]) -> "Cut":
+        index, earliest, latest = positions[[self.index, self.earliest, self.latest]].tolist()
+        return Cut(index, earliest, latest, self.evidence, self.error)
 
 
 def change_points(values: Iterable[float | None]) -> list[int]:
@@ -56,30 +75,102 @@ def change_points(values: Iterable[float | None]) -> list[int]:
     >>> change_points([10, 10, 10, 10, None, 12, 12, 30, 12, 12])
     [5]
     """
-    series = _as_series(values)
-    present = np.flatnonzero(np.isfinite(series))
-    return [int(present[cut.index]) for cut in _find_cuts(series[present])]
+    return [cut.index for cut in find_cuts(_as_series(values))]
 
 
-def find_steps(values: Iterable[float | None]) -> list[Step]:
-    """The steps that `change_points` finds, each with its size and how sure it is."""
-    series = _as_series(values)
+def find_cuts(series: Floats, known: Sequence[Cut] = ()) -> list[Cut]:
+    """Where the steps lie. Those `known` from other evidence stand in for any found near them."""
     present = np.flatnonzero(np.isfinite(series))
     points = series[present]
-    cuts = _find_cuts(points)
-    edges = [0, *(cut.index for cut in cuts), len(points)]
+    if len(points) < 2 * MIN_RUN or points.min() == points.max():
+        return []
+    if points.min() > 0:
+        y = np.log(points)
+    else:
+        y = np.arcsinh(4 * points / np.median(np.abs(points[points != 0])))
+    given = [Cut(index, index, index, OBVIOUS) for index in obvious_steps(y) if points.min() > 0]
+    given += sorted((cut.among(present) for cut in known), key=lambda cut: -cut.evidence)
+    given = [cut for cut in given if MIN_RUN <= cut.index <= len(y) - MIN_RUN]
+    cuts: list[Cut] = []
+    for cut in given:
+        if all(abs(cut.index - other.index) >= MIN_RUN for other in cuts):
+            cuts.append(cut)
+    given = list(cuts)
+    for cut in _fitted_cuts(y):
+        first, last = min(cut.earliest, cut.index - 2), max(cut.latest, cut.index + 2)
+        if not any(first <= other.index <= last for other in given):
+            cuts.append(cut)
+    return [cut.back_from(present) for cut in sorted(cuts, key=lambda cut: cut.index)]
+
+
+def new_levels(series: Floats, known: Sequence[Cut] = (), margin: float = 1) -> list[Cut]:
+    """The cuts, less those at which only the share of fast runs has changed.
+
+    Allowing for a true step brings the values on its two sides closer, by more than `margin`.
+    """
+    cuts = find_cuts(series, known)
+    certain = {cut.index for cut in known}
+    y = np.log(series) if np.nanmin(series, initial=inf) > 0 else series
+    edges = [0, *(cut.index for cut in cuts), len(series)]
+    kept = []
+    for start, cut, end in zip(edges, cuts, edges[2:], strict=False):
+        left, right = sides_of(y, start, cut.index, end)
+        earlier, later = sides_of(y, 0, cut.index, len(series))
+        typical = _median((right[:, None] - left).ravel())
+        rises = 0, right.mean() - left.mean(), _median(right) - _median(left), typical
+        unmoved, *moved = (
+            _distance(right - rise, earlier) + _distance(left + rise, later) for rise in rises
+        )
+        if unmoved >= margin * min(moved) or cut.index in certain or cut.evidence == OBVIOUS:
+            kept.append(cut)
+    return kept
+
+
+def _distance(points: Floats, others: Floats) -> float:
+    """The mean distance to the nearest of the others, strays aside."""
+    nearest = np.sort(np.abs(points[:, None] - others).min(axis=1))
+    return float(nearest[: len(nearest) - len(nearest) // 10].mean())
+
+
+def find_steps(values: Iterable[float | None], known: Sequence[Cut] = ()) -> list[Step]:
+    """The steps to a new level, each with its size and how sure it is."""
+    series = _as_series(values)
+    present = np.flatnonzero(series > 0)
+    crisp = present[crisp_steps(np.log(series[present]))].tolist()
+    cuts = new_levels(series, [*known, *(Cut(index, index, index, OBVIOUS) for index in crisp)])
+    edges = [0, *(cut.index for cut in cuts), len(series)]
     steps = []
     for start, cut, end in zip(edges, cuts, edges[2:], strict=False):
-        where = present[[cut.index, cut.earliest, cut.latest]].tolist()
-        before, after, low, high = shift(*sides_of(points, start, cut.index, end))
-        steps.append(Step(where[0], where[1], where[2], before, after, low, high, cut.evidence))
+        left, right = sides_of(series, start, cut.index, end)
+        before, after, low, high = shift(left, right)
+        # The plain median is what a chart shows, so it is used unless it lies in another band.
+        after = middle if low <= (middle := _median(right)) <= high else after
+        if slack := 1.96 * cut.error * after:
+            low, high = after - hypot(after - low, slack), after + hypot(high - after, slack)
+        where = cut.index, cut.earliest, cut.latest
+        steps.append(Step(*where, before, after, low, high, cut.evidence))
     return steps
+
+
+def smallest_step(series: Floats) -> float:
+    """The step, as a fraction, that would be found about four times in five in mid-history."""
+    points = series[np.isfinite(series)]
+    if len(points) < 2 * MIN_RUN:
+        return inf
+    scale = np.median(np.abs(points))
+    y = np.log(points) if points.min() > 0 else points / (scale or 1)
+    if np.mean(np.diff(y) == 0) > 2 / 3:
+        return 0.0
+    noise, side = float(scatter(y, 0.6)), min(len(points) // 2, SIDE)
+    gain = (_EVIDENCE + _SHORT_RUN_EVIDENCE / side) * _MARGIN
+    size = max(noise * (4 * gain / side) ** 0.5, min(SMALL_STEP, _CLEAR_OF_NOISE * noise))
+    return expm1(min(size, 700))
 
 
 def sides_of(values: Floats, start: int, cut: int, end: int) -> tuple[Floats, Floats]:
     """The finite values nearest to a cut on each side, as far as the neighbouring cuts."""
     left, right = values[start:cut], values[cut:end]
-    return left[np.isfinite(left)][-_SIDE:], right[np.isfinite(right)][:_SIDE]
+    return left[np.isfinite(left)][-SIDE:], right[np.isfinite(right)][:SIDE]
 
 
 def shift(left: Floats, right: Floats) -> tuple[float, float, float, float]:
@@ -108,15 +199,9 @@ def _as_series(values: Iterable[float | None]) -> Floats:
     return series
 
 
-def _find_cuts(points: Floats) -> list[_Cut]:
-    if len(points) < 2 * MIN_RUN or points.min() == points.max():
-        return []
-    if points.min() > 0:
-        y = np.log(points)
-    else:
-        y = np.arcsinh(4 * points / np.median(np.abs(points[points != 0])))
+def _fitted_cuts(y: Floats) -> list[Cut]:
     blocks = max(1, round((len(y) - _OVERLAP) / (_BLOCK - _OVERLAP)))
-    cuts: list[_Cut] = []
+    cuts: list[Cut] = []
     for start, end in pairwise(np.linspace(0, len(y) - _OVERLAP, blocks + 1).astype(int).tolist()):
         found = _cuts_in_block(y[start : end + _OVERLAP], start)
         if start:
@@ -135,7 +220,7 @@ def _quietest_seam(start: int, steps: list[int]) -> int:
     return int(seams[clearance.argmax()])
 
 
-def _cuts_in_block(y: Floats, offset: int) -> list[_Cut]:
+def _cuts_in_block(y: Floats, offset: int) -> list[Cut]:
     fit = fit_levels(y)
     edges, scores = _prune(y, fit)
     # Flat levels climb a slope as a staircase, so take the slope out and look again.
@@ -152,7 +237,7 @@ def _cuts_in_block(y: Floats, offset: int) -> list[_Cut]:
     cuts = []
     for i, score in enumerate(scores):
         edges[i + 1], earliest, latest = _locate(fit, *edges[i : i + 3])
-        cuts.append(_Cut(offset + edges[i + 1], offset + earliest, offset + latest, score))
+        cuts.append(Cut(offset + edges[i + 1], offset + earliest, offset + latest, score))
     return cuts
 
 
@@ -209,8 +294,8 @@ def _score(y: Floats, fit: Fit, noise: float, start: int, cut: int, end: int) ->
     shortest = min(cut - start, end - cut)
     if shortest < MIN_RUN:
         return -3 - 1 / (1 + gain)
-    near = y[max(start, cut - _SIDE) : min(end, cut + _SIDE)]
-    is_after = np.arange(len(near)) >= min(cut - start, _SIDE)
+    near = y[max(start, cut - SIDE) : min(end, cut + SIDE)]
+    is_after = np.arange(len(near)) >= min(cut - start, SIDE)
     rise = fit.levels[new] - fit.levels[old]
     residuals = near - np.where(is_after, fit.levels[new], fit.levels[old])
     typical = np.abs(residuals) < max(3 * fit.width, abs(rise) / 2)
@@ -218,7 +303,7 @@ def _score(y: Floats, fit: Fit, noise: float, start: int, cut: int, end: int) ->
     # On a smooth curve, no single move comes near the distance between the levels.
     if size is None or np.abs(np.diff(y[cut - MIN_RUN : cut + MIN_RUN])).max() < size / 3:
         return -1 - 1 / (1 + gain)
-    if size < _SMALL_STEP and size <= _CLEAR_OF_NOISE * noise:
+    if size < SMALL_STEP and size <= _CLEAR_OF_NOISE * noise:
         return -3 + size
     evidence = gain / (1 + _STICKINESS_DISCOUNT * fit.stickiness) - _SHORT_RUN_EVIDENCE / shortest
     if evidence < _OVERWHELMING and not _ranks_differ(np.sign(rise) * near, is_after):

@@ -1,5 +1,6 @@
 """What a report says, apart from how it looks."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import pandas as pd
@@ -11,6 +12,8 @@ from fused.perf.regressions import overview
 from fused.perf.regressions.analysis import Analysis, analyse
 from fused.perf.regressions.histories import lanes_of
 from fused.perf.regressions.levels import MIN_RUN
+from fused.perf.regressions.paired_results import PairedResult
+from fused.perf.thresholds import Thresholds
 from fused.perf.unpaired.sides import compare
 from fused.text.units import count
 
@@ -49,6 +52,10 @@ class HistoryReport:
         return overview.aside(self.analysis)
 
     @property
+    def caveat(self) -> str:
+        return overview.caveat(self.analysis)
+
+    @property
     def scope(self) -> str:
         return overview.scope(self.analysis)
 
@@ -59,16 +66,20 @@ def build_report(
     *,
     min_effect: float = DEFAULT_MIN_EFFECT,
     commit_url: str | None = None,
+    thresholds: Thresholds | None = None,
+    paired: Sequence[PairedResult] | None = None,
 ) -> HistoryReport:
+    """`paired` has what a nightly run found, which stands in for comparing the last two runs."""
     if table.empty:
         raise IncompleteError("the result files hold no measurements; did the benchmarks run?")
     recent = {}
     for machine, rows in table.groupby(pd.Series(lanes_of(table), table.index), observed=True):
         labels = rows.sort_values("order")["revision"].unique()
         # Without dates, nothing says that after.json is later than before.json.
-        if 2 <= len(labels) < 2 * MIN_RUN and rows["date"].notna().all():
+        if paired is None and 2 <= len(labels) < 2 * MIN_RUN and rows["date"].notna().all():
             comparison = compare(rows, labels[-2], labels[-1], min_effect=min_effect)
             if any(row.base and row.head for row in comparison.rows):
                 recent[str(machine)] = comparison
     problems = tuple(table.attrs.get("problems", ()))
-    return HistoryReport(title, analyse(table, min_effect=min_effect), recent, problems, commit_url)
+    analysis = analyse(table, min_effect=min_effect, thresholds=thresholds, paired=paired or ())
+    return HistoryReport(title, analysis, recent, problems, commit_url)

@@ -5,6 +5,7 @@ import math
 from dataclasses import asdict
 from typing import Any
 
+from fused.perf.regressions.describe import confirmation
 from fused.perf.report.content import HistoryReport
 from fused.text.escape import escape_csv, plain
 
@@ -32,6 +33,7 @@ def to_json(report: HistoryReport) -> str:
         record({key: getattr(finding, key) for key in ("order", "since", "until")})
         | {key: getattr(analysis.commits[finding.order], key) for key in ("date", "subject")}
         | {key: getattr(finding, key) for key in ("worse", "confidence", "cause", "state", "note")}
+        | {"confirmed": finding.confirmed, "command": confirmation(finding, analysis) or None}
         | {"changes": [record(asdict(each) | {"ratio": each.ratio}) for each in finding.changes]}
         for finding in analysis.findings
     ]
@@ -47,6 +49,10 @@ def to_json(report: HistoryReport) -> str:
         "other_findings": [data for data, finding in pairs if id(finding) not in is_regression],
         "failures": [record(asdict(each)) for each in analysis.failures],
         "suspects": [record(asdict(each)) for each in analysis.suspects],
+        "too_noisy": [
+            {"name": each.name, "machine": each.machine, "smallest_change": each.smallest_change}
+            for each in analysis.noisy
+        ],
         "recent": {name: json.loads(each.to_json()) for name, each in report.recent.items()},
         "problems": report.problems,
     }

@@ -3,7 +3,6 @@
 import base64
 import hashlib
 import json
-import re
 from functools import cache
 from importlib.resources import files
 from typing import Any
@@ -18,16 +17,16 @@ import fused
 from fused.perf import theme
 from fused.perf.regressions import describe
 from fused.perf.regressions.analysis import Analysis
-from fused.perf.regressions.attribution import Cause, State
-from fused.perf.regressions.findings import Finding
+from fused.perf.regressions.attribution import Cause, Change, State
 from fused.perf.regressions.histories import History
+from fused.perf.regressions.level_line import level_line, place_of
+from fused.perf.regressions.levels import Floats
 from fused.perf.report.content import HistoryReport
 from fused.text.escape import escape_html, plain
 from fused.text.names import split_name
 from fused.text.units import count, format_value, scale_for
 
 _ASSETS = files(__package__) / "assets"
-_HASH = re.compile(r"[0-9a-f]{7,64}")
 # Points at each end of a history whose medians give its overall change.
 _ENDS = 10
 
@@ -49,8 +48,6 @@ def to_page(report: HistoryReport) -> str:
         split_name=split_name,
         version=fused.__version__,
         link=_link,
-        confirmation=lambda finding: _confirmation(finding, analysis),
-        is_hash=lambda text: bool(_HASH.fullmatch(text or "")),
         comparisons={name: Markup(each.to_html()) for name, each in report.recent.items()},
         allowed_scripts=Markup(" ".join(f"'sha256-{digest.decode()}'" for digest in digests)),
         style=page_style(),
@@ -91,14 +88,6 @@ def _link(name: str, machine: str) -> str:
     return "#" + urlencode({"benchmark": plain(name), "machine": plain(machine)})
 
 
-def _confirmation(finding: Finding, analysis: Analysis) -> str:
-    """A command to paste, made of nothing but hexadecimal digits from the results."""
-    base, head = (analysis.commits[order].hash or "" for order in (finding.since, finding.until))
-    if base != head and _HASH.fullmatch(base) and _HASH.fullmatch(head):
-        return f"fused compare {base[:10]} {head[:10]}"
-    return ""
-
-
 def _data(analysis: Analysis) -> dict[str, Any]:
     """What the page's script draws from. All wording and formatting is done here."""
     # Most histories of a machine share their commits, so each list is stored once.
@@ -121,41 +110,61 @@ def _data(analysis: Analysis) -> dict[str, Any]:
 
 def _history(history: History, analysis: Analysis) -> dict[str, Any]:
     changes = analysis.changes_of(history)
-    finite = history.values[np.isfinite(history.values)]
+    finite = history.judged[np.isfinite(history.judged)]
     divisor, symbol = scale_for(float(np.median(finite)) if len(finite) else 0, history.unit)
-    with np.errstate(over="ignore"):
-        packed = (history.values / divisor).astype("<f4").tobytes()
-    overall, badness = "", 0.0
-    if len(finite) > 1:
-        ends = min(_ENDS, max(1, len(finite) // 4))
-        first, last = float(np.median(finite[:ends])), float(np.median(finite[-ends:]))
-        overall = describe.difference(first, last, history.unit)
-        badness = (last - first) / (abs(first) + abs(last) or 1)
-    regressed = any(c.worse and (c.state, c.cause) == (State.OPEN, Cause.COMMIT) for c in changes)
     missing = "failed" if history.failed[-1] else "skipped"
-    latest = history.values[-1]
+    latest = history.judged[-1]
     return {
         "name": [plain(part) for part in split_name(history.name)],
         "machine": plain(history.machine),
         "control": history.control and plain(history.control),
         "symbol": plain(symbol),
-        "values": base64.b64encode(packed).decode(),
+        "values": _packed(history.values, divisor),
+        "net": None if history.net is None else _packed(history.net, divisor),
+        "netOf": history.net_of,
+        "sensitivity": describe.sensitivity_of(history),
         "failed": np.flatnonzero(history.failed).tolist(),
         "divisor": divisor,
-        "levels": [[first, last, level / divisor] for first, last, level in history.levels()],
+        "line": [[place, level / divisor] for place, level in level_line(history, changes)],
         "latest": plain(format_value(latest, history.unit)) if np.isfinite(latest) else missing,
-        "overall": plain(overall),
-        "badness": round(-badness if history.higher_is_better else badness, 4),
-        "regressed": regressed,
+        **_overall(history, finite, changes),
         "changes": [
             {
-                "at": int(np.searchsorted(history.orders, change.order)),
+                "at": place_of(change, history),
                 "after": change.after / divisor,
                 "kind": describe.kind_of(change),
                 "size": plain(describe.size_of(change)),
                 "lines": [plain(line) for line in describe.describe_change(change)],
+                "range": plain(describe.range_of(change, analysis)),
                 "status": describe.state_of(change, analysis),
+                "confirmed": change.confirmed,
             }
             for change in changes
         ],
+    }
+
+
+def _packed(values: Floats, divisor: float) -> str:
+    with np.errstate(over="ignore"):
+        return base64.b64encode((values / divisor).astype("<f4").tobytes()).decode()
+
+
+def _overall(history: History, finite: Floats, changes: list[Change]) -> dict[str, Any]:
+    """The list's figure: the largest open regression, or else the newest values on the oldest."""
+    regressions = [
+        c for c in changes if c.worse and (c.state, c.cause) == (State.OPEN, Cause.COMMIT)
+    ]
+    if regressions:
+        worst = max(regressions, key=lambda change: change.size)
+        first, last = worst.before, worst.after
+    elif len(finite) > 1:
+        ends = min(_ENDS, max(1, len(finite) // 4))
+        first, last = float(np.median(finite[:ends])), float(np.median(finite[-ends:]))
+    else:
+        return {"overall": "", "badness": 0.0, "regressed": False}
+    badness = (last - first) / (abs(first) + abs(last) or 1)
+    return {
+        "overall": plain(describe.difference(first, last, history.unit)),
+        "badness": round(-badness if history.higher_is_better else badness, 4),
+        "regressed": bool(regressions),
     }

@@ -19,7 +19,7 @@ _FINDINGS, _CHANGES, _ITEMS = 15, 3, 15
 def to_markdown(report: HistoryReport) -> str:
     analysis = report.analysis
     blocks = [f"## {escape_markdown(f'{report.title}: {report.headline}')}", report.scope]
-    blocks += [escape_markdown(report.aside)] if report.aside else []
+    blocks += [escape_markdown(line) for line in (report.aside, report.caveat) if line]
     sections = report.sections
     if regressions := sections.pop("regressions").findings:
         blocks.append(_table(regressions, analysis))
@@ -43,18 +43,20 @@ def to_markdown(report: HistoryReport) -> str:
 
 
 def to_lines(report: HistoryReport, limit: int = 5) -> list[str]:
-    lines = list(filter(None, [report.headline, report.aside, report.scope]))
+    lines = list(filter(None, [report.headline, report.aside, report.caveat, report.scope]))
     regressions = report.analysis.regressions
     for finding in regressions[:limit]:
         worst, commit = finding.changes[0], report.analysis.commits[finding.order]
         more = f" and {len(finding.changes) - 1} more" if len(finding.changes) > 1 else ""
         where = f"{describe.direction_of(worst)} at {commit.label} on {worst.machine}"
-        where += f", {finding.confidence} confidence"
+        where += f", {describe.sureness_of(finding)}"
         lines += [
             "",
             f"{describe.size_of(worst):>9} {where}",
             f"{'':10}{split_name(worst.name)[1]}{more}",
         ]
+        extra = [say(finding, report.analysis) for say in (describe.range_of, describe.note_of)]
+        lines += [f"{'':10}{line}" for line in extra if line]
     if len(regressions) > limit:
         lines += ["", f"and {len(regressions) - limit} more in the report"]
     return [plain(line) for line in lines]
@@ -65,7 +67,8 @@ def _table(findings: Sequence[Finding], analysis: Analysis) -> str:
     for finding in findings[:_FINDINGS]:
         commit = analysis.commits[finding.order]
         about = [commit.label, (commit.subject or "")[:80], describe.range_of(finding, analysis)]
-        first = " · ".join(filter(None, [*about, describe.status_of(finding, analysis)]))
+        about += [describe.status_of(finding, analysis), describe.note_of(finding, analysis)]
+        first = " · ".join(filter(None, about))
         for i, change in enumerate(finding.changes[:_CHANGES]):
             rows.append(["" if i else first, *_cells(change)])
         if len(finding.changes) > _CHANGES:
@@ -76,7 +79,13 @@ def _table(findings: Sequence[Finding], analysis: Analysis) -> str:
 def _cells(change: Change) -> list[str]:
     size = f"{describe.size_of(change)} ({describe.interval_of(change)})"
     levels = describe.levels_of(change.before, change.after, change.unit)
-    return [change.name, change.machine, size, levels, change.confidence]
+    return [
+        change.name,
+        change.machine,
+        size,
+        levels,
+        "confirmed" if change.confirmed else change.confidence,
+    ]
 
 
 def _rest(items: Sequence[object], shown: int) -> str:

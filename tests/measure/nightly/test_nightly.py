@@ -138,7 +138,7 @@ def test_an_alert_that_was_never_published_is_raised_again(world, night):
     assert night().new == []
 
 
-def test_a_search_that_runs_out_of_time_is_finished_without_a_second_alert(world, pool, night):
+def test_a_search_that_runs_out_of_time_alerts_again_once_it_names_the_commit(world, pool, night):
     night()
     commits = world.grow(64, {20: {"add": 1.1}})
     start = pool.now
@@ -146,10 +146,11 @@ def test_a_search_that_runs_out_of_time_is_finished_without_a_second_alert(world
     assert pool.now - start <= 55
     assert ([each.unsplit for each in short.new], short.exit_status) == ([Unsplit.OUT_OF_TIME], 1)
     longer = night()
-    assert ([str(each.title) for each in longer.known], longer.new) == (
+    assert ([str(each.title) for each in longer.new], longer.known) == (
         [f"{commits[20][:8]} Commit 21"],
         [],
     )
+    assert night().exit_status == 0
 
 
 def test_measuring_nothing_is_incomplete_and_hides_nothing(world, night):

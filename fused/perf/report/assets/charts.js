@@ -7,8 +7,8 @@ const colour = (name) => getComputedStyle(document.body).getPropertyValue(`--${n
 const colourOf = (change) => colour(change.kind === "elsewhere" ? "muted" : change.kind);
 const commitsOf = (history) => data.axes[history.axis].map((order) => data.commits[order]);
 
-function valuesOf(history) {
-  const bytes = Uint8Array.from(atob(history.values), (char) => char.charCodeAt(0));
+function valuesOf(history, isNet = false) {
+  const bytes = Uint8Array.from(atob((isNet && history.net) || history.values), (char) => char.charCodeAt(0));
   return Array.from(new Float32Array(bytes.buffer));
 }
 
@@ -20,10 +20,10 @@ function drawSpark(holder, history) {
   pen.scale(scale, scale);
 
   // The frame fits the levels and the bulk of the points, so that an outlier cannot flatten a step.
-  const values = valuesOf(history);
+  const values = valuesOf(history, true);
   const sorted = values.filter(Number.isFinite).sort((a, b) => a - b);
   const trim = Math.floor(sorted.length / 12);
-  const kept = [sorted[trim], sorted.at(-1 - trim), sorted.length && values.findLast(Number.isFinite), ...history.levels.map((level) => level[2])];
+  const kept = [sorted[trim], sorted.at(-1 - trim), sorted.length && values.findLast(Number.isFinite), ...history.line.map(([, level]) => level)];
   const [low, high] = [Math.min(...kept), Math.max(...kept)];
   const span = Math.max(high - low, Math.abs(high) * 0.05) || 1;
   const x = (i) => 4 + ((i + 0.5) / values.length) * (width - 8);
@@ -40,10 +40,7 @@ function drawSpark(holder, history) {
   pen.globalAlpha = 1;
   pen.strokeStyle = colour("ink");
   pen.beginPath();
-  for (const [first, last, level] of values.length > 1 ? history.levels : []) {
-    pen.lineTo(x(first - 0.5), y(level));
-    pen.lineTo(x(last + 0.5), y(level));
-  }
+  for (const [place, level] of values.length > 1 ? history.line : []) pen.lineTo(x(place), y(level));
   pen.stroke();
   for (const change of history.changes) {
     pen.fillStyle = colourOf(change);
@@ -73,21 +70,21 @@ function controlValues(history, control) {
   return data.axes[history.axis].map((order) => (byOrder.get(order) * control.divisor) / history.divisor);
 }
 
-function drawChart(holder, history, control) {
+function drawChart(holder, history, control, isNet) {
   if (!window.Plotly) {
     const code = document.getElementById("plotly").textContent;
     document.head.append(Object.assign(document.createElement("script"), { textContent: code }));
   }
-  const [values, commits] = [valuesOf(history), commitsOf(history)];
+  const [values, commits] = [valuesOf(history, isNet), commitsOf(history)];
   const finite = values.filter(Number.isFinite).sort((a, b) => a - b);
-  const { changes, levels, failed, symbol } = history;
+  const { changes, line, failed, symbol } = history;
   const traces = [
-    control && pointsTrace("control", controlValues(history, control), commits, symbol, "control"),
-    pointsTrace("measured", values, commits, symbol, "dot"),
+    control && !isNet && pointsTrace("control", controlValues(history, control), commits, symbol, "control"),
+    pointsTrace(isNet ? `net of ${history.netOf}` : "measured", values, commits, symbol, "dot"),
     {
-      name: "level",
-      x: levels.flatMap(([first, last]) => [first - 0.5, last + 0.5]),
-      y: levels.flatMap(([, , level]) => [level, level]),
+      name: history.net && !isNet ? `level, net of ${history.netOf}` : "level",
+      x: line.map(([place]) => place),
+      y: line.map(([, level]) => level),
       mode: "lines",
       line: { color: colour("ink"), width: 1.5 },
       hoverinfo: "skip",
@@ -112,7 +109,7 @@ function drawChart(holder, history, control) {
         opacity: 1,
         line: { color: colour("card"), width: 1.5 },
       },
-      text: changes.map((change) => asLabel(change.size)),
+      text: changes.map((change) => asLabel(change.confirmed ? `${change.size} confirmed` : change.size)),
       textposition: changes.map((change) => (change.size.startsWith("-") ? "bottom left" : "top left")),
       textfont: { color: changes.map(colourOf), weight: 700, size: 13, shadow: `0 0 3px ${colour("card")}, 0 0 3px ${colour("card")}` },
       hovertext: changes.map((change) => hover(...change.lines, ...aboutCommit(commits[change.at]))),

@@ -101,7 +101,7 @@ function stepRow(change, commits) {
     "div",
     { className: "row" },
     element("b", { className: change.kind }, change.size),
-    element("div", {}, element("span", { className: "hash" }, where), element("small", {}, subject)),
+    element("div", {}, element("span", { className: "hash" }, where), element("small", {}, [subject, change.range].filter(Boolean).join(" · "))),
     element("div", {}, levels, element("small", {}, [interval, detail, change.status].filter(Boolean).join(" · "))),
   );
 }
@@ -113,11 +113,17 @@ function showDetail(history) {
   byId("machines").replaceChildren(...byName.get(nameOf(history)).map(tab));
   const commits = commitsOf(history);
   const steps = history.changes.map((change) => stepRow(change, commits));
-  byId("steps").replaceChildren(...(steps.length ? steps : [element("small", {}, "No step found.")]));
+  byId("steps").replaceChildren(...steps, element("small", {}, `${steps.length ? "" : "No step found. "}This history ${history.sensitivity}.`));
   if (!byId("detail").open) byId("detail").showModal();
+  showView(history, Boolean(history.net));
+}
+
+function showView(history, isNet) {
+  const button = (title, net) => element("button", { ariaPressed: String(net === isNet), onclick: () => showView(history, net) }, title);
+  byId("views").replaceChildren(...(history.net ? [button(`Net of ${history.netOf}`, true), button("As measured", false)] : []));
   const control = byName.get(history.control)?.find((other) => other.machine === history.machine);
   // After a paint, so that the words show while plotly starts.
-  requestAnimationFrame(() => setTimeout(drawChart, 0, byId("chart"), history, control));
+  requestAnimationFrame(() => setTimeout(drawChart, 0, byId("chart"), history, control, isNet));
 }
 
 function route() {
