@@ -19,7 +19,7 @@ def report(
         typer.Argument(
             metavar="PATH",
             help="A file or folder of results from asv, pytest-benchmark, Google Benchmark, "
-            "hyperfine, pyperf or fused.",
+            "hyperfine, pyperf, fused and others, or a CSV of name, value and unit.",
         ),
     ],
     output: options.Output = Path("fused-report"),
@@ -60,6 +60,8 @@ def report(
     table = load_quietly(path, repo)
     if problems := table.attrs["problems"]:
         print(f"warning: left out {list_problems(problems)}", file=sys.stderr)
+    for warning in table.attrs["warnings"]:
+        print(f"warning: {warning}", file=sys.stderr)
     names = [part for part in path.resolve().parts[1:] if part not in _GENERIC]
     built = build_report(
         table, title or (names or ["results"])[-1], min_effect=min_effect, commit_url=commit_url

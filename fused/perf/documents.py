@@ -19,7 +19,7 @@ _LINE_START = re.compile(r'^\{\s*"', re.MULTILINE)
 # Every format has one of these keys near its start.
 _RESULTS_KEY = re.compile(
     r'"(?:(?:commit_hash|machine_info|commit_info|benchmarks|results|num_cpus)"\s*:'
-    r'|fused-comparison")'
+    r'|fused-comparison")|BENCHMARK_DATA ?='
 )
 
 
@@ -27,9 +27,24 @@ class UnreadableError(UsageError):
     """One file cannot be used. The message gives the cause, and the caller adds the file's name."""
 
 
+def read_text(path: Path) -> str:
+    return _decode(_read(path, MAX_BYTES + 1))
+
+
+def read_head(path: Path) -> str:
+    """A cheap look at a file whose name does not promise results. Empty if it cannot be read."""
+    try:
+        return _decode(_read(path, _HEAD_BYTES))
+    except UnreadableError:
+        return ""
+
+
 def read_documents(path: Path) -> list[Any]:
+    return parse_documents(read_text(path))
+
+
+def parse_documents(text: str) -> list[Any]:
     """Usually one document; more where runs were appended to one file."""
-    text = _decode(_read(path, MAX_BYTES + 1))
     try:
         try:
             return [json.loads(text)]
@@ -43,12 +58,8 @@ def read_documents(path: Path) -> list[Any]:
         ) from None
 
 
-def resembles_results(path: Path) -> bool:
-    """A cheap look at a file whose name does not promise JSON."""
-    try:
-        return bool(_RESULTS_KEY.search(_decode(_read(path, _HEAD_BYTES))))
-    except UnreadableError:
-        return False
+def resembles_results(head: str) -> bool:
+    return bool(_RESULTS_KEY.search(head))
 
 
 def _read(path: Path, limit: int) -> bytes:
@@ -88,7 +99,8 @@ def _among_console_text(text: str, error: json.JSONDecodeError) -> list[Any]:
         try:
             document, end = decoder.raw_decode(text, start.start())
         except json.JSONDecodeError as broken:
-            if _RESULTS_KEY.search(text, start.start(), broken.pos):
+            line = text.rfind("\n", 0, start.start()) + 1
+            if _RESULTS_KEY.search(text, line, broken.pos):
                 raise _invalid(broken) from None
             false_starts += 1
             start = _LINE_START.search(text, max(broken.pos, start.end()))

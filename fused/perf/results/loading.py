@@ -12,21 +12,23 @@ import pandas as pd
 
 from fused.errors import IncompleteError, UsageError
 from fused.git import try_git
-from fused.perf.documents import UnreadableError, resembles_results
-from fused.perf.results.readers import FORMATS, Reader
+from fused.perf.documents import UnreadableError, read_head, resembles_results
+from fused.perf.results.readers import FORMATS, SPREADSHEET_SUFFIXES, Reader
+from fused.perf.results.readers.run import Run
+from fused.perf.results.readers.spreadsheet import find_header
 from fused.perf.results.table import TableBuilder
 from fused.text.escape import plain
 from fused.text.units import count
 
-# Hidden folders are passed over, except where asv and pytest-benchmark store results by default.
-_HIDDEN_STORES = (".asv", ".benchmarks")
+# Hidden folders are passed over, except where asv and pytest's plugins store results by default.
+_HIDDEN_STORES = (".asv", ".benchmarks", ".codspeed")
 _NOT_RESULTS = re.compile(r"(^|/)(\.asv/(env|html)|node_modules|__pycache__|site-packages)$")
 _SOURCE_SUFFIXES = (".py", ".ipynb", ".html", ".js", ".md", ".rst")
-_LISTED_PROBLEMS = 10
+_LISTED_PROBLEMS, _LISTED_DATES = 10, 3
 
 
 class UnreadableFileWarning(UserWarning):
-    """A file in a folder of results was left out."""
+    """A file in a folder of results was left out, or a date in one could not be read."""
 
 
 def load(
@@ -34,7 +36,8 @@ def load(
 ) -> pd.DataFrame:
     """Read a results file, or all those under a folder, into one table, oldest commit first.
 
-    It reads asv, pytest-benchmark, Google Benchmark, hyperfine, pyperf and fused's own JSON.
+    It reads asv, pytest-benchmark, pytest-codspeed, Google Benchmark, hyperfine, pyperf,
+    github-action-benchmark, fused's own JSON, and a CSV or JSON list of name, value and unit.
     `repo` is the git checkout that orders the commits and gives their subjects; by default, the
     one that holds `path`. A file in a folder that cannot be read is left out with a warning, and
     is listed in `table.attrs["problems"]`.
@@ -44,6 +47,8 @@ def load(
     table = load_quietly(path, repo)
     if problems := table.attrs["problems"]:
         warnings.warn(f"left out {list_problems(problems)}", UnreadableFileWarning, stacklevel=2)
+    for text in table.attrs["warnings"]:
+        warnings.warn(text, UnreadableFileWarning, stacklevel=2)
     return table
 
 
@@ -78,7 +83,17 @@ def load_quietly(
             raise _nothing_found(root, problems)
         table = builder.build(checkout)
     table.attrs["problems"] = tuple(problems)
+    table.attrs["warnings"] = _unread_dates(builder.runs)
     return table
+
+
+def _unread_dates(runs: list[Run]) -> tuple[str, ...]:
+    dates = [f"{date[:40]!r} in {run.file}" for run in runs for date in run.unread_dates]
+    if not dates:
+        return ()
+    more = f" and {len(dates) - _LISTED_DATES} more" if len(dates) > _LISTED_DATES else ""
+    listed = plain(", ".join(dates[:_LISTED_DATES]))
+    return (f"Cannot read the date {listed}{more}, so runs may be out of order; write 2026-01-31.",)
 
 
 def list_problems(problems: tuple[str, ...] | list[str]) -> str:
@@ -94,8 +109,8 @@ def _nothing_found(root: Path, problems: list[str]) -> Exception:
     if not root.is_dir():
         return UsageError(f"{where} describes results but holds none; give the folder instead")
     return IncompleteError(
-        f"no results in {where}: looked there and in its subfolders for JSON, gzipped or not, "
-        f"from {FORMATS}" + (f"; found {list_problems(problems)}" if problems else "")
+        f"no results in {where}: looked there and in its subfolders for JSON or CSV, gzipped or "
+        f"not, from {FORMATS}" + (f"; found {list_problems(problems)}" if problems else "")
     )
 
 
@@ -128,13 +143,23 @@ def _files(root: Path, problems: list[str]) -> Iterator[tuple[Path, str]]:
         prefix = "" if here == root else f"{here.relative_to(root).as_posix()}/"
         for name in sorted(names, key=_natural):
             file = here / name
-            if name.startswith(".") or name.endswith(_SOURCE_SUFFIXES):
+            if name.startswith(".") or (name.endswith(_SOURCE_SUFFIXES) and name != "data.js"):
                 continue
             if name.lower().endswith((".json", ".json.gz")):
                 if file.is_file() or not file.exists():  # never a pipe; a broken link is reported
                     yield file, prefix + name
-            elif file.is_file() and resembles_results(file):
+            elif file.is_file() and _holds_results(file):
                 yield file, prefix + name
+
+
+def _holds_results(file: Path) -> bool:
+    head = read_head(file)
+    if file.suffix.lower() not in SPREADSHEET_SUFFIXES:
+        return resembles_results(head)
+    # A report's tables repeat the results, and so does a tool's CSV beside its JSON.
+    if (header := find_header(head)) is None or file.with_name("report.json").exists():
+        return False
+    return not (header.tool and file.with_suffix(".json").exists())
 
 
 def _natural(name: str) -> tuple[str, int, str]:

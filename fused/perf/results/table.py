@@ -118,9 +118,7 @@ class TableBuilder:
         taken = {*first, *last, "reference", "reference_ratio"}
         params = _parameter_columns(cases, case_of, taken)
         for name, counts in self._counters.items():
-            column = np.full(self._rows, np.nan)
-            column[list(counts)] = _floats([list(counts.values())])[0]
-            last[_free_name(name, "counter_", taken)] = column[rows]
+            last[_free_name(name, "counter_", taken)] = self._counter_column(counts, rows)
         table = pd.DataFrame(first | params | last, copy=False)
         table.attrs["parameters"] = tuple(params)
         return table
@@ -135,6 +133,14 @@ class TableBuilder:
             "reference": _category([*commits, None], which[rows]),
             "reference_ratio": _floats([[*ratios, None]])[0][which[rows]],
         }
+
+    def _counter_column(self, counts: dict[int, Any], rows: Indices) -> Any:
+        """Numbers, or text if any value is no number."""
+        which = np.full(self._rows, len(counts))
+        which[list(counts)] = np.arange(len(counts))
+        if any(isinstance(value, str) and math.isnan(_float(value)) for value in counts.values()):
+            return _category([*map(str, counts.values()), None], which[rows])
+        return _floats([[*counts.values(), None]])[0][which[rows]]
 
     def _samples(self, rows: Indices, factors: NDArray[np.float64]) -> NDArray[np.object_]:
         stored = chain.from_iterable(run.samples for run in self.runs)

@@ -78,6 +78,7 @@ def compare_sides(
         p for side in (base, head) for p in side.rows.attrs.get("problems", ())
     )
     notes = (*_differences(base.rows, head.rows), *(f"Left out {each}" for each in problems))
+    notes += (*{w: None for side in (base, head) for w in side.rows.attrs.get("warnings", ())},)
     return Comparison(Kind.STORED, base.side, head.side, tuple(rows), None, min_effect, notes=notes)
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from fused.errors import IncompleteError, UsageError
 from fused.git import git
 from fused.perf import analyse, documents, load
-from fused.perf.results.loading import UnreadableFileWarning
+from fused.perf.results.loading import UnreadableFileWarning, load_quietly
 from tests.perf.samples import asv_file, asv_row, pytest_file, write
 
 TEXT = json.dumps(pytest_file({"test_é": 1.5}), indent=2, ensure_ascii=False)
@@ -136,7 +136,7 @@ def test_any_damaged_field_loads_or_is_refused(tmp_path_factory, document, odd, 
     node, key = spots[data.draw(st.integers(0, len(spots) - 1))]
     node[key] = odd
     try:
-        table = load(write(tmp_path_factory.getbasetemp() / "damaged.json", document))
+        table = load_quietly(write(tmp_path_factory.getbasetemp() / "damaged.json", document))
     except UsageError:
         return
     assert (table["value"].notna() == (table["status"] == "ok")).all()

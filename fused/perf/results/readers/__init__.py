@@ -1,23 +1,40 @@
 """One reader for each tool's format. A file is recognised by its content, never by its name."""
 
+import re
 from pathlib import Path
 from typing import Any
 
 from fused.errors import FusedError
-from fused.perf.documents import UnreadableError, read_documents
+from fused.perf.documents import UnreadableError, parse_documents, read_text
 from fused.perf.results.readers import (
     asv,
+    codspeed,
     google_benchmark,
     hyperfine,
+    named_values,
     own,
     pyperf,
     pytest_benchmark,
+    spreadsheet,
 )
 from fused.perf.results.readers.run import CaseIndex, Run
 
-FORMATS = "asv, pytest-benchmark, Google Benchmark, hyperfine, pyperf or fused"
+FORMATS = (
+    "asv, pytest-benchmark, Google Benchmark, hyperfine, pyperf, pytest-codspeed, "
+    "github-action-benchmark or fused, or a list of names, values and units"
+)
+SPREADSHEET_SUFFIXES = (".csv", ".tsv")
 
-_SELF_CONTAINED = (own, pytest_benchmark, google_benchmark, hyperfine, pyperf)
+_JSON_START = re.compile(r'\s*(\{\s*"|\[\s*\{)')
+_SELF_CONTAINED = (
+    own,
+    codspeed,
+    pytest_benchmark,
+    google_benchmark,
+    hyperfine,
+    pyperf,
+    named_values,
+)
 
 
 class Reader:
@@ -30,7 +47,19 @@ class Reader:
     def read(self, path: Path) -> list[Run]:
         """The file's runs. There are none in a file that only accompanies results."""
         try:
-            found = [self._runs(document, path) for document in read_documents(path)]
+            text = read_text(path)
+            if not _JSON_START.match(text) and (header := spreadsheet.find_header(text)):
+                return spreadsheet.read(text, header, self.case_index)
+            if path.suffix.lower() in SPREADSHEET_SUFFIXES and text.strip() and "{" not in text:
+                raise UnreadableError("no row of it is a header with the columns name and value")
+            documents = parse_documents(text)
+            del text
+            # One for each line of a script's output, or cut out of a list in a log.
+            entries = [*filter(named_values.is_entry, documents)]
+            others = [each for each in documents if not named_values.is_entry(each)]
+            found = [self._runs(each, path) for each in others]
+            if entries and all(runs is None for runs in found):
+                found = [self._runs(entries, path)]
         except FusedError as error:
             raise UnreadableError(str(error)) from None
         except KeyError as error:
@@ -44,6 +73,8 @@ class Reader:
         return [run for runs in found for run in runs or ()]
 
     def _runs(self, document: Any, path: Path) -> list[Run] | None:
+        if named_values.is_list(document):
+            return [named_values.fill(Run("json"), document, self.case_index)]
         if not isinstance(document, dict):
             return None
         if asv.is_results(document):

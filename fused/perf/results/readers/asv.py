@@ -3,7 +3,6 @@
 import itertools
 import math
 import re
-from collections import Counter
 from dataclasses import dataclass
 from operator import itemgetter
 from pathlib import Path
@@ -16,15 +15,14 @@ from fused.perf.results.readers.run import (
     Run,
     StoredCase,
     facts,
-    setting,
     text_or_none,
     timestamp,
 )
+from fused.text.labels import case_name, labels_of
 
 MAX_COMBINATIONS = 100_000
 
 _COLUMNS = ("result", "params", "version", "stats_q_25", "stats_q_75", "samples", "started_at")
-_QUOTED = re.compile(r"""u?(['"])(.*)\1""", re.DOTALL)
 _UNIT_BY_PREFIX = (
     (re.compile(r"time(raw)?_|Time(raw)?[A-Z_]"), "seconds"),
     (re.compile(r"(peak)?mem_|(Peak)?Mem[A-Z_]"), "bytes"),
@@ -75,7 +73,8 @@ class _Suite:
         return self._all[key]
 
     def _expand(self, benchmark: str, version: str | None, params: Any) -> _Grid:
-        axes = [_labels(axis) for axis in params or ()]
+        axes = [labels_of(map(str, axis)) for axis in params or ()]
+        in_full = [labels_of(map(str, axis), shorten=False) for axis in params or ()]
         if math.prod(map(len, axes)) > MAX_COMBINATIONS:
             raise UnreadableError(
                 f"{benchmark} has more than {MAX_COMBINATIONS:,} combinations of parameters"
@@ -95,16 +94,18 @@ class _Suite:
             (i for i, axis in enumerate(axes) if _CONTROL in axis and names[i] == "impl"), None
         )
         cases = []
-        for values in itertools.product(*axes):
+        for values, whole in zip(
+            itertools.product(*axes), itertools.product(*in_full), strict=True
+        ):
             role, control = Role.VERSION if dependency else Role.MEASURED, None
             if control_axis is not None and values[control_axis] == _CONTROL:
                 role = Role.CONTROL
             elif control_axis is not None:
                 twin = (*values[:control_axis], _CONTROL, *values[control_axis + 1 :])
-                control = _name(benchmark, twin)
-            settings = tuple(zip(names, values, strict=True))
+                control = case_name(benchmark, twin)
+            settings = tuple(zip(names, whole, strict=True))
             case = StoredCase(
-                benchmark, _name(benchmark, values), unit, settings, version, role, control
+                benchmark, case_name(benchmark, values), unit, settings, version, role, control
             )
             cases.append(self.case_index.number(case))
         return _Grid(params, cases, [None] * len(cases), dependency)
@@ -186,12 +187,11 @@ def _describe(document: dict[str, Any]) -> Run:
     return Run(
         "asv",
         commit=text_or_none(document["commit_hash"]),
-        commit_time=timestamp(document.get("date")),
         machine=text_or_none(machine),
         environment=text_or_none(document.get("env_name") or "-".join(unnamed)),
         context=facts({"python": python, **params, **(document.get("env_vars") or {})})
         | requirements,
-    )
+    ).set_dates(commit=document.get("date"))
 
 
 def _ratios(document: dict[str, Any]) -> Any:
@@ -245,18 +245,3 @@ def _format_1(document: dict[str, Any]) -> Any:
             q25 = [each and each.get("q_25") for each in stats]
             q75 = [each and each.get("q_75") for each in stats]
         yield name, (values, entry.get("params"), versions.get(name), q25, q75, samples, started)
-
-
-def _name(benchmark: str, values: tuple[str, ...]) -> str:
-    return f"{benchmark}({', '.join(values)})" if values else benchmark
-
-
-def _labels(axis: list[object]) -> list[str]:
-    """Parameters are stored as Python reprs. They lose their quotes, and are never evaluated."""
-    seen: Counter[str] = Counter()
-    labels = []
-    for text in map(setting, axis):
-        label = quoted[2] if (quoted := _QUOTED.fullmatch(text)) and quoted[2] else text
-        seen[label] += 1
-        labels.append(label if seen[label] == 1 else f"{label} #{seen[label]}")
-    return labels

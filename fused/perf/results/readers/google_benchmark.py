@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from typing import Any
 
 from fused.perf.documents import UnreadableError
@@ -13,7 +14,6 @@ from fused.perf.results.readers.run import (
     facts,
     quantile,
     text_or_none,
-    timestamp,
 )
 
 _AGGREGATE = re.compile(r"(.*)_(mean|median|stddev|cv|BigO|RMS)", re.DOTALL)
@@ -28,8 +28,10 @@ _BOOKKEEPING = frozenset(
         "real_time",
     )
 )
-_FLAGS = ("real_time", "manual_time", "process_time")
+_PACING = ("real_time", "process_time")
+_FLAGS = (*_PACING, "manual_time")
 _OPTIONS = ("min_time", "min_warmup_time", "iterations", "repeats")
+_OPTION_PREFIXES = tuple(f"{option}:" for option in _OPTIONS)
 # Half the interquartile range of a normal distribution, in standard deviations.
 _QUARTILE = 0.6745
 
@@ -44,7 +46,6 @@ def read(document: dict[str, Any], case_index: CaseIndex) -> list[Run]:
     context = document["context"] or {}
     run = Run(
         "google-benchmark",
-        run_time=timestamp(context.get("date")),
         machine=text_or_none(context.get("host_name")),
         context=facts(
             {
@@ -53,8 +54,11 @@ def read(document: dict[str, Any], case_index: CaseIndex) -> list[Run]:
                 "library build": context.get("library_build_type"),
             }
         ),
-    )
-    for name, (repetitions, aggregates) in _group(document["benchmarks"]).items():
+    ).set_dates(run=context.get("date"))
+    groups = _group(document["benchmarks"])
+    uses = Counter(map(_without_options, groups))
+    for written, (repetitions, aggregates) in groups.items():
+        name = _without_options(written) if uses[_without_options(written)] == 1 else written
         if not repetitions and not aggregates.keys() & {"median", "mean"}:
             continue  # A fitted complexity, which is no measurement.
         case = case_index.number(StoredCase(name, name, params=_arguments(name)))
@@ -112,6 +116,13 @@ def _counters(entries: list[Entry]) -> dict[str, float]:
     if "cpu_time" in counters:
         counters["cpu_time"] = quantile(sorted([_seconds(e, "cpu_time") for e in entries]), 0.5)
     return counters
+
+
+def _without_options(name: str) -> str:
+    """How long to run and which clock to pace it by do not make it another benchmark."""
+    family, *parts = name.split("/")
+    kept = (p for p in parts if p not in _PACING and not p.startswith(_OPTION_PREFIXES))
+    return "/".join([family, *kept])
 
 
 def _arguments(name: str) -> tuple[tuple[str, str], ...]:

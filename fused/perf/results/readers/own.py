@@ -6,7 +6,7 @@ from typing import Any
 
 from fused.perf.comparison import json_format
 from fused.perf.comparison.model import ComparisonData, Kind, Measurement, Row, Side, Verdict
-from fused.perf.results.readers.run import CaseIndex, Role, Run, StoredCase, facts, timestamp
+from fused.perf.results.readers.run import CaseIndex, Role, Run, StoredCase, facts
 
 
 def recognise(document: dict[str, Any]) -> bool:
@@ -58,7 +58,7 @@ def _implementations(comparison: ComparisonData, case_index: CaseIndex) -> Run:
 
 
 def _start(comparison: ComparisonData, side: Side) -> Run:
-    run = Run("fused", commit=side.commit, run_time=timestamp(comparison.date))
+    run = Run("fused", commit=side.commit).set_dates(run=comparison.date)
     if machine := comparison.machine:
         about = asdict(machine)
         versions = about.pop("versions")
@@ -78,4 +78,10 @@ def _add(run: Run, case: int, row: Row, measurement: Measurement | None) -> None
     value = measurement.value
     half = math.nan if measurement.spread is None else measurement.spread * abs(value)
     known = {key: count for key, count in counters.items() if count is not None}
-    run.add(case, value, (value - half, value + half), list(measurement.samples), known)
+    run.add(
+        case,
+        value,
+        (value - half, value + half),
+        list(measurement.samples),
+        {**measurement.extra_info, **known},
+    )

@@ -8,7 +8,6 @@ from fused.perf.results.readers.run import (
     StoredCase,
     facts,
     text_or_none,
-    timestamp,
 )
 
 
@@ -41,8 +40,6 @@ def _describe(about: dict[str, Any]) -> Run:
     return Run(
         "pyperf",
         commit=text_or_none(about.get("commit_id")),
-        commit_time=timestamp(about.get("commit_date")),
-        run_time=timestamp(about.get("date")),
         machine=text_or_none(about.get("hostname")),
         environment=python and f"{about.get('python_implementation', 'python')} {python}",
         context=facts(
@@ -53,4 +50,4 @@ def _describe(about: dict[str, Any]) -> Run:
                 "python": python,
             }
         ),
-    )
+    ).set_dates(commit=about.get("commit_date"), run=about.get("date"))

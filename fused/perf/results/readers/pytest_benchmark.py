@@ -6,10 +6,10 @@ from fused.perf.results.readers.run import (
     CaseIndex,
     Run,
     StoredCase,
+    columns_of,
     facts,
     setting,
     text_or_none,
-    timestamp,
 )
 
 _NO_COMMIT = ("unversioned", "unknown")
@@ -28,8 +28,6 @@ def read(document: dict[str, Any], case_index: CaseIndex) -> list[Run]:
         "pytest-benchmark",
         commit=None if commit.get("id") in _NO_COMMIT else text_or_none(commit.get("id")),
         dirty=bool(commit.get("dirty")),
-        commit_time=timestamp(commit.get("time")),
-        run_time=timestamp(document.get("datetime")),
         machine=text_or_none(machine.get("node")),
         environment=python and f"{machine.get('python_implementation', 'Python')} {python}",
         context=facts(
@@ -41,7 +39,7 @@ def read(document: dict[str, Any], case_index: CaseIndex) -> list[Run]:
                 "torch": machine.get("torch"),
             }
         ),
-    )
+    ).set_dates(commit=commit.get("time"), run=document.get("datetime"))
     for entry in document["benchmarks"]:
         name = str(entry.get("fullname") or entry["name"])
         params = entry.get("params")
@@ -53,5 +51,6 @@ def read(document: dict[str, Any], case_index: CaseIndex) -> list[Run]:
             stats.get("median", stats.get("mean")),
             (stats.get("q1"), stats.get("q3")) if spread else (None, None),
             stats.get("data"),
+            columns_of(entry.get("extra_info")) | columns_of({"group": entry.get("group")}),
         )
     return [run]

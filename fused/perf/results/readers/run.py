@@ -1,7 +1,9 @@
 """What every reader produces: runs, whose rows refer to a shared index of cases."""
 
+import contextlib
 import math
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -13,6 +15,7 @@ from fused.perf.documents import UnreadableError
 MAX_CASES = 1_000_000
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+_CAPITALS = ("NS", "US", "MS", "Ms", "S", "SEC", "Sec")
 _BASE_UNITS = {
     spelling: (factor, base)
     for base, spellings in {
@@ -28,9 +31,9 @@ _BASE_UNITS = {
             1e3: "kB KB kilobytes",
             1e6: "MB megabytes",
             1e9: "GB gigabytes",
-            2.0**10: "KiB",
-            2.0**20: "MiB",
-            2.0**30: "GiB",
+            2.0**10: "KiB kibibyte",
+            2.0**20: "MiB mebibyte",
+            2.0**30: "GiB gibibyte",
         },
     }.items()
     for factor, words in spellings.items()
@@ -83,14 +86,25 @@ class Run:
     environment: str | None = None
     context: dict[str, str] = field(default_factory=dict)  # hardware, and dependencies' versions
     file: str = ""
+    unread_dates: list[str] = field(default_factory=list)
     cases: list[int] = field(default_factory=list)
     values: list[Any] = field(default_factory=list)  # None is a failure and NaN a skip
     q25: list[Any] = field(default_factory=list)
     q75: list[Any] = field(default_factory=list)
     samples: list[Any] = field(default_factory=list)
-    counters: dict[int, Mapping[str, float]] = field(default_factory=dict)  # by row
+    counters: dict[int, Mapping[str, float | str]] = field(default_factory=dict)  # by row
     # By row: a fixed commit that was timed in turns with it, and its value over that commit's.
     references: dict[int, tuple[str, Any]] = field(default_factory=dict)
+
+    def set_dates(self, commit: object = None, run: object = None) -> "Run":
+        self.commit_time, self.run_time = self._date(commit), self._date(run)
+        return self
+
+    def _date(self, value: object) -> float | None:
+        seconds = timestamp(value)
+        if value and seconds is None:
+            self.unread_dates.append(str(value))
+        return seconds
 
     def add(
         self,
@@ -98,7 +112,7 @@ class Run:
         value: object,
         quartiles: Sequence[object] = (None, None),
         samples: list[Any] | None = None,
-        counters: Mapping[str, float] | None = None,
+        counters: Mapping[str, float | str] | None = None,
     ) -> None:
         if counters:
             self.counters[len(self.cases)] = counters
@@ -109,7 +123,7 @@ class Run:
         self.samples.append(samples or None)
 
     def add_samples(
-        self, case: int, samples: list[float], counters: Mapping[str, float] | None = None
+        self, case: int, samples: list[float], counters: Mapping[str, float | str] | None = None
     ) -> None:
         """A row whose value is the median of its samples, or a failure if there are none."""
         samples = list(map(float, samples))
@@ -132,7 +146,9 @@ def quantile(ordered: Sequence[float], share: float) -> float:
 def base_unit(unit: str) -> tuple[float, str]:
     """The factor and the unit that values are converted to: `ms` gives `(1e-3, "seconds")`."""
     unit = unit.strip()
-    return _BASE_UNITS.get(unit.lower() if len(unit) > 3 else unit, (1.0, unit))
+    return _BASE_UNITS.get(
+        unit.lower() if len(unit) > 3 or unit in _CAPITALS else unit, (1.0, unit)
+    )
 
 
 def setting(value: object) -> str:
@@ -150,14 +166,42 @@ def facts(source: Mapping[str, object]) -> dict[str, str]:
 
 
 def timestamp(value: object) -> float | None:
-    """Seconds since 1970, from an ISO date (UTC if it has no zone) or from a number."""
+    """Seconds since 1970, from a date (UTC if it has no zone) or from a number."""
+    if not value:
+        return None
     try:
         if isinstance(value, int | float):
             # asv writes milliseconds. Scripts that imitate it often write seconds.
             seconds = value if 1e9 < value < 1e10 else value / 1000
         else:
-            moment = datetime.fromisoformat(str(value).replace("/", "-"))
+            moment = _moment(str(value).strip())
             seconds = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
     except (ValueError, OverflowError):
         return None
     return seconds if 0 <= seconds < 9e9 else None
+
+
+def _moment(text: str) -> datetime:
+    """Any spelling of a whole date, unless its day and month could change places."""
+    with contextlib.suppress(ValueError):
+        return datetime.fromisoformat(text.replace("/", "-"))
+    from dateutil import parser
+
+    with warnings.catch_warnings(action="ignore"):  # Of a zone that it does not know.
+        one: datetime = parser.parse(text, default=datetime(2000, 1, 1))
+        other = parser.parse(
+            text, default=datetime(2004, 3, 3), dayfirst=not re.match(r"\d{4}", text)
+        )
+    if one != other:
+        raise ValueError(text)
+    return one
+
+
+def columns_of(info: object) -> dict[str, float | str]:
+    """A benchmark's own notes: numbers as they are, and anything else as text."""
+    given = info.items() if isinstance(info, dict) else ()
+    return {
+        str(key): value if type(value) in (int, float) else setting(value)
+        for key, value in given
+        if value is not None
+    }
