@@ -28,7 +28,11 @@ jobs:
         with:
           python-version: "3.12"
           cache: pip
-      - run: pip install --constraint constraints.txt .
+      # The runner has no GPU, and torch's CPU build is a small part of the download.
+      - name: Install
+        run: |
+          pip install --constraint constraints.txt --no-deps torch --index-url https://download.pytorch.org/whl/cpu
+          pip install --constraint constraints.txt .
       - name: Restore earlier results
         id: restore
         run: |

@@ -29,7 +29,11 @@ jobs:
         with:
           python-version: "3.12"
           cache: pip
-      - run: pip install --constraint constraints.txt .
+      # The runner has no GPU, and torch's CPU build is a small part of the download.
+      - name: Install
+        run: |
+          pip install --constraint constraints.txt --no-deps torch --index-url https://download.pytorch.org/whl/cpu
+          pip install --constraint constraints.txt .
       - run: fused compare HEAD^1 HEAD --budget 20m --format markdown >"$RUNNER_TEMP/comparison.md"
       - name: Show the comparison
         id: summary
@@ -60,10 +64,20 @@ jobs:
       - uses: actions/download-artifact@v5
         with:
           name: comparison
-      - name: Post it, or update the last one
+      - name: Post it, or update the one that an earlier run posted
         env:
           GH_TOKEN: ${{ github.token }}
           GH_REPO: ${{ github.repository }}
           NUMBER: ${{ github.event.pull_request.number }}
+          MARK: <!-- fused-bench comparison -->
+        # Every workflow comments as the same account, so ours is the one with the mark as well.
         # A comment holds 65,536 characters, and the changes come first.
-        run: head -c 60000 comparison.md | gh pr comment "$NUMBER" --edit-last --create-if-none --body-file -
+        run: |
+          { echo "$MARK"; head -c 60000 comparison.md; } >body.md
+          ours='.[] | select(.user.login == "github-actions[bot]" and (.body | startswith(env.MARK))) | .id'
+          ids=$(gh api --paginate "repos/$GH_REPO/issues/$NUMBER/comments" --jq "$ours")
+          if [ -n "$ids" ]; then
+            gh api --silent --method PATCH "repos/$GH_REPO/issues/comments/$(tail -n 1 <<<"$ids")" --field body=@body.md
+          else
+            gh api --silent "repos/$GH_REPO/issues/$NUMBER/comments" --field body=@body.md
+          fi

@@ -1,7 +1,7 @@
 """The files that `fused init` gives a project.
 
-All but the configuration go under `benchmarks/`. Any other new folder at the top, such as
-`notebooks/`, would stop setuptools from finding the package of a project with a flat layout.
+All but the configuration and the workflows go under `benchmarks/`. Any other new folder at the
+top, such as `notebooks/`, would stop setuptools from finding a package with a flat layout.
 """
 
 import json
@@ -13,9 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from fused.errors import UsageError
-from fused.git import find_commit, try_git
+from fused.git import find_commit
+from fused.measure.project.config import Project
 from fused.measure.project.locating import asv_config_in
-from fused.measure.project.settings import read_asv_config
+from fused.measure.project.pytest_files import find_benchmark_tests
+from fused.measure.project.repository import top_of
+from fused.measure.project.settings import SuiteKind, own_table, read_asv_config
+from fused.starter.workflows import fit_workflows
 
 _HERE = Path(__file__).parent
 _SAMPLE = "sample-results"
@@ -27,29 +31,36 @@ _RESULTS_LINE = re.compile(r'"RESULTS = \\"[^"]*\\"')
 class StarterFiles:
     files: dict[Path, bytes]
     sample: dict[Path, bytes]  # results for the notebooks to open, if the project has none
-    benchmark: Path
+    benchmark: Path | None  # the starter benchmark, unless the project has tests or commands
+    found: tuple[str, ...]  # those tests or commands
     notebooks: Path
     has_commit: bool
 
 
-def starter_files(folder: Path) -> StarterFiles:
+def starter_files(folder: Path, workflows: bool = False) -> StarterFiles:
     if not folder.is_dir():
         raise UsageError(f"{folder} is not a folder; give your project's, or create it first")
     folder = folder.resolve()
-    files = {}
-    if config_path := asv_config_in(folder):
-        settings = vars(read_asv_config(config_path))
+    files, benchmark = {}, None
+    if own := _suite_without_asv(folder):
+        suite, results = folder / "benchmarks", own.folder / own.config.results_dir
     else:
-        config_path, settings = folder / "asv.conf.json", _settings_for(folder)
-        files[config_path] = (json.dumps(settings, indent=4) + "\n").encode()
-    suite, results = (
-        config_path.parent / settings[f"{key}_dir"] for key in ("benchmark", "results")
-    )
-    benchmark, notebooks = suite / "starter.py", suite / "notebooks"
+        if config_path := asv_config_in(folder):
+            settings = vars(read_asv_config(config_path))
+        else:
+            config_path, settings = folder / "asv.conf.json", _settings_for(folder)
+            files[config_path] = (json.dumps(settings, indent=4) + "\n").encode()
+        suite, results = (
+            config_path.parent / settings[f"{key}_dir"] for key in ("benchmark", "results")
+        )
+        benchmark = suite / "starter.py"
+        files |= {suite / "__init__.py": b"", benchmark: (_HERE / "starter.py.txt").read_bytes()}
+    notebooks = suite / "notebooks"
     for needed in (suite, notebooks):
         if needed.exists() and not needed.is_dir():
             raise UsageError(f"{needed} is a file, where a folder is needed; rename it")
-    files |= {suite / "__init__.py": b"", benchmark: (_HERE / "starter.py.txt").read_bytes()}
+    if workflows:
+        files |= fit_workflows(_shipped(".github/workflows"), folder, top_of(folder) or folder)
 
     theirs = os.path.relpath(results, notebooks)
     line, sample = f"RESULTS = {theirs!r}", {}
@@ -65,7 +76,20 @@ def starter_files(folder: Path) -> StarterFiles:
     for path in sorted(_shipped("notebooks").glob("*.ipynb")):
         text = _RESULTS_LINE.sub(lambda _: json.dumps(line)[:-1], path.read_text(encoding="utf-8"))
         files[notebooks / path.name] = text.encode()
-    return StarterFiles(files, sample, benchmark, notebooks, bool(find_commit(folder, "HEAD")))
+    found = (*own.config.pytest, *own.config.run) if own else ()
+    has_commit = bool(find_commit(folder, "HEAD"))
+    return StarterFiles(files, sample, benchmark, found, notebooks, has_commit)
+
+
+def _suite_without_asv(folder: Path) -> Project | None:
+    """Tests or commands that the other commands would run as things stand."""
+    table = own_table(folder / "pyproject.toml") or {}
+    if not (table.keys() & {"pytest", "run"}) and (
+        asv_config_in(folder) or not find_benchmark_tests(folder)
+    ):
+        return None
+    project = Project.load(folder)
+    return None if project.config.kind is SuiteKind.ASV else project
 
 
 def write_new(path: Path, content: bytes) -> bool:
@@ -88,8 +112,8 @@ def _shipped(name: str) -> Path:
 
 
 def _settings_for(folder: Path) -> dict[str, Any]:
-    top = try_git(folder, "rev-parse", "--show-toplevel") or folder
-    within = {"repo_subdir": os.path.relpath(folder, top)} if Path(top) != folder else {}
+    top = top_of(folder) or folder
+    within = {"repo_subdir": os.path.relpath(folder, top)} if top != folder else {}
     # asv imports every module of a suite, so other scripts there must stay outside it.
     suite = "benchmarks/suite" if any(folder.glob("benchmarks/*.py")) else "benchmarks"
     return {

@@ -80,3 +80,27 @@ def test_scripts_that_are_no_suite_stay_outside_the_new_one(command, tmp_path):
         "__init__.py",
         "starter.py",
     }
+
+
+def test_pytest_benchmarks_are_used_as_they_are(command, tmp_path):
+    git(tmp_path, "init", "--quiet")
+    (tmp_path / "test_speed.py").write_text("def test_sum(benchmark): benchmark(sum, [])")
+    status, out, _ = command("init", tmp_path)
+    assert (status, "Your benchmarks (test_speed.py)" in out) == (0, True)
+    assert [path.name for path in (tmp_path / "benchmarks").iterdir()] == ["notebooks"]
+    assert not (tmp_path / "asv.conf.json").exists()
+
+
+@pytest.mark.parametrize("source", [None, "git+https://example.invalid/fused@abc"])
+def test_the_workflows_fit_the_project(command, tmp_path, monkeypatch, source):
+    monkeypatch.setattr("fused.starter.workflows.own_source", lambda: source)
+    git(tmp_path, "init", "--quiet")
+    (project := tmp_path / "lib").mkdir()
+    (project / "pyproject.toml").write_text('[project]\ndependencies = ["torch<3", "rich"]')
+    assert command("init", project, "--workflows").status == 0
+    for name, line in (("nightly", "nightly"), ("pull-request", "compare")):
+        text = (tmp_path / f".github/workflows/fused-{name}.yml").read_text()
+        assert f"run: fused {line} --config lib " in text
+        assert "pip install --no-deps 'torch<3' --index-url" in text
+        assert (source or "vars.FUSED_BENCH") in text
+        assert not any(word in text for word in ("constraints.txt", "paths:", "cache:"))

@@ -11,6 +11,8 @@ import pytest
 import fused
 from fused.errors import UsageError
 from fused.git import git
+from fused.measure import Project
+from fused.measure.project.build import build_revision
 
 
 def start(folder, *arguments, **env):
@@ -151,3 +153,17 @@ def test_an_interrupt_leaves_nothing_behind(make_repo, tmp_path, number):
     wait_for(lambda: not any(map(is_running, pids.read_text().split())))
     assert not list(scratch.iterdir())
     assert repo.snapshot() == before
+
+
+def test_a_kill_leaves_no_build_behind(make_repo, tmp_path):
+    pid = tmp_path / "pid"
+    repo = make_repo()
+    repo.commit(N=1)
+    process = start(repo.path, "main", f"--build=sleep 600 & echo $! > {pid}; wait")
+    wait_for(lambda: pid.exists() and pid.read_text())
+    process.kill()
+    process.communicate()
+    wait_for(lambda: not is_running(pid.read_text().strip()))
+    project = Project.load(repo.path)
+    build = build_revision(project, project.revision("main"))
+    assert list(project.cache.glob("builds/*/")) == [build.folder]

@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 
@@ -167,3 +168,63 @@ def test_spawn_gives_each_case_its_own_process(make_repo):
     repo.commit()
     first, second = measured(repo).cases
     assert first.samples != second.samples
+
+
+@pytest.mark.parametrize(
+    ("kind", "requirements", "left"),
+    [
+        ("conda", ["numpy==1.26.*", "torch", "six==1.16"], {"libblas": "3.9"}),
+        ("virtualenv", ["numpy==1.26", "pytorch", "libblas==3.9", "six==1.16"], {}),
+    ],
+)
+def test_condas_names_and_versions_are_not_pips(make_repo, kind, requirements, left):
+    matrix = {"numpy": "1.26", "pytorch": "", "libblas": "3.9", "pip+six": "1.16"}
+    chosen = choose_matrix(Project.load(make_repo(matrix=matrix, environment_type=kind).path))
+    assert (chosen.requirements, chosen.conda_only) == (requirements, left)
+    assert chosen.stored_names == {"numpy": "1.26", "pytorch": "", "libblas": "3.9", "six": "1.16"}
+
+
+def test_include_and_exclude(make_repo):
+    python = "{}.{}".format(*sys.version_info)
+    include = [{"python": version, "env": {"MODE": version}} for version in ("2.7", python)]
+    repo = make_repo(matrix={"env": {"MODE": "a"}}, exclude=[{"python": ".*"}], include=include)
+    assert choose_matrix(Project.load(repo.path)).variables == {"MODE": python}
+
+
+def test_nothing_is_stored_under_a_pin_that_is_not_installed(make_repo, fused):
+    repo = make_repo(matrix={"numpy": "1.2.99"})
+    repo.commit(N=1)
+    status, text = fused(repo.path, "history", "main")
+    assert (status, "numpy==1.2.99.* could not be installed" in text) == (2, True)
+    assert not list(repo.path.glob("results/*/*.json"))
+
+
+def test_a_submodule_that_was_never_initialised_and_has_a_relative_url(make_repo, tmp_path):
+    Repo(tmp_path / "inner", "").commit(N=5)
+    repo = make_repo()
+    repo.git("-c", "protocol.file.allow=always", "submodule", "add", "../inner", "vendor")
+    repo.commit(N=1)
+    (tmp_path / "elsewhere").mkdir()
+    git(tmp_path / "elsewhere", "clone", "--quiet", repo.path, "clone")
+    repo.path = tmp_path / "elsewhere/clone"
+    assert "N = 5" in (files_of(repo, "HEAD") / "vendor/pkg/__init__.py").read_text()
+
+
+def test_a_url_with_sha256_and_then_a_local_checkout(make_repo, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("GIT_DEFAULT_HASH", "sha256")
+        code = make_repo()
+    assert len(code.commit(N=8)) == 64
+    suite = Repo(tmp_path / "suite", "def track_n(): return pkg.N", repo=code.path.as_uri())
+    assert measured(suite, "HEAD").cases[0].samples == [[8]]
+    code.set(N=9)
+    project = Project.load(suite.path, repo=code.path)
+    assert fused.measure.measure_revision(project=project, processes=1).cases[0].samples == [[9]]
+
+
+def test_an_accent_in_the_cache_in_an_ascii_locale(make_repo, tmp_path, monkeypatch):
+    monkeypatch.setenv("FUSED_CACHE_DIR", str(tmp_path / "caché"))
+    monkeypatch.setenv("LC_ALL", "C")
+    repo = make_repo()
+    repo.commit(N=3)
+    assert measured(repo).cases[0].samples == [[3]]

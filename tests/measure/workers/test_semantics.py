@@ -52,6 +52,20 @@ class FirstCall:
         self.calls += 1
         pkg.spend(pkg.N if self.calls == 1 else 1)
 
+class Awaited:
+    async def setup(self): self.cost = pkg.N
+    async def time_call(self): pkg.spend(self.cost)
+    async def track_value(self): return self.cost
+@skip_for_params([(2,)])
+async def time_decorated(n): pkg.spend(pkg.N)
+time_decorated.params = [1]
+
+def track_empty_folder(n): return len(open("scratch", "x").name)
+track_empty_folder.params = [1, 2]
+def track_forks():
+    if not os.fork(): raise SystemExit(3)
+    return os.waitstatus_to_exitcode(os.wait()[1])
+
 def track_isolated():
     pkg.touched = getattr(pkg, "touched", 0) + 1
     return pkg.touched
@@ -124,6 +138,11 @@ def rows(compared):
         ("track_odd({'a', 'b', 'c', 'd'})", "unchanged"),
         ("track_odd(functools.partial(<function <lambda>>))", "unchanged"),
         ("time_marked(1)", "skipped"),
+        ("Awaited.time_call", "slower"),
+        ("Awaited.track_value", "slower"),
+        ("time_decorated(1)", "slower"),
+        ("track_empty_folder(1)", "unchanged"),
+        ("track_empty_folder(2)", "unchanged"),
     ],
 )
 def test_verdict(rows, name, verdict):
@@ -157,6 +176,10 @@ def test_values_are_per_call_and_a_clear_case_stops_at_the_first_look(rows):
     assert (row.base.value, row.head.value) == pytest.approx((100e-6, 110e-6))
     assert row.ratio.estimate == pytest.approx(1.1)
     assert row.replicates == 4
+
+
+def test_a_forked_child_ends_as_it_meant_to(rows):
+    assert rows["track_forks"].head.value == 3
 
 
 def test_bytes_are_exact(rows):
