@@ -94,7 +94,7 @@ def test_github_action_benchmark(read, tmp_path):
 @pytest.mark.parametrize(
     "text",
     [
-        "name,value,unit\nnorm,0.12,ms\nrate,1500.5,it/s\n",
+        "name,value,unit\nnorm,0.12,ms\nrate,1500.5,it/s\nTotal,1500.62,\n",
         "\ufeffsep=;\r\nTitle\r\n;\r\nUnit; NAME ;Value\r\nms;norm;0,12\r\n\r\nit/s;rate;1.500,5",
         'benchmark,value,notes\nnorm,120 µs,fast\nrate,"1,500.5 it/s",\nMeasured on a laptop\n',
         "name\tvalue (ms)\tunit\nnorm\t1,2E-01\nname\tvalue\tunit\nrate\t1 500,5\tit/s\n",

@@ -21,7 +21,7 @@ def is_entry(document: object) -> bool:
 
 
 def is_list(document: object) -> bool:
-    return isinstance(document, list) and bool(document) and all(map(is_entry, document))
+    return isinstance(document, list) and any(map(is_entry, document))
 
 
 def recognise(document: dict[str, Any]) -> bool:
@@ -50,7 +50,8 @@ def fill(
     """The values of a name that repeats are its samples."""
     samples: dict[StoredCase, list[float | None]] = defaultdict(list)
     for entry in entries:
-        name = str(entry["name"])
+        if entry["name"] is None or not (name := str(entry["name"]).strip()):
+            raise UnreadableError("an entry has no name")
         factor, unit = _unit(str(entry.get("unit") or "unit"))
         stated = entry.get("higher_is_better")
         case = StoredCase(

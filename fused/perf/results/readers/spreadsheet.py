@@ -19,7 +19,8 @@ _ALIASES = {"benchmark": "name", "case": "name", "units": "unit"}
 _OF_THE_RUN = ("commit", "date", "machine")
 # Any other column is a parameter.
 _NO_PARAMETER = re.compile(
-    r"name|value|unit|commit|date|machine|range|extra|std(dev)?|error|notes?|comments?"
+    r"name|value|unit|commit|date|machine|range|extra|std(dev)?|error"
+    r"|notes?|comments?|remarks?"
     r"|run|iteration|repeat|trial|sample|index|unnamed.*|"
 )
 _TOOLS = {
@@ -124,9 +125,18 @@ def _records(text: str, header: Header) -> dict[int, dict[str, str]]:
         if not record["name"]:
             raise UnreadableError(f"line {line} has no name")
         records[line] = record
+    if _is_total(list(records.values())):
+        records.popitem()
     if not records:
         raise UnreadableError("it has a header and no rows")
     return records
+
+
+def _is_total(records: list[dict[str, str]]) -> bool:
+    """Whether the last is a spreadsheet's sum. A measurement of that name would have a unit."""
+    if len(records) < 2 or records[-1]["name"].lower().rstrip(":") not in ("total", "sum"):
+        return False
+    return bool(records[0].get("unit")) and not records[-1]["unit"]
 
 
 def _split(cell: str) -> re.Match[str] | None:
