@@ -13,7 +13,7 @@ def bisect(
     good: Annotated[str, typer.Argument(metavar="GOOD", help="A revision from before the change.")],
     bad: Annotated[str, typer.Argument(metavar="BAD", help="A later one.")] = "HEAD",
     bench: options.Bench = None,
-    min_effect: options.OptionalMinEffect = None,
+    min_effect: options.MinEffect = None,
     budget: options.Budget = None,
     threads: options.OptionalThreads = None,
     output_format: options.OutputFormat = options.Format.TERMINAL,

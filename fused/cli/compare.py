@@ -32,7 +32,7 @@ def compare(
         typer.Argument(metavar="HEAD", help="Likewise.", show_default="the working tree"),
     ] = None,
     bench: options.Bench = None,
-    min_effect: options.OptionalMinEffect = None,
+    min_effect: options.MinEffect = None,
     budget: options.Budget = None,
     threads: options.OptionalThreads = None,
     device: options.OnDevice = options.Device.CPU,

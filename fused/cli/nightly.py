@@ -29,7 +29,7 @@ def nightly(
             metavar="COMMIT", help="The baseline.", show_default="where the last run ended"
         ),
     ] = None,
-    min_effect: options.OptionalMinEffect = None,
+    min_effect: options.MinEffect = None,
     budget: options.Budget = 7200,
     threads: options.OptionalThreads = None,
     processes: options.Processes = 3,

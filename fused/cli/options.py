@@ -94,15 +94,16 @@ Bench = Annotated[
         help="Only cases whose name holds this text or regular expression. May be repeated.",
     ),
 ]
-_MIN_EFFECT = typer.Option(
-    "--min-effect",
-    parser=parse_effect,
-    metavar="PERCENT",
-    show_default="2%",
-    help="The smallest change that matters.",
-)
-MinEffect = Annotated[float, _MIN_EFFECT]
-OptionalMinEffect = Annotated[float | None, _MIN_EFFECT]
+MinEffect = Annotated[
+    float | None,
+    typer.Option(
+        "--min-effect",
+        parser=parse_effect,
+        metavar="PERCENT",
+        show_default="2%",
+        help="The smallest change that matters.",
+    ),
+]
 Budget = Annotated[
     float | None,
     _time("--budget", "Stop after this long, such as 90s or 2h, with what has been found."),

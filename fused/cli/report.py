@@ -23,7 +23,7 @@ def report(
         ),
     ],
     output: options.Output = Path("fused-report"),
-    min_effect: options.MinEffect = 0.02,
+    min_effect: options.MinEffect = None,
     repo: options.Repo = None,
     commit_url: Annotated[
         str | None,
@@ -48,9 +48,12 @@ def report(
 
     Example: fused report results/asv --min-effect 5%
     """
+    from fused.measure.project.locating import settings_near
+    from fused.measure.project.settings import Config
     from fused.perf.report import build_report, check_folder, write_report
     from fused.perf.report.summary import to_lines
     from fused.perf.results.loading import list_problems, load_quietly
+    from fused.text.escape import plain
 
     if commit_url and not commit_url.startswith(("https://", "http://")):
         raise UsageError(f"--commit-url must begin with https://, but is {commit_url!r}")
@@ -63,8 +66,17 @@ def report(
     for warning in table.attrs["warnings"]:
         print(f"warning: {warning}", file=sys.stderr)
     names = [part for part in path.resolve().parts[1:] if part not in _GENERIC]
+    try:
+        settings = settings_near(path, repo)
+    except UsageError as error:
+        print(plain(f"warning: the project's thresholds are not applied: {error}"), file=sys.stderr)
+        settings = Config()
     built = build_report(
-        table, title or (names or ["results"])[-1], min_effect=min_effect, commit_url=commit_url
+        table,
+        title or (names or ["results"])[-1],
+        min_effect=min_effect or settings.min_effect,
+        thresholds=settings.thresholds,
+        commit_url=commit_url,
     )
     page = write_report(built, output)
     print("\n".join([*to_lines(built), "", f"Open {page.resolve().as_uri()}"]))

@@ -25,7 +25,7 @@ def notes_on(workers: Mapping[str, Worker]) -> list[str]:
     if any(worker.shares_process for worker in workers.values()):
         notes.append(
             "Forking was unsafe here, so cases shared a process. To give each its own, at the cost "
-            'of an import, set "launch_method": "spawn".'
+            'of an import, set launch_method to "spawn" in asv.conf.json or [tool.fused].'
         )
     notes += [
         f"The suite chose {most} threads itself, which shared {count(worker.threads, 'core')}; "

@@ -28,6 +28,7 @@ from fused.perf.comparison.comparison import Comparison
 from fused.perf.comparison.model import Verdict
 from fused.perf.regressions.paired_results import PairedResult
 from fused.perf.results.loading import load_quietly
+from fused.perf.thresholds import Thresholds
 
 # The history gets this much of the time. Verdicts come from the paired runs, which get the rest.
 _HISTORY_SHARE = 0.4
@@ -103,7 +104,13 @@ class Nightly:
             night.comparisons = self._comparer.comparisons
             night.seconds = round(self._comparer.deadline.spent, 1)
             if self._state:
-                _sort_regressions(night, self._state, self._timeline, self._accepted)
+                _sort_regressions(
+                    night,
+                    self._state,
+                    self._timeline,
+                    self._accepted,
+                    self._project.config.thresholds,
+                )
             self._prepare_charts(night)
             publish(night)
             if state := self._state:
@@ -299,7 +306,11 @@ class Nightly:
 
 
 def _sort_regressions(
-    night: Night, state: NightlyState, timeline: Timeline, accepted: Mapping[str, str]
+    night: Night,
+    state: NightlyState,
+    timeline: Timeline,
+    accepted: Mapping[str, str],
+    thresholds: Thresholds,
 ) -> None:
     present = [each for each in state.regressions if timeline.span(each.culprit)]
     for regression in sorted(present, key=lambda each: timeline.span(each.culprit).stop):
@@ -309,6 +320,10 @@ def _sort_regressions(
                 night.fixed.append(culprit)
         elif reason := reason_for(culprit, accepted):
             night.accepted.append((culprit, reason))
+        elif not (
+            cases := [c for c in regression.remaining if not thresholds.waives(c, culprit.bad.hash)]
+        ):
+            night.accepted.append((culprit, "regressions_first_commits waives it"))
         else:
-            still = replace(culprit, comparison=only(culprit.comparison, regression.remaining))
+            still = replace(culprit, comparison=only(culprit.comparison, cases))
             (night.known if regression.alerted else night.new).append(still)

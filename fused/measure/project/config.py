@@ -5,7 +5,7 @@ import os
 import re
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fused.errors import UsageError
@@ -69,6 +69,7 @@ class Project:
         )
         path, top, config = locate(Path(config_path or ".").resolve(), flags)
         found, has_working_tree = find_repo(config.repo, path.parent)
+        config = replace(config, thresholds=replace(config.thresholds, repo=found))
         return Project(path, config, found, has_working_tree, top, found != top)
 
     @staticmethod

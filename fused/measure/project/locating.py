@@ -44,11 +44,16 @@ def asv_config_in(folder: Path) -> Path | None:
     return next((path for path in candidates if path.is_file()), None)
 
 
-def settings_near(start: Path) -> Config:
-    """What the nearest files say, for a command that runs no suite."""
-    asv_file, own_file = _find_files(start.resolve())
-    config = read_asv_config(asv_file) if asv_file else Config()
-    return with_own_table(config, own_file) if own_file else config
+def settings_near(start: Path, repo: Path | None = None) -> Config:
+    """What the files nearest to some results, or else in their `repo`, say about judging them."""
+    for folder in filter(None, (start if start.is_dir() else start.parent, repo)):
+        asv_file, own_file = _find_files(folder.resolve())
+        if path := asv_file or own_file:
+            config = read_asv_config(asv_file) if asv_file else Config()
+            config = with_own_table(config, own_file) if own_file else config
+            thresholds = replace(config.thresholds, repo=repo or top_of(path.parent))
+            return replace(config, thresholds=thresholds)
+    return Config()
 
 
 def locate(given: Path, flags: Flags) -> tuple[Path, Path, Config]:

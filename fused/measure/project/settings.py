@@ -170,6 +170,12 @@ def _switch(value: object) -> bool:
     return value
 
 
+def _launch_method(value: object) -> str:
+    if value not in ("spawn", "forkserver"):
+        raise ValueError(f'{value!r} is neither "spawn" nor "forkserver"')
+    return str(value)
+
+
 def _thresholds(value: object) -> Thresholds:
     if not isinstance(value, Mapping):
         raise ValueError('it is a table, with lines such as "layer_norm" = "5%"')
@@ -185,6 +191,7 @@ _OWN_SETTINGS: dict[str, tuple[str, Callable[[Any], object]]] = {
     "requirements": ("requirements", _texts),
     "results": ("results_dir", _text),
     "timeout": ("default_benchmark_timeout", parse_seconds),
+    "launch-method": ("launch_method", _launch_method),
     "threads": ("threads", _count),
     "min-effect": ("min_effect", parse_fraction),
     "check-memory": ("check_memory", _switch),

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -13,7 +13,13 @@ from fused.perf.comparison.model import DEFAULT_MIN_EFFECT
 from fused.perf.regressions.attribution import Cause, Change, changes_in
 from fused.perf.regressions.findings import AnalysisData, Failure, Suspect
 from fused.perf.regressions.grouping import group
-from fused.perf.regressions.histories import History, HistoryKey, commits_of, histories_of
+from fused.perf.regressions.histories import (
+    History,
+    HistoryKey,
+    StoredCommit,
+    commits_of,
+    histories_of,
+)
 from fused.perf.regressions.levels import MIN_RUN
 from fused.perf.regressions.overview import lay_out
 from fused.perf.regressions.paired_results import PairedResult, with_paired
@@ -81,7 +87,8 @@ def analyse(
         own = thresholds.effect(history.name) if thresholds else None
         effect = min_effect if own is None else own
         found = changes_in(history, table, effect, bool(retired))
-        changes += (found := with_paired(history, found, proofs.get(history.key, ())))
+        found = with_paired(history, found, proofs.get(history.key, ()))
+        changes += [each for each in found if not _is_waived(each, commits, thresholds)]
         if retired:
             continue
         current.append(history)
@@ -93,6 +100,7 @@ def analyse(
         elif (
             (suspect := _suspect(history, effect))
             and not (control and _suspect(control, effect))
+            and not (thresholds and thresholds.waives(history.name, None))
             and not any(change.order >= suspect.order for change in found)
         ):
             suspects.append(suspect)
@@ -102,6 +110,13 @@ def analyse(
     return Analysis(
         table, min_effect, commits, histories, findings, failures, suspects, current, noisy
     )
+
+
+def _is_waived(
+    change: Change, commits: Mapping[int, StoredCommit], thresholds: Thresholds | None
+) -> bool:
+    later = (commit.hash or "" for order, commit in commits.items() if order > change.order)
+    return bool(thresholds and thresholds.waives(change.name, commits[change.order].hash, later))
 
 
 def _by_history(

@@ -1,13 +1,13 @@
 """What a report says, apart from how it looks."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pandas as pd
 
 from fused.errors import ExitStatus, IncompleteError
 from fused.perf.comparison.comparison import Comparison
-from fused.perf.comparison.model import DEFAULT_MIN_EFFECT, Verdict
+from fused.perf.comparison.model import DEFAULT_MIN_EFFECT, Row, Verdict
 from fused.perf.regressions import overview
 from fused.perf.regressions.analysis import Analysis, analyse
 from fused.perf.regressions.histories import lanes_of
@@ -79,7 +79,20 @@ def build_report(
         if paired is None and 2 <= len(labels) < 2 * MIN_RUN and rows["date"].notna().all():
             comparison = compare(rows, labels[-2], labels[-1], min_effect=min_effect)
             if any(row.base and row.head for row in comparison.rows):
-                recent[str(machine)] = comparison
+                recent[str(machine)] = _by_own_thresholds(comparison, thresholds or Thresholds())
     problems = tuple(table.attrs.get("problems", ()))
     analysis = analyse(table, min_effect=min_effect, thresholds=thresholds, paired=paired or ())
     return HistoryReport(title, analysis, recent, problems, commit_url)
+
+
+def _by_own_thresholds(comparison: Comparison, thresholds: Thresholds) -> Comparison:
+    def judged(row: Row) -> Row:
+        if thresholds.waives(row.name, comparison.head.commit):
+            return replace(row, verdict=Verdict.SKIPPED, note="regressions_first_commits waives it")
+        own = thresholds.effect(row.name)
+        if own and row.ratio and abs(row.ratio.estimate - 1) < own:
+            return replace(row, verdict=Verdict.UNCHANGED, note=f"its threshold is {100 * own:g}%")
+        return row
+
+    rows = (judged(row) if row.verdict is Verdict.SLOWER else row for row in comparison.rows)
+    return replace(comparison, rows=tuple(rows))

@@ -1,9 +1,14 @@
+import json
+
 import pytest
 
 from fused.errors import UsageError
 from fused.measure import Project
+from fused.measure.history.store import Store
+from fused.measure.nightly.night import Nightly
 from fused.measure.project.interpreter import Interpreter
 from fused.text.labels import labels_of
+from tests.measure.simulation import SimulatedPool
 
 
 def test_flags_outrank_the_table_which_outranks_asv(make_repo):
@@ -52,3 +57,28 @@ def test_labels_do_not_depend_on_the_process():
     reprs = ["{'b': {2, 1}, 'a': 2}", r"'a\tb'", "'a b'", "''", "<A object at 0x7f>", "{bad"]
     expected = ["{'a': 2, 'b': {1, 2}}", "a b", "a b #2", "''", "<A object>", "{bad"]
     assert labels_of(reprs) == expected
+
+
+@pytest.mark.parametrize("levels", [[100] * 5 + [119] * 5, [100, 100, 100, 119]])
+@pytest.mark.parametrize(
+    ("settings", "status"),
+    [
+        ({}, 1),
+        ({"regressions_thresholds": {"peak": 0.5}}, 0),
+        ({"regressions_thresholds": {"peak": 0.1, "other": 0.5}}, 1),
+        ({"regressions_first_commits": {"peak": None}}, 0),
+        ({"regressions_first_commits": {"peak": "step"}}, 0),
+        ({"regressions_first_commits": {"peak": "step~"}}, 1),
+    ],
+)
+def test_the_report_and_the_night_follow_asvs_settings(world, fused, levels, settings, status):
+    plants = {levels.index(119): {"peak": 1.19}}
+    commits = world.grow(len(levels), plants)
+    world.repo.git("tag", "step", commits[levels.index(119)])
+    world.repo.write("asv.conf.json", json.dumps({"repo": ".", **settings}))
+    project = Project.load(world.repo.path)
+    nightly = Nightly(project, Store.of(project), SimulatedPool(world).comparer(), world.head)
+    night = nightly.run(lambda night: None, bench=["peak"], since=world.root)
+    if "regressions_thresholds" not in settings:  # Those are the real comparison's to follow.
+        assert night.exit_status == status
+    assert fused(world.repo.path, "report", "results", "--check")[0] == status
