@@ -1,4 +1,4 @@
-"""Scores the step detector, and comparisons of two stored runs, on real histories.
+"""Scores the step detector, whole analyses, and comparisons of two stored runs, on real histories.
 
 Example: python -m tools.score_histories django-asv/results
 """
@@ -13,7 +13,7 @@ import pandas as pd
 from asv.step_detect import detect_steps
 
 from fused.errors import ExitStatus, FusedError
-from fused.perf import change_points, compare
+from fused.perf import analyse, change_points, compare
 from fused.perf.regressions.histories import History, histories_of, lanes_of
 from fused.perf.regressions.levels import Floats
 from fused.perf.results.loading import load_quietly
@@ -22,6 +22,7 @@ _COMMITS = 120  # in a stretch
 _SIZES = (0.03, 0.05, 0.10, 0.25)
 _STRETCHES = 3  # for each history and size
 _CLOSE_ENOUGH = 2  # commits
+_MARGIN = 8  # commits at each end of a whole history, where nothing is planted
 
 Detector = Callable[[Floats], Sequence[int]]
 _DETECTORS: dict[str, Detector] = {
@@ -43,6 +44,35 @@ def _score(detector: Detector, series: Sequence[Floats]) -> list[float]:
             planted = np.where(np.arange(_COMMITS) < place, stretch, stretch * factor)
             found[column] += any(abs(step - place) <= _CLOSE_ENOUGH for step in detector(planted))
     return list(found / (len(series) * _STRETCHES))
+
+
+def _score_whole(table: pd.DataFrame) -> str:
+    """Plants steps in a fifth of the longest machine's cases, and then one in all of them."""
+    lanes = pd.Series(lanes_of(table), table.index)
+    rows = table[(lanes == lanes.mode()[0]) & (table["unit"] == "seconds") & (table["value"] > 0)]
+    runs = {name: each.to_numpy() for name, each in rows.groupby("name", observed=True)["order"]}
+    names = [name for name, orders in runs.items() if len(orders) >= 3 * _MARGIN]
+    if not names:
+        return "too little history"
+    chance = np.random.default_rng(0)
+    found: dict[float, list[bool]] = {size: [] for size in _SIZES[:3]}
+    for size in [*found] * _STRETCHES:
+        chosen = chance.permutation(len(names))[: max(len(names) // 5, 1)]
+        places = {names[i]: chance.integers(_MARGIN, len(runs[names[i]]) - _MARGIN) for i in chosen}
+        first = rows["name"].astype(object).map({n: runs[n][at] for n, at in places.items()})
+        planted = rows.assign(value=rows["value"] * np.where(rows["order"] >= first, 1 + size, 1))
+        changes = [change for each in analyse(planted).findings for change in each.changes]
+        for name, place in places.items():
+            near = runs[name][place - _CLOSE_ENOUGH : place + _CLOSE_ENOUGH + 1]
+            found[size].append(any(c.name == name and c.worse and c.order in near for c in changes))
+    orders = np.unique(rows["order"])
+    shared = []
+    for place in np.linspace(_MARGIN, len(orders) - _MARGIN, 10).astype(int):
+        slower = rows.assign(value=rows["value"] * np.where(rows["order"] >= orders[place], 1.1, 1))
+        near = orders[place - _CLOSE_ENOUGH : place + _CLOSE_ENOUGH + 1]
+        shared.append(any(f.note and f.worse and f.order in near for f in analyse(slower).findings))
+    sized = ", ".join(f"{np.mean(hits):.2f} at {size:.0%}" for size, hits in found.items())
+    return f"recall {sized}; 10% in every case is a shared finding at {sum(shared)} of 10 places"
 
 
 def _false_alarms(table: pd.DataFrame, histories: Sequence[History]) -> Iterator[bool]:
@@ -72,6 +102,8 @@ def main() -> None:
         *recalls, alarms = _score(detector, series)
         sized = ", ".join(f"{r:.2f} at {s:.0%}" for r, s in zip(recalls, _SIZES, strict=True))
         print(f"{name}: recall {np.mean(recalls):.2f} ({sized}); {alarms:.2f} alarms a stretch")
+    for number, table in enumerate(tables, 1):
+        print(f"project {number}, as a whole: {_score_whole(table)}")
     alarmed = [alarm for project in projects for alarm in _false_alarms(*project)]
     print(f"{sum(alarmed)} of {len(alarmed)} comparisons of neighbours with no step exit 1")
 

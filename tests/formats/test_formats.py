@@ -8,6 +8,7 @@ import pytest
 
 from fused import perf
 from fused.measure.history.result_file import ResultFile
+from fused.measure.history.store import Store
 from fused.measure.nightly.accepted import read_accepted
 from fused.measure.nightly.state import NightlyState
 from tests.measure.projects import Repo
@@ -91,3 +92,18 @@ def test_a_report_keeps_its_fields_and_is_not_taken_for_results(command, tmp_pat
 def test_an_explanation_keeps_its_fields(command):
     model = "fused.benchmarks.networks:PyTextGelu"
     assert_keeps("explain.json", command("explain", model, "--input=4x8", "--format=json").out)
+
+
+def test_a_history_with_ratios_opens_and_keeps_them():
+    folder = V1.parent / "reference-ratios"
+    timed = perf.load(folder).query("unit == 'seconds'")
+    assert set(timed["reference"]) == {Store(folder).reference()}
+    (path,) = folder.glob("*/*-*.json")
+    document = json.loads(path.read_text())
+    assert dict(zip(timed["name"], timed["reference_ratio"], strict=True)) == {
+        name: ratio
+        for name, each in document["fused"]["ratios"].items()
+        for (ratio,) in each.values()
+    }
+    rewritten = ResultFile(json.loads(path.read_text())).to_document()
+    assert json.loads(json.dumps(rewritten)) == document

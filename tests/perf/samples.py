@@ -86,3 +86,11 @@ def pytest_file(times, commit="c" * 40, dirty=False, day=1, rounds=50):
             for name, time in times.items()
         ],
     }
+
+
+def hosted(benchmarks, seed=0, runs=120):
+    """Times from runners of two kinds, whose shares change halfway, and each of its own speed."""
+    rng = np.random.default_rng(seed)
+    is_fast = rng.random((runs, 1)) < np.repeat([[0.15], [0.6]], runs // 2, axis=0)
+    runner = rng.normal(0, 0.02, (runs, 1)) - is_fast * rng.uniform(0.15, 0.35, benchmarks)
+    return 1e-3 * np.exp(runner + rng.normal(0, 0.006, (runs, benchmarks)))

@@ -1,4 +1,4 @@
-"""Times the loader and the step detector at the size of the largest real archives.
+"""Times the report, the loader and the step detector at the size of the largest real archives.
 
 Run it as `python -m tests.perf.scale`. It writes 300 MB to a temporary folder.
 """
@@ -6,6 +6,8 @@ Run it as `python -m tests.perf.scale`. It writes 300 MB to a temporary folder.
 import json
 import resource
 import shutil
+import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -13,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from fused.perf import change_points, load
-from tests.perf.samples import asv_file, noisy
+from tests.perf.samples import asv_file, asv_history, hosted, noisy
 
 COMMITS, BENCHMARKS = 2000, 260
 GRID = [["10", "100", "1000", "10000", "100000"]]
@@ -57,6 +59,21 @@ def time_loading(folder):
         )
 
 
+def time_report(folder):
+    times = hosted(2000, runs=500)
+    rng = np.random.default_rng(0)
+    for column in range(0, 2000, 2):
+        times[rng.integers(500) :, column] *= rng.uniform(0.8, 1.25)
+    asv_history(folder, {f"time_{i}": column.tolist() for i, column in enumerate(times.T)})
+    command = [sys.executable, "-m", "fused", "report", folder, "-o", folder / "report"]
+    taken = seconds(lambda: subprocess.run(command, check=True, stdout=subprocess.DEVNULL))
+    used = resource.getrusage(resource.RUSAGE_CHILDREN)
+    print(
+        f"a report of 2,000 benchmarks by 500 commits: {taken:.0f} s, of which "
+        f"{used.ru_utime + used.ru_stime:.0f} s on the CPU, and {used.ru_maxrss / 1e3:.0f} MB"
+    )
+
+
 def time_detection():
     rng = np.random.default_rng(0)
     series = [
@@ -71,7 +88,9 @@ def time_detection():
 if __name__ == "__main__":
     archive = Path(tempfile.mkdtemp())
     try:
-        time_loading(archive)
+        time_report(archive / "report")
+        (archive / "large").mkdir()
+        time_loading(archive / "large")
     finally:
         shutil.rmtree(archive)
     time_detection()

@@ -39,7 +39,7 @@ def history(scratch: Scratch, chance: random.Random, trials: int) -> bool:
         right += planted in blamed
         wrong += len({commit for commit, _ in blamed} - {planted[0]})
 
-        table = perf.load(scratch.results, scratch.repo)
+        table = perf.load(scratch.results, repo=scratch.repo)
         alone = perf.analyse(table.drop(columns=["reference", "reference_ratio"])).to_frame()
         unaided += planted in zip(alone["commit"], alone["name"], strict=True)
         print(

@@ -90,10 +90,13 @@ def changes_in(
         near = np.searchsorted(present, [step.earliest, step.latest]).tolist()
         cause, detail = _coincidence(table, history.rows[present], near[0], near[1])
         if cause is Cause.COMMIT and baseline is not None:
-            cause, detail = _shared_with(baseline, history, edges[i : i + 3], min_effect)
+            cause, detail = _shared_with(baseline, history, step, edges[i : i + 3], min_effect)
         if cause is Cause.COMMIT and (day := _calendar_day(history, table, step, edges[i : i + 3])):
             cause, detail = Cause.CALENDAR, f"older commits show it too when run from {day} on"
-        if not detail and i and _undone_by(steps[i - 1], [step]):
+        is_alike = i and abs(step.after - step.before) < 2 * abs(
+            steps[i - 1].after - steps[i - 1].before
+        )
+        if not detail and is_alike and _undone_by(steps[i - 1], [step]):
             detail = "undoes the step before it"
         undone = _undone_by(step, steps[i + 1 :])
         state = State.RECOVERED if undone else State.RETIRED if retired else State.OPEN
@@ -183,21 +186,25 @@ def _calendar_day(history: History, table: pd.DataFrame, step: Step, edges: list
     split = int(errors[:-1].argmin()) + 1
     backfilled = by_date[split:][~is_later[by_date[split:]]]
     explained = is_new[backfilled].all() and len(backfilled) >= 2
+    # Unless they were run out of order, the step is merely misplaced.
+    explained = explained and is_later[by_date[: by_date.tolist().index(backfilled[-1])]].any()
     if explained and errors[split - 1] <= min((is_new != is_later).sum() - 2, len(errors) / 20):
         return f"{dates[usable][by_date[split]]:%Y-%m-%d}"
     return ""
 
 
 def _shared_with(
-    baseline: Floats, history: History, edges: list[int], min_effect: float
+    baseline: Floats, history: History, step: Step, edges: list[int], min_effect: float
 ) -> tuple[Cause, str]:
     if not all(len(side) for side in sides_of(baseline, *edges)):
         return Cause.COMMIT, ""
     values, what = history.values, history.baseline_of
-    own = _log_shift(np.where(baseline > 0, values, np.nan), edges)[0]
+    if min(step.before, step.after) <= 0:
+        return Cause.COMMIT, ""
+    own = math.log(step.after / step.before)
     control = _log_shift(baseline, edges)[0]
     net, low, high = _log_shift(values / baseline, edges)
-    if control * own <= 0 or abs(control) < abs(own) / 3:
+    if control / own < 1 / 3 or net / own > 1 - _REMNANT / 2:
         return Cause.COMMIT, ""
     detail = f"{what} moved {format_change(math.exp(control))}"
     remains = low > 0 if own > 0 else high < 0

@@ -47,12 +47,10 @@ def sureness_of(item: Change | Finding) -> str:
 
 
 def amount(fraction: float) -> str:
-    """A change of either sign, roughly: `6%`, `2.90×`."""
-    return (
-        format_speedup(1 + fraction)
-        if fraction >= 1
-        else f"{100 * fraction:.2g}%".replace("1e+02", "100")
-    )
+    """A change of either sign, roughly: `2.5%`, `18%`, `2.90×`."""
+    if fraction >= 1:
+        return format_speedup(1 + fraction)
+    return f"{fraction:.0%}" if fraction >= 0.1 else f"{fraction:.1%}"
 
 
 def sensitivity_of(history: History) -> str:

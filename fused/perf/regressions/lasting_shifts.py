@@ -36,13 +36,15 @@ def keep_lasting_shifts(
     steps: list[list[Cut]] = [[] for _ in y.T]
     if not cuts:
         return effects, steps
-    own_noise, shared_noise = np.fmax(scatter(net), 1e-4), np.fmax(scatter(effects, 0.3), 1e-4)
+    # What a run would have done to a benchmark that it lacks is a guess.
+    seen = np.where(np.isfinite(y), effects, np.nan)
+    own_noise, shared_noise = np.fmax(scatter(net), 1e-4), np.fmax(scatter(seen, 0.3), 1e-4)
     edges = [0, *(cut.index for cut in cuts), len(y)]
     for start, cut, end in zip(edges, cuts, edges[2:], strict=False):
         left = np.arange(max(start, cut.index - SIDE), cut.index)
         right = np.arange(cut.index, min(end, cut.index + SIDE))
         before, after = _like_runs(speeds.scores, left, right)
-        shared = quantiles(speeds.effects[after] - speeds.effects[before])
+        shared = quantiles(seen[after] - seen[before])
         shared_error = shared_noise * _error(net[left], net[right])
         own = quantiles(net[right[:_NEAR]]) - quantiles(net[left[-_NEAR:]])
         own_error = own_noise * _error(net[left[-_NEAR:]], net[right[:_NEAR]])

@@ -8,6 +8,8 @@ from fused.measure.history.store import Store
 from fused.measure.nightly import report
 from fused.measure.nightly.accepted import accept, accepted_path, read_accepted
 from fused.measure.nightly.night import Nightly
+from fused.measure.nightly.publishing import publish
+from fused.perf.thresholds import Thresholds
 from tests.measure.simulation import SimulatedPool
 
 
@@ -193,6 +195,41 @@ def test_a_rewritten_branch(world, night):
     commits = world.grow(3, {2: {"add": 1.1}})
     tonight = night()
     assert (hashes(tonight.new), tonight.known) == ([commits[2]], [])
+
+
+@pytest.mark.parametrize("broken", [(), True])
+def test_a_force_push_whose_old_commits_are_gone(world, night, broken):
+    shared = world.grow(4, {3: {"broken": broken}})
+    lost = world.grow(2)
+    night()
+    world.head = shared[-1]
+    commits = world.grow(3, {1: {"add": 1.1}})
+    for commit in lost:
+        (world.project.repo / ".git/objects" / commit[:2] / commit[2:]).unlink()
+    tonight = night()
+    assert (hashes(tonight.new), tonight.exit_status) == ([commits[1]], 1)
+    assert tonight.baseline.hash == shared[-2 if broken else -1]
+    assert f"rewritten, and no longer has {lost[-1][:8]}" in report.to_text(tonight)
+
+
+def test_the_charts_show_what_the_paired_runs_found(world, pool, night, tmp_path):
+    def charts():
+        tonight = night(publish=lambda each: publish(each, tmp_path / "out", 0.02, Thresholds()))
+        return tonight, json.loads((tmp_path / "out/history/report.json").read_text())
+
+    night()
+    # The machine slows down for good, and the last commit is 5% slower in one case.
+    commits = world.grow(16, {15: {"add": 1.05}})
+    pool.weather = lambda commit: 1.3 if commit in commits[8:] else 1
+    tonight, shown = charts()
+    assert shown["headline"] == "1 benchmark got worse at 1 commit, confirmed"
+    ((change,),) = (each["changes"] for each in shown["regressions"])
+    assert (change["commit"], change["name"]) == (commits[15], "add")
+    assert change["ratio"] == pytest.approx(tonight.new[0].comparison.rows[0].ratio.estimate)
+    assert charts()[1]["regressions"] == shown["regressions"]
+    world.commit(add=1 / 1.05)
+    tonight, shown = charts()
+    assert (hashes(tonight.fixed), shown["regressions"]) == ([commits[15]], [])
 
 
 def test_a_machine_without_the_regression_cannot_call_it_fixed(world, pool, night):
