@@ -1,6 +1,7 @@
 """What a comparison says about the circumstances in which it ran."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from fused.machine import Machine, describe_machine
 from fused.measure.workers.handle import Worker
@@ -17,7 +18,9 @@ def machine_of(workers: Sequence[Worker], threads: int) -> Machine:
         if found := [worker.versions[name] for worker in workers if name in worker.versions]:
             versions[name] = " → ".join(dict.fromkeys(found))
     used = [each for worker in workers for each in worker.threads_used]
-    return describe_machine(threads=max(used, default=threads), versions=versions)
+    machine = describe_machine(threads=max(used, default=threads), versions=versions)
+    pythons = dict.fromkeys(worker.build.environment.interpreter.version for worker in workers)
+    return replace(machine, python=" → ".join(pythons) or machine.python)
 
 
 def notes_on(workers: Mapping[str, Worker]) -> list[str]:

@@ -33,6 +33,8 @@ class Peak:
     def setup(self): b"x" * 2**26
     def peakmem_grows(self): b"x" * (2**23 * (pkg.N > 100))
     def peakmem_nothing(self): pass
+    def peakmem_child(self):
+        os.system(f"python -c 'b\\"x\\" * {2**27 * (pkg.N > 100)}'")
 
 class Consumes:
     def setup(self): self.items = [1]
@@ -200,6 +202,7 @@ def test_no_case_sees_the_state_of_another(rows):
 def test_peak_memory_is_the_calls_own(rows):
     assert rows["Peak.peakmem_nothing"].verdict == "unchanged"
     assert rows["Peak.peakmem_nothing"].head.value < 2**20
+    assert rows["Peak.peakmem_child"].verdict == "slower"
     assert rows["Peak.peakmem_grows"].verdict == "slower"
     assert rows["Peak.peakmem_grows"].head.value == pytest.approx(2**23, abs=2**20)
 

@@ -106,8 +106,10 @@ class PeakRunner(ValueRunner):
             return super().turn(number)
         before, earlier_child = _status_bytes("VmRSS"), _largest_child_bytes()
         self.benchmark.func(*self.arguments)
-        growth, child = max(_status_bytes("VmHWM") - before, 0), _largest_child_bytes()
-        return growth + (child if child > earlier_child else 0)
+        peak = _status_bytes("VmHWM")
+        # A child's peak starts at its parent's, so only what lies beyond that is its own.
+        child = max(_largest_child_bytes() - max(peak, earlier_child), 0)
+        return max(peak - before, 0) + child
 
     def fresh_call(self) -> Call:
         self.benchmark.do_teardown()
