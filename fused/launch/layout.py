@@ -12,7 +12,8 @@ def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> t
     strides, step = [0] * len(shape), 1
     for axis in reversed(range(len(shape)) if order is None else order):
         strides[axis] = step
-        step = step * torch.sym_max(shape[axis], 1)
+        size = shape[axis]
+        step = step * (torch.sym_max(size, 1) if isinstance(size, torch.SymInt) else max(size, 1))
     return tuple(strides)
 
 

@@ -4,6 +4,7 @@ import ctypes
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, cast
 
 import torch
 
@@ -46,7 +47,7 @@ class LaunchPlan:
                 may_be_output = in_place and value.slot < inputs and _is_like_all(value, outputs)
                 pointers.append(Pointer(index, value, may_be_output))
                 value = 1
-            words.append(_double_bits(value or 0) if kind == "double" else int(value or 0))
+            words.append(_double_bits(value or 0) if kind == "double" else _word(value))
         return cls(kernel, tuple(words), tuple(pointers), inputs, bypass_cache)
 
     def struct(self, tensors: Sequence[torch.Tensor] = ()) -> "ctypes.Array[ctypes.c_int64]":
@@ -90,6 +91,11 @@ def _is_like_all(operand: Operand, outputs: Sequence[Operand]) -> bool:
         operand.dtype == out.dtype and operand.laid_out_as(out.shape, out.strides) is operand
         for out in outputs
     )
+
+
+def _word(value: Any) -> int:
+    """The runtime's symbolic sizes stay as they are."""
+    return int(value or 0) if isinstance(value, int | float | None) else cast(int, value)
 
 
 def _double_bits(value: float) -> int:

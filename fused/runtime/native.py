@@ -4,7 +4,9 @@ import ctypes
 import functools
 import struct
 from collections.abc import Callable, Sequence
+from typing import Any
 
+import numpy as np
 import torch
 
 from fused import torch_compat
@@ -13,6 +15,7 @@ from fused.launch.backend import Backend
 from fused.launch.build import SOURCES, build, find_cxx
 from fused.launch.errors import KernelUnavailableError
 from fused.runtime.schedule import Launch, View
+from fused.runtime.symbolic.sizes import Size, value_of
 
 _MAX_WORDS = 64  # kMaxWords in csrc/executor.cpp
 _CPU = torch.device("cpu")
@@ -61,8 +64,8 @@ def can_run(launch: Launch) -> bool:
     return _is_plain_cpu(backend) and not backend.library(plan.kernel).workspace_bytes(plan)
 
 
-def program(launches: Sequence[Launch], locate: Callable[[View], tuple[int, int]]) -> bytes:
-    """What `fused_execute` runs. `locate` gives a view's base, by number, and its offset."""
+def program(launches: Sequence[Launch], locate: Callable[[View], tuple[int, int]]) -> list[int]:
+    """The words that `fused_execute` runs. `locate` gives a view's base, by number, and offset."""
     words: list[int] = []
     for launch in launches:
         args, relocations = list(launch.plan.words), []
@@ -75,7 +78,23 @@ def program(launches: Sequence[Launch], locate: Callable[[View], tuple[int, int]
                 args[pointer.field] = torch_compat.read_address(operand)
         run = ctypes.cast(launch.backend.library(launch.plan.kernel).run, ctypes.c_void_p)
         words += [run.value or 0, len(args), len(relocations) // 2, *args, *relocations]
-    return encode([*words, 0, 0, 0])
+    return [*words, 0, 0, 0]
+
+
+class ProgramTemplate:
+    """A program with gaps. Call it with the values of `symbols` to have it encoded."""
+
+    def __init__(self, words: Sequence[Any]) -> None:
+        gaps = [index for index, word in enumerate(words) if isinstance(word, Size)]
+        self.symbols = list(dict.fromkeys(words[gap].name for gap in gaps))
+        self._words = np.array(list(map(value_of, words)), np.int64)
+        self._gaps = np.array(gaps, np.intp)
+        self._choices = np.array([self.symbols.index(words[gap].name) for gap in gaps], np.intp)
+
+    def __call__(self, *values: int) -> bytes:
+        words = self._words.copy()
+        words[self._gaps] = np.array(values, np.int64)[self._choices]
+        return words.tobytes()
 
 
 def encode(words: Sequence[int]) -> bytes:

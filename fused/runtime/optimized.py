@@ -163,7 +163,7 @@ def _plan_in(state: RuntimeState, args: Any, kwargs: Any) -> CallPlan:
     if state.lowered.writes("placeholder"):
         inputs = map_tensors(_stand_in, list(inputs))
     with torch.random.fork_rng([state.device] if state.device.type == "cuda" else []):
-        return state.record(weight_state, inputs)[0]
+        return state.new_plan(weight_state, inputs)[0]
 
 
 def _no_plan(cause: str, *_: Any) -> NoReturn:

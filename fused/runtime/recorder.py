@@ -1,13 +1,10 @@
-"""The first call with given shapes: runs the graph, and notes what it does as steps.
-
-Layouts and aliases are observed on real tensors, not predicted, so the steps hold for any op.
-"""
+"""Runs the graph once, and notes what it does as steps."""
 
 import operator
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -24,6 +21,7 @@ from fused.runtime import native, out_variants
 from fused.runtime.kernels import stand_ins
 from fused.runtime.lowering.normalise import arguments
 from fused.runtime.lowering.pipeline import Lowered
+from fused.runtime.recorded_values import ObservedValues, has_symbols, is_plain
 from fused.runtime.roles import Role
 from fused.runtime.schedule import (
     Buffer,
@@ -34,37 +32,29 @@ from fused.runtime.schedule import (
     Step,
     TorchCall,
     Variable,
-    View,
     leaves,
     used_by,
 )
+from fused.runtime.symbolic.operands import actual
 
 aten = torch.ops.aten
 
 
-def _is_plain(value: object) -> bool:
-    """Whether an address, a shape, strides and a dtype say all there is to say about it."""
-    if not isinstance(value, Tensor) or not is_strided(value):
-        return False
-    odd = value.is_neg() or value.is_conj() or value.is_quantized or value.is_nested
-    return not odd and value.numel() > 0
+def _actual(nested: Any) -> Any:
+    return map_aggregate(nested, actual)
 
 
 class Recorder:
-    def __init__(
-        self, lowered: Lowered, constants: Mapping[Node, Any], device: torch.device
-    ) -> None:
+    def __init__(self, lowered: Lowered, values: ObservedValues, device: torch.device) -> None:
         self._lowered, self._device, self._is_native = lowered, device, native.serves(device)
-        self._values = dict(constants)
+        self._values = values
         self._variables: dict[Node, Variable] = {}
-        # A storage's buffer, and the buffer's start in it. Any other storage is a constant's.
-        self._buffers: WeakKeyDictionary[Any, tuple[Buffer, int]] = WeakKeyDictionary()
         self._steps: list[Step] = []
 
     def run(self, inputs: Sequence[Any]) -> tuple[Schedule, list[Any]]:
         """The schedule, and this call's outputs."""
-        graph = self._lowered.graph
-        taken = {t.untyped_storage() for t in leaves(list(self._values.values())) if is_strided(t)}
+        graph, values = self._lowered.graph, self._values.of
+        taken = {t.untyped_storage() for t in leaves(list(values.values())) if is_strided(t)}
         placeholders = zip(graph.find_nodes(op="placeholder"), inputs, strict=True)
         homes = [self._admit(node, given, taken) for node, given in placeholders]
         uses = Counter[Node]()
@@ -74,72 +64,89 @@ class Recorder:
                 for source in node.all_input_nodes:
                     uses[source] += 1
                     if uses[source] == len(source.users):
-                        del self._values[source]
+                        del values[source]
         results = list(graph.output_node().args[0])  # type: ignore[arg-type]
-        outputs = self._escaping(results)
-        return Schedule(homes, self._steps, outputs), list(
-            map_arg(results, self._values.__getitem__)
-        )
+        schedule = Schedule(homes, self._steps, self._escaping(results), self._values.setup)
+        return schedule, list(_actual(self._read(results)))
+
+    def _read(self, nested: Any) -> Any:
+        return map_arg(nested, self._values.of.__getitem__)
 
     def _admit(self, node: Node, given: Any, taken: set[Any]) -> Buffer | Variable | None:
-        self._values[node] = given
+        self._values.of[node] = given
         if not isinstance(given, Tensor):
             return None
-        if not _is_plain(given) or self._lowered.roles[node] is Role.DYNAMIC:
-            return self._variables.setdefault(node, Variable(node.name))
+        if not is_plain(given) or self._lowered.roles[node] is Role.DYNAMIC:
+            return self._variable(node)
         if given.untyped_storage() in taken:
             # The same memory under another storage, as the next call's inputs may be apart.
-            alias = torch.from_dlpack(given.detach())
-            given = self._values[node] = alias.as_strided(given.shape, given.stride())
+            given = torch.from_dlpack(given.detach()).as_strided(given.shape, given.stride())
         taken.add(given.untyped_storage())
-        return self._adopt(node.name, given, Home.INPUT)
+        self._values.take_input(node, given)
+        return self._buffer_of(self._values.of[node])
+
+    def _buffer_of(self, tensor: Tensor) -> Buffer:
+        buffer: Buffer = self._values.view(tensor).buffer
+        return buffer
+
+    def _variable(self, node: Node) -> Variable:
+        self._values.require_fixed_shapes(f"{node.name} cannot be planned")
+        return self._variables.setdefault(node, Variable(node.name))
 
     def _visit(self, node: Node, role: Role) -> None:
         assert callable(node.target)
-        args, kwargs = map_arg((node.args, node.kwargs), self._values.__getitem__)
         unplanned = role is Role.DYNAMIC or any(n in self._variables for n in node.all_input_nodes)
         if role is Role.PLANNED and not unplanned and self._launch_op(node):
             return
-        result = self._values[node] = node.target(*args, **kwargs)
-        if role is Role.SHAPE or (node.target is operator.getitem and not unplanned):
+        given = self._read((node.args, node.kwargs))
+        if node.target is operator.getitem and not unplanned:
+            self._values.of[node] = operator.getitem(*given[0])
+            return
+        args, kwargs = _actual(given)
+        result = node.target(*args, **kwargs)
+        if role is Role.SHAPE:
+            self._values.take_folded(node, result)
             return
         tensors = leaves(result)
-        if role is Role.DYNAMIC or not all(map(_is_plain, tensors)):
-            self._call_as_variable(node)
+        if role is Role.DYNAMIC or not all(map(is_plain, tensors)):
+            self._call_as_variable(node, result)
         elif not unplanned:
             self._plan_result(node, result, args, kwargs)
         elif len(tensors) == 1 and (allocates(node) or isinstance(node.target, KernelOp)):
-            self._call_as_usual(node)
+            self._call_as_usual(node, result)
         else:
-            self._call_as_variable(node)
+            self._call_as_variable(node, result)
 
     def _plan_result(self, node: Node, result: Any, args: Any, kwargs: Any) -> None:
         """A view needs no step. A new tensor goes to the arena if the op can write there."""
         sources = {t.untyped_storage(): t.dtype for t in leaves((args, kwargs)) if is_strided(t)}
         tensors = leaves(result)
         if all(sources.get(tensor.untyped_storage()) == tensor.dtype for tensor in tensors):
+            self._values.take_views(node, result)
             if isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable:
                 self._steps.append(TorchCall(node.name, node.target, self._operands(node)))
         elif len({tensor.untyped_storage() for tensor in tensors} - sources.keys()) < len(tensors):
-            self._call_as_variable(node)
+            self._call_as_variable(node, result)
         elif not self._write_into_arena(node, result, args, kwargs):
-            self._call_as_usual(node)
+            self._call_as_usual(node, result)
 
-    def _call_as_usual(self, node: Node) -> None:
+    def _call_as_usual(self, node: Node, result: Any) -> None:
         assert callable(node.target)
-        operands, result = self._operands(node), self._values[node]
-        buffers = tuple(self._adopt(node.name, tensor, Home.RESULT) for tensor in leaves(result))
+        operands = self._operands(node)
+        buffers = tuple(
+            map(self._buffer_of, leaves(self._values.take_new(node, result, Home.RESULT)))
+        )
         results = buffers[0] if isinstance(result, Tensor) else buffers
         self._steps.append(TorchCall(node.name, node.target, operands, results))
 
-    def _call_as_variable(self, node: Node) -> None:
+    def _call_as_variable(self, node: Node, result: Any) -> None:
         assert callable(node.target)
-        if self._values[node] is None and self._lowered.roles[node] is Role.PLANNED:
+        self._values.of[node] = result
+        if result is None and self._lowered.roles[node] is Role.PLANNED:
             self._steps.append(TorchCall(node.name, node.target, self._operands(node)))
             return
         operands = self._escaping((node.args, node.kwargs))
-        variable = self._variables[node] = Variable(node.name)
-        self._steps.append(TorchCall(node.name, node.target, operands, variable))
+        self._steps.append(TorchCall(node.name, node.target, operands, self._variable(node)))
 
     def _launch_op(self, node: Node) -> bool:
         """Run one of our own ops, if a kernel serves it."""
@@ -149,64 +156,68 @@ class Recorder:
             op, given = OPS[op._opname], tuple(arguments(node).values())
         if not isinstance(op, KernelOp):
             return False
-        args = map_arg(given, self._values.__getitem__)
+        args = self._read(given)
         inputs = tracing.tensors_in(args)
-        if not all(_is_plain(t) and t.device == self._device for t in inputs):
+        if not all(is_plain(actual(t)) and t.device == self._device for t in inputs):
             return False
-        if op.kernel(*args) is None or (route := routing.find_route(op, args)) is None:
+        if op.kernel(*args) is None or (route := routing.find_route(op, _actual(args))) is None:
             return False
+        op.check(*args)  # Again, so that other shapes are held to it.
         outputs = op.outputs(*args)
-        results = [output.allocate(self._device) for output in outputs if output]
-        for result in results:
-            self._adopt(node.name, result, Home.ARENA)
+        results = [self._values.allocate_output(node.name, o, self._device) for o in outputs if o]
         job = stand_ins.PreparedLaunch(
             routing.make_plan(op, route.kernel, args, outputs), [*inputs, *results]
         )
         self._launch(node.name, job, route.backend, op.error)
-        self._values[node] = results[0] if len(results) == 1 else tuple(results)
+        self._values.of[node] = results[0] if len(results) == 1 else tuple(results)
         return True
 
     def _write_into_arena(self, node: Node, result: Any, args: Any, kwargs: Any) -> bool:
+        """`result`, `args` and `kwargs` are as torch saw them."""
         if not isinstance(result, Tensor) or Layout.of(result).span != result.nbytes:
             return False
         tensors = [t for t in leaves((args, kwargs)) if isinstance(t, Tensor) and t.numel()]
-        if not all(_is_plain(t) and t.device == self._device for t in (result, *tensors)):
+        if not all(is_plain(t) and t.device == self._device for t in (result, *tensors)):
             return False
-        copies = out_variants.as_copies(node.target, result, args, kwargs)
-        job = self._stand_in(node, result, args, kwargs) if self._is_native else None
-        out_form = (
-            None if copies or job else out_variants.out_form(node.target, result, args, kwargs)
-        )
-        if not (copies or job or out_form):
-            return False
-        self._adopt(node.name, result, Home.ARENA)
-        if job:
+        given = self._read((node.args, node.kwargs))
+        out = self._values.take_new(node, result, Home.ARENA)
+        if self._is_native and (job := self._stand_in(node, out, *given)):
             self._launch_small(node.name, job)
-        elif copies:
+        elif copies := out_variants.as_copies(node.target, out, *given):
             for target, source in copies:
                 self._copy(node.name, target, source)
-        elif out_form:
+        elif out_form := out_variants.out_form(node.target, result, args, kwargs):
             positional, named = self._operands(node)
-            operands = positional, {**named, "out": self._view(result)}
+            operands = positional, {**named, "out": self._values.view(out)}
             self._steps.append(TorchCall(node.name, out_form, operands))
+        else:
+            return False
         return True
 
     def _stand_in(
-        self, node: Node, result: Tensor, args: Any, kwargs: Any
+        self, node: Node, out: Tensor, args: Any, kwargs: Any
     ) -> stand_ins.PreparedLaunch | None:
         if node.target is aten.index.Tensor:
+            x, indices = args
             known = all(self._lowered.roles[n] <= Role.SHAPE for n in leaves(node.args[1]) if n)
-            return stand_ins.fixed_index(result, *args) if known else None
+            # Activations are large, and 8 bytes an element is too much to keep.
+            if not known or x.is_floating_point():
+                return None
+            place = (x.shape, x.stride(), indices)
+            offsets = self._values.fold(node.name, out.shape, stand_ins.index_offsets, *place)
+            return stand_ins.look_up(out, x, offsets)
         stand_in = stand_ins.STAND_INS.get(node.target)
         is_empty = any(isinstance(arg, Tensor) and not arg.numel() for arg in args)
-        return stand_in(result, *args, **kwargs) if stand_in and not is_empty else None
+        if stand_in is None or is_empty or has_symbols((args, kwargs)):
+            return None
+        return stand_in(out, *args, **kwargs)
 
     def _copy(self, name: str, target: Tensor, source: Tensor) -> None:
         if self._is_native and (job := stand_ins.copy(target, source)):
             self._launch_small(name, job)
         else:
-            target.copy_(source)
-            operands = (self._view(target), self._view(source))
+            actual(target).copy_(actual(source))
+            operands = (self._values.view(target), self._values.view(source))
             self._steps.append(TorchCall(name, Tensor.copy_, (operands, {})))
 
     def _launch_small(self, name: str, job: stand_ins.PreparedLaunch) -> None:
@@ -226,28 +237,23 @@ class Recorder:
         for pointer in plan.pointers:
             operand, tensor = pointer.operand, job.slots[pointer.operand.slot]
             if operand.copied:
-                source, tensor = tensor, tensor.new_empty_strided(operand.shape, operand.strides)
-                self._adopt(f"{name} (copy)", tensor, Home.ARENA)
+                layout = Layout(operand.shape, operand.strides, operand.dtype)
+                source, tensor = (
+                    tensor,
+                    self._values.allocate(f"{name} (copy)", layout, self._device),
+                )
                 self._copy(name, tensor, source)
             tensors.append(tensor)
-        self._steps.append(Launch(name, backend, plan, tuple(map(self._view, tensors)), error))
-        backend.run(plan, tensors, error)
-
-    def _adopt(self, name: str, tensor: Tensor, home: Home) -> Buffer:
-        buffer = Buffer(name, home, Layout.of(tensor), tensor.device)
-        self._buffers[tensor.untyped_storage()] = buffer, int(tensor.storage_offset())
-        return buffer
-
-    def _view(self, value: Any) -> Any:
-        """A tensor as a view of its buffer. Anything else, and a constant, stands as itself."""
-        if not is_strided(value) or (found := self._buffers.get(value.untyped_storage())) is None:
-            return value
-        buffer, start = found
-        return View(buffer, (value.storage_offset() - start) * value.itemsize, Layout.of(value))
+        step = Launch(name, backend, plan, tuple(map(self._values.view, tensors)), error)
+        if not native.can_run(step):
+            self._values.require_fixed_shapes(f"{name} is launched from Python")
+        self._steps.append(step)
+        backend.run(replace(plan, words=_actual(plan.words)), _actual(tensors), error)
 
     def _symbolic(self, nested: Any) -> Any:
         def stand_for(node: Node) -> Any:
-            return self._variables.get(node) or map_aggregate(self._values[node], self._view)
+            held = self._values.of[node]
+            return self._variables.get(node) or map_aggregate(held, self._values.view)
 
         return map_arg(nested, stand_for)
 

@@ -49,7 +49,7 @@ def is_written(*nodes: object) -> bool:
 def assign_roles(graph: Graph, fixed: Set[Node], parameters: Set[Node]) -> dict[Node, Role]:
     """`fixed` are the weights whose values may be copied, since a change would be noticed."""
     # After an op such as `unsqueeze_`, a tensor no longer has the layout that it was given.
-    plannable = not any(_has_tag(node, torch.Tag.inplace_view) for node in graph.nodes)
+    plannable = not any(has_tag(node, torch.Tag.inplace_view) for node in graph.nodes)
     roles: dict[Node, Role] = {}
     from_parameters: set[Node] = set()
     for node in graph.nodes:
@@ -78,7 +78,7 @@ def assign_roles(graph: Graph, fixed: Set[Node], parameters: Set[Node]) -> dict[
     return roles
 
 
-def _has_tag(node: Node, tag: torch.Tag) -> bool:
+def has_tag(node: Node, tag: torch.Tag) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and tag in node.target.tags
 
 
@@ -96,7 +96,7 @@ def _is_understood(node: Node) -> bool:
 
 
 def is_pure(node: Node) -> bool:
-    if is_written(node) or _has_tag(node, torch.Tag.nondeterministic_seeded):
+    if is_written(node) or has_tag(node, torch.Tag.nondeterministic_seeded):
         return False
     if isinstance(node.target, torch._ops.OpOverload):
         return (

@@ -1,6 +1,6 @@
 """What a call with given shapes does, as a list of steps on views of buffers.
 
-In a step, a tensor that is the same on every call stands as itself.
+In a step, a tensor that is the same on every call stands as itself. Any size may be a symbol.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,6 +21,8 @@ class Home(Enum):
     ARENA = auto()
     HEAP = auto()  # allocated for each call, because it may outlive the call
     RESULT = auto()  # allocated by the op that returns it
+    FOLDED = auto()  # computed once for each shape
+    CONSTANT = auto()  # a weight, of which a view depends on the shapes
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +48,7 @@ class Buffer:
     home: Home
     layout: Layout
     device: torch.device
+    constant: torch.Tensor | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,6 +92,7 @@ class Schedule:
     inputs: Sequence[Buffer | Variable | None]
     steps: Sequence[Step]
     outputs: Sequence[Any]
+    setup: Sequence[TorchCall] = ()  # what is done once for each shape
 
 
 def leaves(nested: Any) -> list[Any]:

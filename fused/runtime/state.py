@@ -2,8 +2,10 @@
 
 import itertools
 import threading
+from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,13 +19,17 @@ from fused.graph.guards import UncoveredError, aliases_in, guard_of
 from fused.graph.nodes import value
 from fused.launch import tracing
 from fused.runtime import call_plans, constants
-from fused.runtime.call_plans import CallPlan
+from fused.runtime.call_plans import CallPlan, Recording
 from fused.runtime.calling import Convention
 from fused.runtime.lowering.pipeline import lower
 from fused.runtime.memory.arena import Arena
+from fused.runtime.recorded_values import is_plain
+from fused.runtime.symbolic.shapes import parameters_of
+from fused.runtime.symbolic.sizes import FixedShapeError
 from fused.runtime.weights import Weights, WeightWatch
 
 _NO_LATEST = (lambda *_: False, None, None)
+_MAX_RECORDINGS = 16
 NO_GRADIENTS = (
     "an optimized model computes no gradients; call it under torch.no_grad(), "
     "or train the model or fused.fuse(model, args)"
@@ -41,6 +47,10 @@ class WeightState:
     watch: WeightWatch
     constants: constants.Constants
     plans: dict[Hashable, CallPlan] = field(default_factory=dict)
+    # Those with symbolic sizes, the latest first, each after the kind of inputs that it takes.
+    recordings: deque[tuple[Hashable, Recording]] = field(
+        default_factory=lambda: deque(maxlen=_MAX_RECORDINGS)
+    )
 
 
 class RuntimeState:
@@ -55,6 +65,9 @@ class RuntimeState:
         devices = {tensor.device for tensor in traced if isinstance(tensor, Tensor)}
         self.device = min(devices, key=lambda d: d.type == "cpu", default=torch.device("cpu"))
         self._use_arena = use_arena
+        # Why each shape must be recorded for itself.
+        self.fixed_shapes = self.lowered.obstacle_to_symbols()
+        self.shapes_planned = self.shapes_recorded = 0
         self._lock = threading.RLock()
         self._clock = itertools.count()
         # Those not in use. There are as many as there have been calls at once.
@@ -74,7 +87,9 @@ class RuntimeState:
             refuse_unsupported(inputs)
             weight_state = self.current()
             if (plan := weight_state.plans.get(signature(inputs))) is None:
-                return self.convention.unflatten(self.record(weight_state, inputs)[1])
+                plan, outputs = self.new_plan(weight_state, inputs)
+                if outputs is not None:
+                    return self.convention.unflatten(outputs)
             plan.used_at = next(self._clock)
             self._latest = _matcher(inputs), weight_state, plan
         try:
@@ -90,20 +105,41 @@ class RuntimeState:
             self.arenas.append(arena)
         return self.convention.unflatten(outputs)
 
-    def record(
+    def new_plan(
         self, weight_state: WeightState, inputs: Sequence[Any]
-    ) -> tuple[CallPlan, list[Any]]:
+    ) -> tuple[CallPlan, list[Any] | None]:
+        """With the call's outputs, if it had to be run to be planned."""
         with torch.no_grad():
             self.guard.forward(*inputs)
-        key = signature(inputs)
-        plan, outputs = call_plans.record(
-            self.lowered, weight_state.constants, inputs, self.device, self._use_arena
-        )
+        key, parameters = signature(inputs), parameters_of(inputs)
+        kind = tuple(each if isinstance(each, str) else each[2:] for each in key[:-1]), key[-1]
+        fitting = (r.plan_for(parameters) for k, r in list(weight_state.recordings) if k == kind)
+        plan, outputs = next(filter(None, fitting), None), None
+        if plan is None:
+            plan, outputs = self._record(weight_state, inputs, kind)
         plan.used_at = next(self._clock)
         with self._lock:
+            self.shapes_planned += 1
+            self.shapes_recorded += outputs is not None
             call_plans.make_room(weight_state.plans, plan)
             weight_state.plans[key] = plan
         return plan, outputs
+
+    def _record(
+        self, weight_state: WeightState, inputs: Sequence[Any], kind: Hashable
+    ) -> tuple[CallPlan, list[Any]]:
+        call = (self.lowered, weight_state.constants, inputs, self.device)
+        record = partial(call_plans.record, *call, arena=self._use_arena)
+        if self.fixed_shapes is None and all(map(is_plain, tracing.tensors_in(inputs))):
+            try:
+                recording, plan, outputs = record(symbolic=True)
+            # The other two are from planning code that does with a size what a symbol cannot.
+            except (FixedShapeError, TypeError, AttributeError) as error:
+                self.fixed_shapes = str(error)
+            else:
+                weight_state.recordings.appendleft((kind, recording))
+                return plan, outputs
+        return record(symbolic=False)[1:]
 
     def current(self) -> WeightState:
         weight_state = self.weight_state
@@ -123,7 +159,7 @@ class RuntimeState:
             return WeightState(watch, constants.evaluate(self.lowered, values))
 
 
-def signature(inputs: Sequence[Any]) -> Hashable:
+def signature(inputs: Sequence[Any]) -> tuple[Any, ...]:
     """Equal for two calls only if one plan serves both."""
     return *map(_describe, inputs), aliases_in(inputs)
 

@@ -109,7 +109,7 @@ class PackedConvolution(KernelOp):
         step: Sequence[int],
     ) -> list[Output]:
         height, width = ((x.shape[1 + i] - size[i]) // step[i] + 1 for i in range(2))
-        return [Output((len(x), height, width, columns), x.dtype)]
+        return [Output((x.shape[0], height, width, columns), x.dtype)]
 
     def fields(
         self,

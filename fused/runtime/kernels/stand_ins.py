@@ -52,11 +52,16 @@ def _job(
     )
 
 
+def _strides_in(tensor: Tensor, shape: Sequence[int]) -> tuple[int, ...]:
+    return Operand(0, tuple(tensor.shape), tensor.stride(), tensor.dtype).strides_in(shape)
+
+
 def _strided(
     operation: str, out: Tensor, x: Tensor, y: Tensor, **extra: float
 ) -> PreparedLaunch | None:
     order = sorted(range(out.dim()), key=lambda axis: -out.stride()[axis])
-    strides = [[t.expand(out.shape).stride(axis) for axis in order] for t in (x, y, out)]
+    expanded = [_strides_in(t, out.shape) for t in (x, y, out)]
+    strides = [[each[axis] for axis in order] for each in expanded]
     axes = merge_axes([out.shape[axis] for axis in order], strides) or [Axis(1, (1, 1, 1))]
     if len(axes) > _AXES or (operation in UNARY and axes[-1].strides != (1, 1, 1)):
         return None
@@ -103,13 +108,15 @@ def _clamp(out: Tensor, x: Tensor, min: Any = None, max: Any = None) -> Prepared
 def _embedding(
     out: Tensor, table: Tensor, indices: Tensor, *_: Any, **__: Any
 ) -> PreparedLaunch | None:
-    if indices.dtype != torch.int64 or not (table[0].is_contiguous() and out.is_contiguous()):
+    if indices.dtype != torch.int64 or not out.is_contiguous():
+        return None
+    if table.shape[1] != 1 and table.stride(1) != 1:
         return None
     sizes = {
         "count": indices.numel(),
-        "table_rows": len(table),
+        "table_rows": table.shape[0],
         "table_stride": table.stride(0) * table.itemsize,
-        "row_bytes": table[0].nbytes,
+        "row_bytes": table.shape[1] * table.itemsize,
     }
     return _job(
         "gather",
@@ -118,23 +125,30 @@ def _embedding(
     )
 
 
-def fixed_index(out: Tensor, x: Tensor, indices: Sequence[Tensor | None]) -> PreparedLaunch | None:
-    """`x[indices]` for indices that never change, as a look-up of offsets worked out now."""
-    length = span(x.shape, x.stride(), x.dtype) // x.itemsize
-    if x.is_floating_point():  # Activations are large, and 8 bytes an element is too much to keep.
-        return None
-    offsets = torch.arange(length, device=x.device).as_strided(x.shape, x.stride())
-    return _embedding(out, x.as_strided((length, 1), (1, 1)), aten.index.Tensor(offsets, indices))
+def index_offsets(shape: Any, strides: Any, indices: Sequence[Tensor | None]) -> Tensor:
+    """Where the elements of `x[indices]` lie in an x of this layout."""
+    offsets = torch.arange(span(shape, strides, torch.uint8), device="cpu")
+    return aten.index.Tensor(offsets.as_strided(shape, strides), indices).contiguous()  # type: ignore[no-any-return]
+
+
+def look_up(out: Tensor, x: Tensor, offsets: Tensor) -> PreparedLaunch | None:
+    """`x[indices]`, for indices that are known ahead."""
+    length = span(x.shape, x.stride(), torch.uint8)
+    return _embedding(out, x.as_strided((length, 1), (1, 1)), offsets)
 
 
 def _matmul(out: Tensor, x: Tensor, y: Tensor) -> PreparedLaunch | None:
     tiny = out.numel() * x.shape[-1] <= _TINY_PRODUCT and out.stride() == dense_strides(out.shape)
     if not tiny or out.dtype != torch.float32 or {x.dim(), y.dim()} - {2, 3}:
         return None
-    x, y = (t.expand(len(out) if out.dim() == 3 else 1, -1, -1) for t in (x, y))
-    fields = dict(zip(("batch", "rows", "depth"), x.shape, strict=True), columns=y.shape[2])
-    fields |= zip(("x_batch", "x_row", "x_depth"), x.stride(), strict=True)
-    fields |= zip(("y_batch", "y_depth", "y_column"), y.stride(), strict=True)
+    batch, rows, depth, columns = out.shape[0] if out.dim() == 3 else 1, *x.shape[-2:], y.shape[-1]
+    fields = {"batch": batch, "rows": rows, "depth": depth, "columns": columns}
+    fields |= zip(
+        ("x_batch", "x_row", "x_depth"), _strides_in(x, (batch, rows, depth)), strict=True
+    )
+    fields |= zip(
+        ("y_batch", "y_depth", "y_column"), _strides_in(y, (batch, depth, columns)), strict=True
+    )
     return _job("matmul", (x, y, out), lambda x, y, out: dict(fields, x=x, y=y, out=out))
 
 

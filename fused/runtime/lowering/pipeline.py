@@ -22,7 +22,7 @@ from fused.runtime.kernels.weight_formats import PANEL_WIDTHS
 from fused.runtime.lowering import normalise
 from fused.runtime.lowering.attention import lower_attention
 from fused.runtime.lowering.products import Packer
-from fused.runtime.roles import Role, assign_roles, is_pure, is_written, mark_written
+from fused.runtime.roles import Role, assign_roles, has_tag, is_pure, is_written, mark_written
 
 aten = torch.ops.aten
 # Each of these is a view in some layouts and a copy in others.
@@ -44,6 +44,20 @@ class Lowered:
     def writes(self, op: str) -> bool:
         """Whether a call changes an input ("placeholder") or the model's state ("get_attr")."""
         return is_written(*self.graph.find_nodes(op=op))
+
+    def obstacle_to_symbols(self) -> str | None:
+        """Whether a reshape copies may turn on the sizes, which matters once anything is written.
+
+        A recording that meets an obstacle of its own starts again, so it must have had no effect.
+        """
+        for node, role in self.roles.items():
+            if role is Role.DYNAMIC:
+                return f"{node.name} cannot be planned"
+            if is_written(node):
+                return f"{node.name} is written to"
+            if node.op == "call_function" and has_tag(node, torch.Tag.nondeterministic_seeded):
+                return f"{node.name} draws random numbers"
+        return None
 
 
 def lower(module: GraphModule) -> Lowered:

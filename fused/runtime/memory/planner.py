@@ -1,11 +1,12 @@
 """From lifetimes to offsets in one arena."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from fused.runtime.schedule import Buffer, Home, Launch, Step, View, used_by
+from fused.runtime.symbolic.sizes import largest, value_of
 
 ALIGNMENT = 64
 
@@ -39,7 +40,8 @@ class MemoryPlan:
         for block in self.blocks:
             changes[block.first] += block.size
             changes[block.last + 1] -= block.size
-        return max(accumulate(changes[step] for step in sorted(changes)), default=0)
+        bound: int = largest(accumulate(changes[step] for step in sorted(changes)))
+        return bound
 
     def __repr__(self) -> str:
         return (
@@ -63,8 +65,19 @@ def plan_memory(steps: Sequence[Step]) -> tuple[MemoryPlan, dict[Buffer, int]]:
         else:
             index_of[buffer] = len(blocks)
             blocks.append(own)
-    plan = MemoryPlan(place(blocks), sum(block.size for block in lifetimes.values()))
+    plan = MemoryPlan(_stacked(blocks), sum(block.size for block in lifetimes.values()))
     return plan, {buffer: plan.blocks[index].offset for buffer, index in index_of.items()}
+
+
+def _stacked(blocks: Sequence[Block]) -> tuple[Block, ...]:
+    """Placed at this call's sizes. Each then rests on those below it, whatever their sizes."""
+    placed = place([replace(block, size=value_of(block.size)) for block in blocks])
+    neighbours = _neighbours(blocks)
+    stacked: dict[int, Block] = {}
+    for index in sorted(range(len(blocks)), key=lambda index: placed[index].offset):
+        below = (stacked[other] for other in neighbours[index] if other in stacked)
+        stacked[index] = replace(blocks[index], offset=_extent(below))
+    return tuple(stacked[index] for index in range(len(blocks)))
 
 
 def _lifetimes(steps: Sequence[Step]) -> dict[Buffer, Block]:
@@ -160,5 +173,6 @@ def _first_fit(
     return tuple(placed[index] for index in range(len(blocks)))
 
 
-def _extent(blocks: Sequence[Block]) -> int:
-    return max((block.offset + block.size for block in blocks), default=0)
+def _extent(blocks: Iterable[Block]) -> int:
+    top: int = largest(block.offset + block.size for block in blocks)
+    return top

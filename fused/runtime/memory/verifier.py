@@ -1,12 +1,13 @@
 """Checks offsets against the steps themselves. It shares no reasoning with the planner.
 
 It plays the steps, keeping which buffers' bytes are intact. A buffer's first use destroys whatever
-lay there, and no step may use a buffer that has been destroyed.
+lay there, and no step may use a buffer that has been destroyed. Where sizes are symbols, the tape
+makes each of its comparisons again for every new shape.
 """
 
 from collections.abc import Mapping, Sequence
 
-from fused.runtime.schedule import Buffer, Home, Launch, Step, View, leaves
+from fused.runtime.schedule import Buffer, Home, Launch, Step, View, leaves, used_by
 
 
 class OverlapError(AssertionError):
@@ -14,7 +15,8 @@ class OverlapError(AssertionError):
 
 
 def verify(steps: Sequence[Step], offsets: Mapping[Buffer, int], arena_size: int) -> None:
-    intact: dict[Buffer, range] = {}
+    last_use = {b: step for step in steps for b in used_by(step.operands)}
+    intact: dict[Buffer, slice] = {}
     destroyer: dict[Buffer, Buffer] = {}
     for step in steps:
         views = [v for v in leaves(step.operands) if isinstance(v, View)]
@@ -29,7 +31,7 @@ def verify(steps: Sequence[Step], offsets: Mapping[Buffer, int], arena_size: int
                 raise OverlapError(f"{step.name} reaches outside {buffer.name}")
         used = dict.fromkeys(view.buffer for view in views)
         for buffer in [buffer for buffer in used if buffer not in intact]:
-            here = range(offsets[buffer], offsets[buffer] + buffer.layout.span)
+            here = slice(offsets[buffer], offsets[buffer] + buffer.layout.span)
             if (
                 here.start < 0
                 or here.stop > arena_size
@@ -43,6 +45,9 @@ def verify(steps: Sequence[Step], offsets: Mapping[Buffer, int], arena_size: int
                     destroyer[other] = buffer
                     del intact[other]
             intact[buffer] = here
+        for buffer in used:
+            if last_use[buffer] is step:
+                intact.pop(buffer, None)
 
 
 def _is_in_place(step: Step, source: Buffer, result: Buffer) -> bool:

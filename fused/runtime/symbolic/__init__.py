@@ -1,0 +1,1 @@
+"""Sizes as symbols, so that one recording of a call serves its other shapes too."""
