@@ -72,8 +72,11 @@ def capture(
         guard = install_guards(captured, module)
         minds_layout = watch.reads_layout or (watch.dropped_contiguous and _writes(captured))
         inputs = pytree.tree_leaves((args, kwargs or {}))
-        guard.assumptions = Assumptions.of(inputs, minds_layout, watch.squeezes)
+        guard.assumptions = Assumptions.of(
+            inputs, minds_layout, watch.reads_requires_grad, watch.squeezes
+        )
         guard.lost_backward, guard.fixed_sizes = watch.lost_backward, traced.fixed_sizes
+        guard.loses_tensor_hook = watch.hooks_a_tensor
         packs = not minds_layout
     for child in list(graphs(captured)):
         tidy(child.graph)
@@ -135,10 +138,10 @@ def examples(args: Arguments, kwargs: Keywords) -> tuple[tuple[Any, ...], dict[s
         )
     # Given one tensor twice, export would wire both uses to one input for good.
     tree = tuple(args), dict(kwargs or {})
-    return pytree.tree_map_only(torch.Tensor, _detached, tree)  # type: ignore[no-any-return]
+    return pytree.tree_map_only(torch.Tensor, detached, tree)  # type: ignore[no-any-return]
 
 
-def _detached(tensor: torch.Tensor) -> torch.Tensor:
+def detached(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().requires_grad_(tensor.requires_grad and tensor.is_leaf)
 
 
@@ -239,7 +242,7 @@ def _quiet_if_failing() -> Iterator[None]:
 def _export(
     module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], *, dynamic: bool
 ) -> Trace:
-    args, kwargs = map_tensors(_detached, (args, kwargs))  # Export leaves its marks on tensors.
+    args, kwargs = map_tensors(detached, (args, kwargs))  # Export leaves its marks on tensors.
     sizes: Any = ShapesCollection()
     for leaf in pytree.tree_leaves((args, kwargs)):
         if isinstance(leaf, torch.Tensor):
@@ -302,7 +305,11 @@ def _cause_and_line(error: Exception) -> str:
     ours = (Path(torch.__file__).parent, Path(__file__).parent, Path(inspect.__file__).parent)
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
         file = Path(frame.filename)
-        if file.parent != ours[2] and not any(map(file.is_relative_to, ours[:2])):
+        if (
+            not frame.filename.startswith(("<string>", "<eval_with_key>"))
+            and file.parent != ours[2]
+            and not any(map(file.is_relative_to, ours[:2]))
+        ):
             lines += [f"  at {frame.filename}:{frame.lineno}, in {frame.name}", f"    {frame.line}"]
             break
     return "\n".join(lines)

@@ -57,6 +57,10 @@ def _zero_axes(argument: Any) -> tuple[int, ...]:
     return tuple(axis for axis, size in enumerate(argument.shape) if size == 0)
 
 
+def _requires_grad(inputs: Sequence[Any]) -> tuple[bool, ...]:
+    return tuple(getattr(given, "requires_grad", False) for given in inputs)
+
+
 def _layout(argument: Any) -> object:
     if not isinstance(argument, torch.Tensor) or argument.layout != torch.strided:
         return None
@@ -72,14 +76,23 @@ class Assumptions:
     zeros: tuple[tuple[int, ...], ...]  # each input's axes of size 0
     # Only if the model asked about strides, or writes to what might be a copy.
     layouts: tuple[object, ...] | None
+    requires_grad: tuple[bool, ...] | None  # only if the model asked
     # Whether sizes of 0 or 1 were settled by us, and not by a branch in the model's code.
     settles_sizes: bool
 
     @classmethod
-    def of(cls, inputs: Sequence[Any], minds_layout: bool, squeezes: bool) -> "Assumptions":
+    def of(
+        cls, inputs: Sequence[Any], minds_layout: bool, minds_gradients: bool, squeezes: bool
+    ) -> "Assumptions":
         layouts = tuple(map(_layout, inputs)) if minds_layout else None
         zeros = tuple(map(_zero_axes, inputs))
-        return cls(aliases_in(inputs), zeros, layouts, squeezes or any(zeros))
+        return cls(
+            aliases_in(inputs),
+            zeros,
+            layouts,
+            _requires_grad(inputs) if minds_gradients else None,
+            squeezes or any(zeros),
+        )
 
     def check(self, inputs: Sequence[Any]) -> None:
         if aliases_in(inputs) != self.aliases:
@@ -89,6 +102,8 @@ class Assumptions:
             if any(zeros):  # Eager has next to nothing to do.
                 raise UncoveredError("an input is empty", another_capture_serves=False)
             raise UncoveredError("an input was empty in the example")
+        if self.requires_grad is not None and _requires_grad(inputs) != self.requires_grad:
+            raise UncoveredError("the model asks whether an input requires gradients")
         if self.layouts is not None and tuple(map(_layout, inputs)) != self.layouts:
             raise UncoveredError("the model depends on its inputs' strides, which have changed")
 
@@ -120,6 +135,7 @@ class Guard(nn.Module):
     def __init__(self, module: GraphModule) -> None:
         super().__init__()
         self.lost_backward: str | None = None
+        self.loses_tensor_hook = False
         self.assumptions: Assumptions | None = None
         self.fixed_sizes: str | None = None  # why only the example's sizes are served
         # Why the graph no longer stands for its model, while there is one to ask.
@@ -174,17 +190,18 @@ class Guard(nn.Module):
     def _check_assumptions(self, arguments: Sequence[Any]) -> None:
         if torch.compiler.is_dynamo_compiling():
             return
-        is_exported = torch.compiler.is_compiling()
-        if refusal := self.refusal or (is_exported and self.staleness and self.staleness()):
-            raise UsageError(f"this graph cannot stand in for its model: {refusal}")
-        if self.assumptions is None or is_exported:
-            return
-        try:
-            self.assumptions.check(arguments)
-        except UncoveredError as error:
-            if not self.is_copy:
-                raise
-            message = f"this copy has no model to fall back on, and may differ from it: {error}"
+        doubt = self.refusal
+        if torch.compiler.is_compiling():
+            doubt = doubt or (self.staleness and self.staleness()) or ""
+        elif self.assumptions is not None:
+            try:
+                self.assumptions.check(arguments)
+            except UncoveredError as error:
+                if not self.is_copy:
+                    raise
+                doubt = doubt or str(error)
+        if doubt:
+            message = f"this is the graph alone, which may differ from its model: {doubt}"
             warnings.warn(message, FallbackWarning, stacklevel=2)
 
 
@@ -206,10 +223,10 @@ def install_guards(module: GraphModule, model: nn.Module | None) -> Guard:
     is_fixed = model is None or any(map(_reads_training, classes))
 
     def train(mode: bool = True) -> GraphModule:
-        if is_fixed and mode != module.training:
+        if is_fixed and mode != module.training and mode != getattr(model, "training", None):
             raise UsageError(
                 "dropout and batch norm are fixed as they were captured; call "
-                f"{'train' if mode else 'eval'}() on the original model, and capture it again"
+                f"{'train' if mode else 'eval'}() on the original model first"
             )
         module.training = mode
         return module

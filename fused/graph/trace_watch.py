@@ -20,8 +20,9 @@ _TORCH = str(Path(torch.__file__).parent)
 class TraceWatch(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
-        # A torch.autograd.Function or a tensor's hook, of which export keeps only the forward.
+        # A torch.autograd.Function, of which export keeps only the forward.
         self.lost_backward: str | None = None
+        self.hooks_a_tensor = self.reads_requires_grad = False
         self.squeezes = False
         self.reads_layout = False
         self.dropped_contiguous = False
@@ -38,7 +39,9 @@ class TraceWatch(TorchFunctionMode):
         elif name in _LAYOUT_QUESTIONS and _is_called_by_the_model():
             self.reads_layout = True
         elif name == "register_hook":
-            self.lost_backward = "Tensor.register_hook"
+            self.hooks_a_tensor = True
+        elif name == "__get__" and function.__self__.__name__ == "requires_grad":
+            self.reads_requires_grad |= _is_called_by_the_model()
         # Forward-mode gradients are off inside a Function, and almost nowhere else.
         if not torch_compat.is_forward_gradient_enabled():
             for frame, _ in traceback.walk_stack(None):

@@ -75,21 +75,20 @@ class Optimized(nn.Module):
         else:
             self._follow(model, args, kwargs, arena)
         # Builds the kernels now, unless a trial run would advance the model's state.
-        if any(not state.lowered.writes("get_attr") for state in self._states()):
+        if any(not state.lowered.has_own_state for state in self._states()):
             self._plan_for(args, kwargs)
 
     def _follow(self, model: Callable[..., Any], args: Any, kwargs: Any, arena: bool) -> None:
-        if any(child.training for child in as_module(model).children()) or getattr(
-            model, "training", False
-        ):
+        modules = [model] if isinstance(model, nn.Module) else as_module(model).models
+        if any(child.training for module in modules for child in module.modules()):  # type: ignore[union-attr]
             warn_of(
                 "the model is in training mode, in which dropout drops and batch norm learns; "
                 "for inference, call model.eval() first"
             )
         follower = RuntimeFollower(model, arena)
         found = follower.start(args, kwargs)
-        assert found.graph is not None
-        warn_of(guard_of(found.graph).fixed_sizes)
+        if found.graph is not None:
+            warn_of(guard_of(found.graph).fixed_sizes)
         follower.keep(found)
         vars(self).update(_follower=follower, _call=follower.call, _states=follower.states)
 
@@ -147,6 +146,18 @@ class Optimized(nn.Module):
                 raise
             return found
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        model = vars(self).get("_model")
+        if (
+            isinstance(model, nn.Module)
+            and hasattr(model, name)
+            and not hasattr(nn.Module, name)
+            and name not in vars(self)
+        ):
+            setattr(model, name, value)
+        else:
+            super().__setattr__(name, value)
+
     def __reduce_ex__(self, _: Any) -> NoReturn:
         raise UsageError(
             "an optimized model cannot be copied or pickled; save the model, and optimize it again"
@@ -158,7 +169,7 @@ def _plan_in(state: RuntimeState, args: Any, kwargs: Any) -> CallPlan:
     weight_state = state.current()
     if plan := weight_state.plans.get(signature(inputs)):
         return plan
-    if state.lowered.writes("get_attr"):
+    if state.lowered.has_own_state:
         raise UsageError("this model changes its own state; call it with these inputs first")
     if state.lowered.writes("placeholder"):
         inputs = map_tensors(_stand_in, list(inputs))

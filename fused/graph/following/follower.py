@@ -4,11 +4,12 @@ import operator
 import os
 import sys
 import threading
+import time
 import traceback
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -23,6 +24,7 @@ from fused.graph.guards import CaptureWarning, FallbackWarning, UncoveredError
 MAX_KEPT = 4
 # A capture takes seconds, so a model that keeps changing is left to run as it is.
 MAX_CAPTURES = 12
+_SECONDS_TO_REGAIN_ONE = 300
 _MAX_WARNINGS = 64
 _NOT_THE_CALLER = tuple(
     f"{p}{os.sep}" for p in (Path(__file__).parents[2], Path(torch.__file__).parent)
@@ -47,6 +49,7 @@ class Capture(Generic[RunnerT]):
     runner: RunnerT | None
     refusal: str | None
     is_passing: bool  # whether the refusal ends by itself, and so needs no warning
+    check_order: Callable[[Any, Any], None] | None
 
 
 class Follower(ABC, Generic[RunnerT]):
@@ -55,7 +58,9 @@ class Follower(ABC, Generic[RunnerT]):
     def __init__(self, model: Callable[..., Any]) -> None:
         self.followed_model = model
         self.captures: list[Capture[RunnerT]] = []  # the latest to be used is first
-        self.captures_left = MAX_CAPTURES
+        self.captures_left: float = MAX_CAPTURES
+        self._counted_at = time.monotonic()
+        self._forward = model.forward if isinstance(model, nn.Module) else model
         self._lock = threading.RLock()
         self._warned: set[str] = set()
 
@@ -66,8 +71,14 @@ class Follower(ABC, Generic[RunnerT]):
     def start(self, args: Any, kwargs: Any) -> Examination:
         """Examine the model on the user's example. Pass the result to `keep`."""
         found = examine(
-            self.followed_model, args, kwargs, needs_graph=True, for_inference=self.for_inference
+            self.followed_model,
+            args,
+            kwargs,
+            needs_graph=not self.for_inference,
+            for_inference=self.for_inference,
         )
+        if found.failure:
+            raise found.failure
         if found.refusal and not found.is_passing:
             self._warn(found.refusal)
         return found
@@ -76,7 +87,11 @@ class Follower(ABC, Generic[RunnerT]):
         runner, followed = None, ()
         if found.graph is not None and found.refusal is None:
             runner, followed = self.prepare(found.graph)  # type: ignore[assignment]
-        new = Capture(found.watch(followed), runner, found.refusal, found.is_passing)
+        graph = None if self.for_inference else found.graph
+        held = {*map(id, (*graph.parameters(), *graph.buffers()))} if graph else ()
+        watch = found.watch(followed, held)
+        check_order = replace(found, graph=None).check_key_order if found.example_order else None
+        new = Capture(watch, runner, found.refusal, found.is_passing, check_order)
         # Refusals are cheap to come by again, and must not crowd out the graphs.
         others = sorted(self.captures, key=lambda capture: capture.runner is None)
         self.captures = [new, *others][:MAX_KEPT]
@@ -86,6 +101,8 @@ class Follower(ABC, Generic[RunnerT]):
         latest = self.captures[0]
         if latest.runner is not None and latest.watch.change() is None:
             try:
+                if latest.check_order:
+                    latest.check_order(args, kwargs)
                 return latest.runner(args, kwargs)
             except UncoveredError:
                 pass
@@ -99,6 +116,7 @@ class Follower(ABC, Generic[RunnerT]):
         otherwise: Callable[[str, Any, Any], Any],
     ) -> Any:
         """`use` a runner that covers the call, new if need be, or pass the cause to `otherwise`."""
+        self._step_aside_if_patched()
         tried: list[Capture[RunnerT]] = []
         cause, may_capture = "", True
         while True:
@@ -117,6 +135,8 @@ class Follower(ABC, Generic[RunnerT]):
                 may_capture = False
                 continue
             try:
+                if capture.check_order:
+                    capture.check_order(args, kwargs)
                 result = use(capture.runner, args, kwargs)
             except UncoveredError as error:
                 cause, may_capture = str(error), may_capture and self.captures_for(error)
@@ -126,6 +146,13 @@ class Follower(ABC, Generic[RunnerT]):
             with self._lock:
                 self.captures = sorted(self.captures, key=lambda kept: kept is not capture)
             return result
+
+    def _step_aside_if_patched(self) -> None:
+        """After `model.forward = fast.forward`, calling the model would come back here."""
+        if isinstance(self.followed_model, nn.Module):
+            forward = self.followed_model.forward
+            if getattr(getattr(forward, "__self__", forward), "_follower", None) is self:
+                self.followed_model = self._forward
 
     def _next_that_holds(
         self, tried: list[Capture[RunnerT]]
@@ -146,17 +173,22 @@ class Follower(ABC, Generic[RunnerT]):
     def _capture_again(
         self, args: Any, kwargs: Any, cause: str
     ) -> tuple[Capture[RunnerT] | None, str]:
-        if self.captures_left <= 0:
+        was, self._counted_at = self._counted_at, time.monotonic()
+        regained = (self._counted_at - was) / _SECONDS_TO_REGAIN_ONE
+        self.captures_left = min(self.captures_left + regained, MAX_CAPTURES)
+        if self.captures_left < 1:
             return None, f"{cause}, and the model has been captured {MAX_CAPTURES} times"
         if torch.compiler.is_compiling():
             return None, cause
         if _another_thread_runs_a_module():
             return None, f"{cause}, and capturing would disturb a module that another thread runs"
         self.admit(args, kwargs)
-        self.captures_left -= 1
         found = examine(
             self.followed_model, args, kwargs, needs_graph=False, for_inference=self.for_inference
         )
+        if found.reach.is_partial:  # The model fails on these inputs, and is about to say so.
+            return None, ""
+        self.captures_left -= 1
         return self.keep(found), cause
 
     def admit(self, args: Any, kwargs: Any) -> None:
@@ -167,7 +199,10 @@ class Follower(ABC, Generic[RunnerT]):
         if cause:
             self._warn(cause)
         with torch.set_grad_enabled(torch.is_grad_enabled() and not self.for_inference):
-            return self.followed_model(*args, **kwargs)
+            return self.run_model(args, kwargs)
+
+    def run_model(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.followed_model(*args, **kwargs)
 
     def _warn(self, cause: str) -> None:
         if cause not in self._warned and len(self._warned) < _MAX_WARNINGS:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
+import torch
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
@@ -24,13 +25,40 @@ class _FusedFollower(Follower[Runner]):
         super().__init__(model)
         self._rewrite = rewrite
         self.module: GraphModule | None = None
+        self._weights: list[tuple[str, dict[str, Any], str, Any]] = []
         self._has_parted = False
 
     def prepare(self, graph: GraphModule) -> tuple[Runner, Places]:
         if graph is self.module:
             return _without_its_forward(graph), ()
         self._rewrite(graph)
-        return lambda args, kwargs: graph(*args, **kwargs), ()
+
+        def run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            return self.run_model(args, kwargs) if self.replaced() else graph(*args, **kwargs)
+
+        return run, ()
+
+    def adopt(self, module: GraphModule) -> None:
+        self.module = module
+        self._weights = [
+            (f"{path}.{key}".lstrip("."), store, key, tensor)
+            for path, child in module.named_modules()
+            for store in (child._parameters, child._buffers)
+            for key, tensor in store.items()
+        ]
+
+    def replaced(self) -> dict[str, Any]:
+        """The weights that were put into the fused module, as by `functional_call`."""
+        return {
+            name: store[key] for name, store, key, old in self._weights if store[key] is not old
+        }
+
+    def run_model(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if replaced := self.replaced():
+            return torch.func.functional_call(
+                as_module(self.followed_model), replaced, args, kwargs
+            )
+        return self.followed_model(*args, **kwargs)
 
     def captures_for(self, error: UncoveredError) -> bool:
         if isinstance(error, GuardError) and not error.another_capture_serves:
@@ -43,7 +71,7 @@ class _FusedFollower(Follower[Runner]):
             {*map(id, module.parameters())}
             for module in (self.module, as_module(self.followed_model))
         )
-        if ours != theirs and not self._has_parted:
+        if ours != theirs and not (self._has_parted or self.replaced()):
             warn_of(
                 "weights have been replaced, so the fused module's parameters() are no longer the "
                 "model's; calls use the model's, so train and save those"
@@ -75,8 +103,9 @@ def capture_and_follow(
     as_module(model)
     follower = _FusedFollower(model, rewrite)
     found = follower.start(*examples(args, kwargs))
-    module = follower.module = found.graph
+    module = found.graph
     assert module is not None
+    follower.adopt(module)
     first = follower.keep(found)
     module._forward_pre_hooks.clear()
     guard = guard_of(module)
@@ -85,12 +114,13 @@ def capture_and_follow(
     @wraps(module.forward)
     def forward(*args: Any, **kwargs: Any) -> Any:
         # Whoever is watching must see what the model reads.
-        if is_dynamo_compiling() or activity.is_watching:
-            return model(*args, **kwargs)
+        if is_dynamo_compiling() or activity.is_watching or torch.jit.is_tracing():
+            return follower.run_model(args, kwargs)
         if is_compiling() and guard.staleness and guard.staleness():
-            return model(*args, **kwargs)
+            return follower.run_model(args, kwargs)
         return follower.call(args, kwargs)
 
+    vars(forward)["_follower"] = follower
     vars(module).update(forward=forward, _follower=follower)
     warn_of(guard.fixed_sizes)
     if found.uses_checkpoints:

@@ -4,14 +4,19 @@ Walking everything that a model refers to could take in a whole trainer. So an a
 only once some code that names it has begun to run. Containers are followed whole.
 """
 
+import argparse
+import dataclasses
 import dis
 import functools
+import gc
 import io
 import logging
+import queue
 import random
 import site
 import sys
 import sysconfig
+import threading
 import types
 import weakref
 from collections import OrderedDict, defaultdict
@@ -22,6 +27,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
 from fused.graph.following import stores
 from fused.graph.following.stores import Kind, Store
@@ -31,7 +39,16 @@ _MEMBERS = ("_parameters", "_buffers", "_modules")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 # What else every module holds concerns saving and loading, or only qualifies a hook.
 _BOOKKEEPING = vars(nn.Module()).keys() - {"training", *_MEMBERS, *_HOOKS}
-_BOOKKEEPING |= {"__annotations__", "__dataclass_fields__"}  # These only describe a class.
+_BOOKKEEPING |= {
+    "__annotations__",
+    "__dataclass_fields__",
+    "__slotnames__",
+}  # These only describe a class.
+# Each sets one weight from others before every call. The graph computes it too.
+_DERIVING_HOOKS = (WeightNorm, SpectralNorm, BasePruningMethod)
+_CACHED_FUNCTION = type(functools.cache(len))
+_VIEWS = (types.MappingProxyType, *(type(view) for view in ({}.keys(), {}.values(), {}.items())))
+_RECORDS = (dict, list, tuple, set, types.SimpleNamespace, argparse.Namespace, Tensor)
 _REFLECTION = frozenset(("getattr", "hasattr", "vars", "__dict__", "attrgetter", "asdict"))
 _OURS, _TORCH = (f"{Path(file).parents[up]}/" for file, up in ((__file__, 2), (torch.__file__, 0)))
 _STANDARD = (sysconfig.get_path("stdlib") + "/", "<frozen ")
@@ -87,16 +104,18 @@ class Reach:
         self._seen: dict[int, Any] = {}
         self._queue: list[tuple[str, Any]] = []
         self._awaiting: dict[Any, list[tuple[str, Any]]] = defaultdict(list)
-        self._instances: list[Store] = []
+        self._reflectable: list[Store] = []
         self._model_files: set[str] = set()
         self._is_reflective = False
-        self.shared_generators: set[Store] = set()
+        self.unwatched: set[Store] = set()  # for the model's writes alone
+        self.derived: set[tuple[Store, str]] = set()
+        self.caches: list[Any] = []  # from functools
         self.is_partial = False  # whether the model's code was cut short
         self._is_of_model = is_of_model
         if is_of_model:
             for path, draw in (("random", random.random), ("numpy.random", np.random.random)):
                 self.add(f"the generator of {path}", draw.__self__)  # type: ignore[attr-defined]
-            self.shared_generators = set(self.stores.values())
+            self.unwatched = set(self.stores.values())
             for name in _HOOKS:
                 self.add_root(f"torch's global{name}", getattr(nn.modules.module, f"_global{name}"))
 
@@ -133,7 +152,7 @@ class Reach:
             self.own_names |= names
             if not _REFLECTION.isdisjoint(names) and not self._is_reflective:
                 self._is_reflective = True
-                for store in self._instances:
+                for store in self._reflectable:
                     self._open_whole(store)
             # A library's helpers keep caches and registries, which must not be put back.
             if self._is_of_model and (file in self._model_files or not _is_installed(file)):
@@ -143,6 +162,8 @@ class Reach:
     def _drain(self) -> None:
         while self._queue:
             path, value = self._queue.pop()
+            if type(value) in weakref.ProxyTypes:
+                value = value.__repr__.__self__
             if isinstance(value, stores.PLAIN) or id(value) in self._seen:
                 continue
             self._seen[id(value)] = value
@@ -152,8 +173,13 @@ class Reach:
 
     def _visit(self, path: str, value: Any) -> None:
         if isinstance(value, Tensor):
+            if nn.parameter.is_lazy(value):
+                self.is_partial = True
+                raise UnfollowableError(f"{path} has yet to be initialised by a first call")
             if stores.is_strided(value):
                 self.tensors.append((path, value, value.detach()))
+            if value.is_leaf and value.requires_grad:
+                self.unwatched.add(self._store(stores.GRADIENT, path, value))
         elif isinstance(value, torch.Generator):
             self.generators.append((value, value.get_state()))
         elif isinstance(value, types.FunctionType):
@@ -171,8 +197,12 @@ class Reach:
                 self._model_files.add(_file_of(value))
             # nn.Module itself is left out, since every tracer patches it.
             if value is not nn.Module and (issubclass(value, nn.Module) or _is_changeable(value)):
-                self._open_by_name(self._store(stores.CLASS, value.__qualname__, value))
+                store = self._store(stores.CLASS, value.__qualname__, value)
+                self._open_by_name(store)
+                if _is_changeable(value) and not _is_installed(_file_of(value)):
+                    self._add_reflectable(store)
         elif (parts := _parts_of(value)) is not None:
+            self.roots += ((path, part) for part in parts)
             self._queue += ((path, part) for part in parts)
         elif not isinstance(value, logging.Logger | io.IOBase):
             self._visit_object(path, value)
@@ -184,6 +214,14 @@ class Reach:
                 return
         if isinstance(value, Iterator):
             raise UnfollowableError(f"the model may advance the iterator {path}")
+        if isinstance(value, queue.SimpleQueue):
+            raise UnfollowableError(f"the model may use the queue {path}")
+        if isinstance(value, threading.local):
+            self._open(self._store(stores.THREAD_LOCAL, path, value))
+            self._queue.append(("", type(value)))
+            return
+        if isinstance(value, _CACHED_FUNCTION):
+            self.caches.append(value)
         if isinstance(value, tuple | frozenset):
             self._queue += ((f"{path}[{index}]", item) for index, item in enumerate(value))
         for known, kind in stores.CONTAINERS.items():
@@ -221,21 +259,31 @@ class Reach:
                 self._seen[id(store.saved[key])] = store.saved[key]
                 self._open(self._store(stores.MEMBERS, store.path, store.saved[key]))
             self._names.update(_MEMBERS, _HOOKS, ["_follower"])  # The last is of our own modules.
+            for hook in store.saved["_forward_pre_hooks"].values():
+                if isinstance(hook, _DERIVING_HOOKS):
+                    self.derived.add((store, getattr(hook, "name", None) or hook._tensor_name))  # type: ignore[union-attr]
         self._open_by_name(store)
         store.writable = None
-        self._instances.append(store)
+        self._add_reflectable(store)
+
+    def _add_reflectable(self, store: Store) -> None:
+        self._reflectable.append(store)
         if self._is_reflective:
             self._open_whole(store)
 
     def _open_whole(self, store: Store) -> None:
-        """Code that works out an attribute's name can read any. Only a module's are entered."""
+        """Code that works out an attribute's name can read any.
+
+        Beyond a module's own attributes, only plain data is entered, or it would have no end.
+        """
         store.readable = _AllBut(_BOOKKEEPING)  # type: ignore[assignment]
-        if "_modules" in store.saved:
-            self._queue += (
-                (store.name(key), held)
-                for key, held in store.saved.items()
-                if key not in _BOOKKEEPING and not isinstance(held, Iterator)
-            )
+        is_module = "_modules" in store.saved
+        for key, held in store.saved.items():
+            is_data = isinstance(held, _RECORDS) or dataclasses.is_dataclass(held)
+            if key not in _BOOKKEEPING and (
+                is_data or (is_module and not isinstance(held, Iterator))
+            ):
+                self._queue.append((store.name(key), held))
 
     def _open_function(self, path: str, function: types.FunctionType) -> None:
         code = function.__code__
@@ -264,6 +312,8 @@ def _parts_of(value: Any) -> list[Any] | None:
         return [value.__func__]
     if isinstance(value, property):
         return [value.fget, value.fset]
+    if isinstance(value, _VIEWS):
+        return gc.get_referents(value)
     if isinstance(value, weakref.ref):
         return [value()]
     return None

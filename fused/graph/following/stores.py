@@ -144,7 +144,15 @@ def _read_fields(target: Any) -> Contents:
 
 
 def _write_array(target: Any, contents: Contents) -> None:
-    target[...] = np.frombuffer(contents[0], target.dtype).reshape(target.shape)
+    if target.dtype.hasobject:
+        for index, held in contents.items():
+            target.flat[index] = held
+    else:
+        target[...] = np.frombuffer(contents[0], target.dtype).reshape(target.shape)
+
+
+def _read_array(target: Any) -> Contents:
+    return dict(enumerate(target.flat)) if target.dtype.hasobject else {0: target.tobytes()}
 
 
 def _generator(get: Callable[[Any], Any], put: Callable[[Any, Any], object]) -> Kind:
@@ -176,7 +184,15 @@ SET = Kind(lambda target: {item: item for item in target}, _refill, by_value=Tru
 CLASS = Kind(_read_class, _set_attributes(_read_class, type), _attribute)
 FIELDS = Kind(_read_fields, _set_attributes(_read_fields, object), _attribute)
 CELL = Kind(FIELDS.read, FIELDS.write)
-ARRAY = Kind(lambda target: {0: target.tobytes()}, _write_array)
+THREAD_LOCAL = Kind(
+    lambda target: dict(vars(target)), lambda target, new: _update(vars(target), new), _attribute
+)
+GRADIENT = Kind(
+    lambda target: {"grad": target.grad},
+    lambda target, new: setattr(target, "grad", new["grad"]),
+    _attribute,
+)
+ARRAY = Kind(_read_array, _write_array)
 CONTAINERS = {dict: DICTIONARY, list: SEQUENCE, deque: SEQUENCE, set: SET, np.ndarray: ARRAY}
 GENERATORS = {
     random.Random: _generator(random.Random.getstate, random.Random.setstate),

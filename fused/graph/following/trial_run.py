@@ -15,9 +15,10 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fused.graph.capture import allow_hugging_face_caches, as_module
+from fused.graph.capture import allow_hugging_face_caches, as_module, detached
 from fused.graph.following.reach import Reach
 from fused.graph.following.stores import Store, is_same, is_strided, memory_of
+from fused.graph.guards import map_tensors
 
 # Batch and instance norm write to these, though their schemas do not say so.
 _STATISTICS = ("running_mean", "running_var")
@@ -49,6 +50,7 @@ class _TensorWrites(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.saved: dict[torch.UntypedStorage, Tensor] = {}
+        self.reads_numbers = False
         self._fresh: WeakSet[torch.UntypedStorage] = WeakSet()
 
     @classmethod
@@ -66,7 +68,9 @@ class _TensorWrites(TorchDispatchMode):
                     if storage not in self._fresh and storage not in self.saved:
                         self.saved[storage] = _whole(storage, tensor.dtype).clone()
         result = op(*args, **kwargs)
-        self._fresh |= _storages(result) - _storages((args, kwargs))
+        is_literal = op is torch.ops.aten.lift_fresh.default
+        self._fresh |= _storages(result) - _storages(() if is_literal else (args, kwargs))
+        self.reads_numbers |= isinstance(result, int | float | complex)
         return result
 
     def put_back(self) -> None:
@@ -87,6 +91,7 @@ class Trials:
 
     def __init__(self, model: Callable[..., Any], args: Any, kwargs: Any) -> None:
         self.model, self.args, self.kwargs = model, args, kwargs
+        self.reads_numbers = False  # whether a tensor's value reached Python
         allow_hugging_face_caches(as_module(model))
         self.reach, self._arguments = Reach(is_of_model=True), Reach(is_of_model=False)
         self._marked: list[Store] = []
@@ -130,6 +135,7 @@ class Trials:
                 if watched:
                     _restore_profiler(profiler)
                 activity.is_watching = was_watching
+        self.reads_numbers |= self._tensor_writes.reads_numbers
         written = {
             storage: _whole(storage, saved.dtype).clone()
             for storage, saved in self._tensor_writes.saved.items()
@@ -148,20 +154,31 @@ class Trials:
     def written(self) -> str | None:
         """The name of something that has been written to, beside the elements of tensors."""
         return (
-            _first_write(self.reach.stores.values(), self.reach.tensors) or self.written_arguments()
+            self._first_write(self.reach.stores.values(), self.reach.tensors)
+            or self.written_arguments()
         )
 
     def written_arguments(self) -> str | None:
-        return _first_write(self._arguments.stores.values(), self._arguments.tensors)
+        return self._first_write(self._arguments.stores.values(), self._arguments.tensors)
 
     def mark(self) -> None:
         self._marked = [replace(store) for store in self.reach.stores.values()]
         self._marked_tensors = [(path, t, t.detach()) for path, t, _ in self.reach.tensors]
 
     def written_since_mark(self) -> str | None:
-        return _first_write(self._marked, self._marked_tensors)
+        return self._first_write(self._marked, self._marked_tensors)
+
+    def _first_write(
+        self, stores: Iterable[Store], tensors: Sequence[tuple[str, Tensor, Tensor]]
+    ) -> str | None:
+        derived = {store.name(key) for store, key in self.reach.derived}
+        names = (store.name(key) for store in stores for key in store.rebound())
+        moved = (path for path, _, _ in _moved(tensors))
+        return next((name for name in chain(names, moved) if name not in derived), None)
 
     def _add_roots(self) -> None:
+        # New tensors each time, or storing an input would not look like a write the second time.
+        self.args, self.kwargs = map_tensors(detached, (self.args, self.kwargs))
         self.reach.add(
             "model" if isinstance(self.model, torch.nn.Module) else "function", self.model
         )
@@ -172,13 +189,6 @@ class Trials:
 def _moved(tensors: Sequence[tuple[str, Tensor, Tensor]]) -> list[tuple[str, Tensor, Tensor]]:
     """Those that have other memory than their aliases, or another shape."""
     return [(path, t, alias) for path, t, alias in tensors if memory_of(t) != memory_of(alias)]
-
-
-def _first_write(
-    stores: Iterable[Store], tensors: Sequence[tuple[str, Tensor, Tensor]]
-) -> str | None:
-    names = (store.name(key) for store in stores for key in store.rebound())
-    return next(chain(names, (path for path, _, _ in _moved(tensors))), None)
 
 
 def _restore_profiler(profiler: Any) -> None:

@@ -2,6 +2,7 @@
 
 import gc
 import operator
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, repeat
@@ -61,11 +62,17 @@ class _Signs:
     field_values: list[Any] = field(default_factory=list)
     others: list[tuple[Store, Contents]] = field(default_factory=list)
 
+    def add_sequence(self, live: Any, items: Collection[Any]) -> None:
+        self.sequences.append(live)
+        self.lengths.append(len(items))
+        self.items += items
+
 
 class StateWatch:
     """`replaceable` are the weights that someone else follows, even if they are replaced.
 
-    `ignored` are (store, key) pairs that do not count.
+    `ignored` are (store, key) pairs that do not count. `held` are the ids of the tensors that the
+    runner holds as such. Of the others it may hold only the memory.
     """
 
     def __init__(
@@ -74,11 +81,10 @@ class StateWatch:
         settings: Sequence[tuple[str, Callable[[], object]]],
         replaceable: Places = (),
         ignored: Collection[tuple[Store, Any]] = (),
+        held: Collection[int] = (),
     ) -> None:
-        self._reach, self._ignored = reach, set(ignored)
-        self._unwatched = reach.shared_generators | {
-            store for store, _ in ignored if store.kind.by_value
-        }
+        self._reach, self._ignored = reach, {*ignored, *reach.derived}
+        self._unwatched = reach.unwatched | {store for store, _ in ignored if store.kind.by_value}
         self._settings = [(name, read, read()) for name, read in settings]
         self._modules = [module for _, module in reach.modules]
         self._classes = list(map(type, self._modules))
@@ -94,6 +100,12 @@ class StateWatch:
             "the model failed on the inputs of its capture" if reach.is_partial else None
         )
         self._layouts = Layouts([tensor for _, tensor in self._laid_out])
+        if tensors := [tensor for _, tensor in self._laid_out if id(tensor) not in held]:
+
+            def addresses() -> object:
+                return list(map(torch_compat.read_address, tensors))
+
+            self._settings.append(("a weight's memory", addresses, addresses()))
         self._signs: _Signs | None = None
 
     def expire(self, cause: str) -> None:
@@ -215,6 +227,8 @@ class StateWatch:
             signs.dicts.append(held)
             signs.versions.append(version)
             signs.dict_contents.append((store, now))
+            if isinstance(live, OrderedDict) and len(now) > 1:  # Reordering keeps its version.
+                signs.add_sequence(live, now)
         elif store.kind is stores.GLOBALS:
             for name in store.readable or ():
                 if (store, name) not in self._ignored:
@@ -222,9 +236,7 @@ class StateWatch:
                     signs.names.append(name)
                     signs.values.append(now.get(name))
         elif store.kind.by_value:
-            signs.sequences.append(live)
-            signs.lengths.append(len(now))
-            signs.items += now.values()
+            signs.add_sequence(live, now.values())
         elif store.kind in (stores.FIELDS, stores.CELL) and len(now) == len(
             stores.field_names(live)
         ):

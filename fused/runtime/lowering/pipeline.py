@@ -45,6 +45,15 @@ class Lowered:
         """Whether a call changes an input ("placeholder") or the model's state ("get_attr")."""
         return is_written(*self.graph.find_nodes(op=op))
 
+    @property
+    def has_own_state(self) -> bool:
+        """Whether a call writes to the model's tensors, or draws from a generator of its own."""
+        held = [
+            *self.attributes.values(),
+            *(v for n in self.graph.nodes for v in n.kwargs.values()),
+        ]
+        return self.writes("get_attr") or any(isinstance(v, torch.Generator) for v in held)
+
     def obstacle_to_symbols(self) -> str | None:
         """Whether a reshape copies may turn on the sizes, which matters once anything is written.
 

@@ -1,5 +1,6 @@
 """Each kind of state that the manual says is followed, and each that it says is not."""
 
+import collections
 import contextvars
 import copy
 import dataclasses
@@ -7,6 +8,7 @@ import threading
 import time
 import types
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -49,7 +51,10 @@ def build():
             self.config = types.SimpleNamespace(inner=types.SimpleNamespace(factor=1.0))
             self.slotted, self.table = Slotted(), np.ones(3)
             self.tensors, self.listed = [torch.ones(4)], torch.ones(2)
-            self.enclose = enclose
+            self.enclose, self.number = enclose, torch.tensor(1.0)
+            self.local, self.table_behind = threading.local(), {"factor": 1.0}
+            self.look_up = types.MappingProxyType(self.table_behind)
+            self.ordered = collections.OrderedDict(first=1.0, second=2.0)
 
         def helper(self, x, factor=1.0):
             return x * factor
@@ -59,6 +64,8 @@ def build():
                 *(self.scale, self.shared, enclosed, GAIN, self.options["order"][0]),
                 *(len(self.options["on"]), self.config.inner.factor, self.slotted.factor),
                 *(float(self.table[1]), self.tensors[0], getattr(self, f"gain_{x.ndim}")),
+                *(float(self.number), getattr(self.local, "factor", 1.0), self.look_up["factor"]),
+                next(iter(self.ordered.values())),
                 2.0 if hasattr(self, "later") else 1.0,
             )
             y = self.helper(self.drop(self.act(self.layer(x))) + x)
@@ -81,6 +88,10 @@ CHANGES = {
     "list in a dictionary": lambda m: m.options["order"].reverse(),
     "set": lambda m: m.options["on"].add("b"),
     "nested object": lambda m: setattr(m.config.inner, "factor", 2.0),
+    "tensor read as a number": lambda m: m.number.fill_(2),
+    "thread-local": lambda m: setattr(m.local, "factor", 2.0),
+    "dictionary behind a view": lambda m: m.table_behind.update(factor=2.0),
+    "order": lambda m: m.ordered.move_to_end("first"),
     "slot": lambda m: setattr(m.slotted, "factor", 2.0),
     "array": lambda m: m.table.fill(2),
     "tensor in a list": lambda m: m.tensors.__setitem__(0, torch.full((4,), 2.0)),
@@ -237,14 +248,78 @@ def test_fuse_says_when_its_parameters_are_no_longer_the_model_s():
         assert_close(fast(x), model(x))
 
 
-def test_a_copy_of_a_fused_module_is_its_graph_and_refuses_if_that_is_stale():
+def test_a_copy_of_a_fused_module_is_its_graph_and_warns_if_that_is_stale():
     model, x = nn.LeakyReLU(), randn(3, 4)
     fast = fused.fuse(model, (x,))
     early, expected = copy.deepcopy(fast), model(x)
     model.negative_slope = 2
     assert_close(early(x), expected)
-    with pytest.raises(fused.UsageError, match="negative_slope has changed"):
+    with pytest.warns(FallbackWarning, match="negative_slope has changed"):
         copy.deepcopy(fast)(x)
+
+
+def test_the_result_s_forward_may_replace_the_model_s(speed_up):
+    model, x = nn.Linear(4, 4).eval(), randn(3, 4)
+    expected = model(x)
+    model.forward = speed_up(model, (x,)).forward
+    assert_close((model(x), model(x)), (expected, expected))
+
+
+def test_an_attribute_set_on_an_optimized_model_reaches_the_model():
+    model, x = nn.LeakyReLU().eval(), -torch.ones(2)
+    fast = fused.optimize(model, (x,))
+    fast.negative_slope = 2
+    assert_close((fast(x), model(x)), (2 * x, 2 * x))
+
+
+def test_weights_put_into_a_fused_module_stay_in_use():
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.LeakyReLU()), randn(3, 4)
+    fast, other = fused.fuse(model, (x,)), nn.Sequential(nn.Linear(4, 4), model[1])
+    fast.load_state_dict(other.state_dict(), assign=True)
+    assert_close(torch.compile(fast, backend="eager")(x), other(x))
+    model[1].negative_slope = 2
+    assert_close(fast(x), other(x))
+
+
+def test_the_memory_of_a_plain_object_s_weights_is_followed(speed_up):
+    holder, x = types.SimpleNamespace(layer=nn.Linear(4, 4).eval()), randn(3, 4)
+    fast = speed_up(lambda x: holder.layer(x), (x,))
+    holder.layer.weight.data = randn(4, 4)
+    assert_close(fast(x), holder.layer(x))
+
+
+def test_the_order_of_keys_is_followed(speed_up):
+    def model(parts, **more):
+        return torch.cat([*parts.values(), *more.values()])
+
+    a, b = randn(2, 2)
+    fast = speed_up(model, ({"a": a, "b": b},), {"c": -a, "d": -b})
+    assert_close(fast({"b": b, "a": a}, c=-a, d=-b), torch.cat([b, a, -a, -b]))
+    assert_close(fast({"a": a, "b": b}, d=-b, c=-a), torch.cat([a, b, -b, -a]))
+
+
+def test_gradients_are_right_after_a_capture_in_inference_mode():
+    def model(x):
+        with torch.no_grad():
+            scale = x.exp()
+        return x * scale * (2 if x.requires_grad else 1)
+
+    with torch.inference_mode():
+        fast = fused.fuse(model, (randn(3),))
+    x = randn(3, requires_grad=True)
+    assert_close(fast(x.detach()), model(x.detach()))
+    with torch.enable_grad():
+        assert_close(torch.autograd.grad(fast(x).sum(), x)[0], 2 * x.exp())
+
+
+def test_calls_on_which_the_model_fails_use_up_no_capture():
+    model = nn.Sequential(nn.Linear(4, 4), nn.LeakyReLU()).eval()
+    fast = fused.optimize(model, (randn(3, 4),))
+    model[1].negative_slope = 2
+    for _ in range(follower.MAX_CAPTURES + 1):
+        with pytest.raises(RuntimeError, match="cannot be multiplied"):
+            fast(randn(3, 5))
+    assert_close(fast(x := randn(3, 4)), model(x))
 
 
 def test_adapters_of_peft(speed_up, captures):
@@ -282,6 +357,10 @@ UNSEEN = {
     "clock": (
         lambda x: x * (1 + (time.time() < 0)),
         lambda patch: patch.setattr(time, "time", lambda: -1),
+    ),
+    "other thread": (
+        lambda x: x * ThreadPoolExecutor(1).submit(lambda: GAIN).result(),
+        lambda patch: patch.setitem(globals(), "GAIN", 2.0),
     ),
     "library": (lambda x: F.relu(x), lambda patch: patch.setattr(F, "relu", torch.neg)),
 }

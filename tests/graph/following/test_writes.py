@@ -1,6 +1,7 @@
 """What a model writes, what a capture must not disturb, and what it says of itself."""
 
 import copy
+import functools
 import itertools
 import random
 import warnings
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn, randn
+from torch.nn.utils import prune
 from torch.testing import assert_close
 
 import fused
@@ -40,6 +42,7 @@ WRITES = {
     "model.count": lambda m, x: setattr(m, "count", m.count + 1),
     "model.log": lambda m, x: m.log.append(x.sum()),
     "model.last": lambda m, x: setattr(m, "last", x * 2),
+    "model.kept": lambda m, x: setattr(m, "kept", x),
     "model.rows": lambda m, x: setattr(m, "rows", x.shape[0]),  # as it already is on the example
     "model.array": lambda m, x: np.add(m.array, 1, out=m.array),
     "model.draw": lambda m, x: m.draw.random(),
@@ -136,6 +139,51 @@ def test_a_capture_leaves_the_weights_the_inputs_and_the_generator(speed_up):
     assert ["training mode" in str(w.message) for w in caught] == [True] * (
         speed_up is fused.optimize
     )
+
+
+@no_fallback
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "derive",
+    [nn.utils.weight_norm, nn.utils.spectral_norm, lambda m: prune.l1_unstructured(m, "weight", 3)],
+)
+def test_a_weight_that_a_hook_of_torch_s_derives_is_part_of_the_graph(derive, speed_up):
+    model, x = derive(nn.Linear(4, 4)).eval(), randn(3, 4)
+    fast = speed_up(model, (x,))
+    for parameter in model.parameters():
+        parameter.add_(1)
+        assert_close(fast(x), model(x))
+
+
+def test_no_fake_tensor_stays_in_a_function_s_cache(speed_up):
+    table = functools.cache(lambda rows: torch.ones(rows, 1))
+    speed_up(lambda x: x + table(len(x)), (randn(1, 2),))
+    assert type(table(2)) is torch.Tensor
+
+
+@no_fallback
+def test_a_lazy_module_is_initialised_by_its_first_call():
+    model, x = nn.LazyLinear(2).eval(), randn(3, 4)
+    fast = fused.optimize(model, (x,))
+    assert_close((fast(x), fast(x)), (model(x), model(x)))
+
+
+def test_a_generator_of_the_model_s_own_is_not_advanced():
+    generator = torch.Generator()
+    before = generator.get_state()
+    fused.optimize(lambda x: x + torch.rand(2, generator=generator), (randn(2),))
+    assert torch.equal(generator.get_state(), before)
+
+
+def test_a_backward_hook_that_a_graph_would_drop_still_runs():
+    def model(x):
+        (y := x * 1).register_hook(torch.neg)
+        return y
+
+    x = randn(2, requires_grad=True)
+    with torch.enable_grad(), pytest.warns(FallbackWarning, match="backward hook"):
+        fused.fuse(model, (x,))(x).sum().backward()
+    assert_close(x.grad, -torch.ones(2))
 
 
 def test_a_graph_that_differs_on_the_example_is_not_used(speed_up):
