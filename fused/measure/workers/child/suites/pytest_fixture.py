@@ -83,6 +83,9 @@ class _Rounds(CallTimer):
         super().__init__(*arguments)
         self.values: list[float] = []
 
+    def warm_up(self, slow: bool) -> int | None:
+        return 1 if slow else super().warm_up(slow)  # The call for its result has warmed it.
+
     def turn(self, number: int) -> float:
         self.values.append(super().turn(number))
         return self.values[-1]
