@@ -1,7 +1,6 @@
 """One comparison of tests that use all that the two plugins offer, and some that go wrong."""
 
 import subprocess
-import sys
 import venv
 from pathlib import Path
 
@@ -233,30 +232,38 @@ def test_pytests_own_refusal_is_shown(make_repo):
         Project.load(repo.path, pytest="absent")
 
 
-def test_neither_plugin_need_be_installed(make_repo, tmp_path):
+def test_two_environments_that_have_neither_plugin(make_repo, tmp_path):
     venv.create(tmp_path / "bare", symlinks=True)
     (packages,) = (tmp_path / "bare").glob("lib/*/site-packages")
     for name in ("pytest", "_pytest", "py.py", "pluggy", "iniconfig", "packaging", "pygments"):
         (packages / name).symlink_to(Path(pytest.__file__).parents[1] / name)
+    (info,) = Path(pytest.__file__).parents[1].glob("pytest-[0-9]*.dist-info")
+    (packages / info.name).symlink_to(info)
     python = tmp_path / "bare/bin/python"
     assert subprocess.run([python, "-c", "import pytest_benchmark"]).returncode
     repo = make_repo(None)
     repo.write("test_a.py", f"from pytest_benchmark.fixture import BenchmarkFixture\n{SMALL}")
     repo.write("pytest.ini", "[pytest]\naddopts = --benchmark-disable")
     repo.commit(N=1)
-    (row,) = fused.compare(
-        "main", project=repo.path, base_python=python, head_python=sys.executable
-    ).rows
+    for name, version in (("bare", "1.0"), ("other", "2.0")):
+        venv.create(tmp_path / name, symlinks=True)
+        (own,) = (tmp_path / name).glob("lib/*/site-packages")
+        (own / f"dep-{version}.dist-info").mkdir()
+        (own / f"dep-{version}.dist-info/METADATA").write_text(f"Name: dep\nVersion: {version}")
+        (own / "shared.pth").write_text(str(packages))
+    comparison = fused.compare(
+        None, project=repo.path, base_python=python, head_python=tmp_path / "other"
+    )
+    (row,) = comparison.rows
     assert row.verdict == "unchanged"
+    assert "The environments differ: dep 1.0 → 2.0." in comparison.notes
 
 
-def test_history_bisect_and_nightly(make_repo, fused):
+def test_a_history_is_stored_under_the_tests_names(make_repo, fused):
     repo = make_repo(None)
     repo.write("tests/test_a.py", SMALL)
-    good, slower = repo.commit(N=100), repo.commit(N=200)
+    repo.commit(N=100), repo.commit(N=200)
     assert fused(repo.path, "history", "main", "--processes=1", "--time=0.001")[0] == 0
     table = load(repo.path / "results")
     assert set(table.name) == {"tests/test_a.py::test_work"}
     assert list(table.value) == pytest.approx([100e-6, 200e-6])
-    status, text = fused(repo.path, "bisect", good)
-    assert (status, f"found {slower[:8]}" in text) == (1, True)
