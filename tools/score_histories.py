@@ -65,13 +65,16 @@ def _score_whole(table: pd.DataFrame) -> str:
         for name, place in places.items():
             near = runs[name][place - _CLOSE_ENOUGH : place + _CLOSE_ENOUGH + 1]
             found[size].append(any(c.name == name and c.worse and c.order in near for c in changes))
-    orders = np.unique(rows["order"])
+    sized = ", ".join(f"{np.mean(hits):.2f} at {size:.0%}" for size, hits in found.items())
+    orders, cases = np.unique(rows["order"], return_counts=True)
+    orders = orders[2 * cases >= cases.max()]
+    if len(orders) < 3 * _MARGIN:
+        return f"recall {sized}"
     shared = []
     for place in np.linspace(_MARGIN, len(orders) - _MARGIN, 10).astype(int):
         slower = rows.assign(value=rows["value"] * np.where(rows["order"] >= orders[place], 1.1, 1))
         near = orders[place - _CLOSE_ENOUGH : place + _CLOSE_ENOUGH + 1]
         shared.append(any(f.note and f.worse and f.order in near for f in analyse(slower).findings))
-    sized = ", ".join(f"{np.mean(hits):.2f} at {size:.0%}" for size, hits in found.items())
     return f"recall {sized}; 10% in every case is a shared finding at {sum(shared)} of 10 places"
 
 
