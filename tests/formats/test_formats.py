@@ -107,3 +107,10 @@ def test_a_history_with_ratios_opens_and_keeps_them():
     }
     rewritten = ResultFile(json.loads(path.read_text())).to_document()
     assert json.loads(json.dumps(rewritten)) == document
+
+
+def test_a_comparison_of_pytest_benchmarks_opens_with_its_details():
+    path = V1.parent / "pytest-suite/compare.json"
+    (row,) = perf.Comparison.load(path).rows
+    assert (row.params, row.head.extra_info) == ({"group": "buffers"}, {"rows": "768"})
+    assert list(perf.load(path).peak_bytes) == [384 << 10, 768 << 10]

@@ -34,8 +34,14 @@ def with_tensor_memory(
                 return row  # It is a time that the case is for.
             note = f"This is the exact {what}; {_own_verdict(row)}."
             exact = exact_row(row.name, old, new, unit)
-            exact = replace(exact, replicates=row.replicates, params=row.params, note=note)
-            return _attach(exact, before, after)
+            return replace(
+                exact,
+                base=row.base and replace(row.base, value=old, spread=None, samples=()),
+                head=row.head and replace(row.head, value=new, spread=None, samples=()),
+                replicates=row.replicates,
+                params=row.params,
+                note=note,
+            )
     return row
 
 

@@ -5,6 +5,7 @@ import email
 import json
 import re
 import shutil
+import sys
 import time
 import tomllib
 import zipfile
@@ -286,6 +287,9 @@ class _Builder:
     def _packages(self) -> list[str]:
         roots = (self.source, self.source / "src", self.environment.packages)
         names = {file.parent.name for root in roots for file in root.glob("*/__init__.py")}
+        if (self.environment.packages / "project.pth").exists():
+            modules = {file.stem for root in roots[:2] for file in root.glob("*.py")}
+            names |= modules - sys.stdlib_module_names - {"conftest", "setup", "__main__"}
         names -= {*_NOT_THE_PRODUCT, self.project.suite.name}
         if self.project.config.declares_name:
             # Its own name counts even if the revision lacks it, when a stale copy would stand in.

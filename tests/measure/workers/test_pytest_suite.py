@@ -31,7 +31,7 @@ def twice(benchmark): return lambda call: benchmark(lambda: (call(), call()))
 TESTS = """
 import asyncio, os, subprocess, sys, unittest
 import pytest
-import pkg
+import lone, pkg
 from pytest_codspeed import BenchmarkFixture
 from tests.helpers import STEP
 
@@ -111,6 +111,7 @@ def compared(tmp_path_factory):
     repo = Repo(tmp_path_factory.mktemp("pytest") / "repo", None)
     repo.write("tests/conftest.py", "raise SystemExit('the old tests')")
     repo.write(".gitignore", "downloaded")
+    repo.write("lone.py", "")
     repo.commit(N=100)
     repo.set(N=110, NEW=1)
     (repo.path / "tests/conftest.py").unlink()
@@ -182,6 +183,12 @@ def test_groups_parameters_and_extra_info_are_kept(rows):
     assert row.name == "tests/speed/test_a.py::test_call[2]"
     assert row.params == {"group": "calls", "rows": "2"}
     assert (row.base.extra_info, row.head.extra_info) == ({"n": "100"}, {"n": "110"})
+
+
+def test_the_loaded_code_is_recorded(compared):
+    base, head = compared[2].base.loaded, compared[2].head.loaded
+    assert base.keys() == head.keys() == {"lone", "pkg"}
+    assert base["lone"] != head["lone"]
 
 
 def test_the_checkout_is_untouched(compared):
