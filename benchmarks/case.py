@@ -35,7 +35,7 @@ def as_tensors(result: Any) -> Sequence[torch.Tensor]:
 class Implementation:
     """One way to do a case's work, ready to be timed."""
 
-    call: Callable[[], Any]
+    call: Callable[..., Any]  # It takes no arguments, but for a stream's requests.
     # Entered around each turn of calls, off the clock.
     turn: Callable[[], AbstractContextManager[object]] = nullcontext
     # Turns what `call` returns into tensors to check. None where it computes nothing (the floor).
@@ -59,6 +59,16 @@ class PreparedCase:
     flops: int
     # Timed on request.
     peers: Mapping[str, Builder] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class PreparedStream:
+    """A case whose implementations answer each request once. A request is keyword arguments."""
+
+    implementations: Mapping[str, Builder]
+    peers: Mapping[str, Builder]
+    warm_up: Sequence[Mapping[str, torch.Tensor]]
+    requests: Sequence[Mapping[str, torch.Tensor]]
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,17 @@
-"""Other ways to run a whole model in float32, each set up for one input shape and at its best."""
+"""Other ways to run a whole model in float32, each set up at its best."""
 
 import importlib.util
 import sys
 import tempfile
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext, redirect_stdout, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import (
+    AbstractContextManager,
+    contextmanager,
+    nullcontext,
+    redirect_stdout,
+    suppress,
+)
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -76,6 +82,25 @@ class ModelPeers:
             "OpenVINO": partial(self._openvino, inputs),
         }
 
+    def for_any_shape(self) -> dict[str, Builder]:
+        """Their calls take tensors by name, in the example's order."""
+        return {
+            "torch.compile": self._frozen_for_any_shape,
+            "ONNX Runtime": partial(self._onnx_runtime, None),
+            "OpenVINO": partial(self._openvino, None),
+        }
+
+    def _frozen_for_any_shape(self) -> Implementation:
+        model = self._model
+        call = compiled(lambda **tensors: model(**tensors), dynamic=True)
+
+        @contextmanager
+        def turn() -> Iterator[None]:  # It compiles again for a batch of one.
+            with _private("torch._inductor", "config").patch(freezing=True), torch.inference_mode():
+                yield
+
+        return Implementation(call, turn, tensors_of)
+
     def _frozen(self, args: Any, kwargs: Any) -> Implementation:
         model = self._model
         implementation = in_torch(compiled(lambda *a, **k: model(*a, **k)), args, kwargs)
@@ -102,18 +127,27 @@ class ModelPeers:
             exported.save(path)
         return path
 
-    def _onnx_runtime(self, inputs: Sequence[Tensor]) -> Implementation:
+    def _onnx_runtime(self, inputs: Sequence[Tensor] | None) -> Implementation:
         _require("onnx", "onnx", "onnxruntime", "onnxscript")
         import onnx
         import onnxruntime
 
         options = onnx_options()
         declared = onnx.load(self._onnx_file, load_external_data=False).graph.input
-        for value, tensor in zip(declared, inputs, strict=True):
+        for value, tensor in zip(declared, inputs or (), strict=False):
             for axis, size in zip(value.type.tensor_type.shape.dim, tensor.shape, strict=True):
                 if axis.dim_param:
                     options.add_free_dimension_override_by_name(axis.dim_param, size)
         session = onnxruntime.InferenceSession(self._onnx_file, options, ["CPUExecutionProvider"])
+        if inputs is None:
+            names = [value.name for value in declared]
+
+            def run(**tensors: Tensor) -> Any:
+                return session.run(
+                    None, dict(zip(names, map(Tensor.numpy, tensors.values()), strict=True))
+                )
+
+            return Implementation(run, _own_threads(), _from_numpy)
         fed = {value.name: tensor.numpy() for value, tensor in zip(declared, inputs, strict=True)}
         return Implementation(partial(session.run, None, fed), _own_threads(), _from_numpy)
 
@@ -125,14 +159,15 @@ class ModelPeers:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
             return openvino.convert_model(self._flat, example_input=self._example)
 
-    def _openvino(self, inputs: Sequence[Tensor]) -> Implementation:
+    def _openvino(self, inputs: Sequence[Tensor] | None) -> Implementation:
         _require("openvino", "openvino")
         # Without this module, OpenVINO reports no usage statistics.
         sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
         import openvino
 
         model = self._openvino_model.clone()
-        model.reshape({index: list(tensor.shape) for index, tensor in enumerate(inputs)})
+        if inputs is not None:
+            model.reshape({index: list(tensor.shape) for index, tensor in enumerate(inputs)})
         settings = {
             "PERFORMANCE_HINT": "LATENCY",
             # It would choose bfloat16 where the processor has it.
@@ -140,8 +175,12 @@ class ModelPeers:
             "INFERENCE_NUM_THREADS": torch.get_num_threads(),
         }
         request = openvino.Core().compile_model(model, "CPU", settings).create_infer_request()
-        arrays = [tensor.numpy() for tensor in inputs]
-        call = partial(request.infer, arrays, share_inputs=True, share_outputs=True)
+        infer = partial(request.infer, share_inputs=True, share_outputs=True)
+
+        def run(**tensors: Tensor) -> Any:
+            return infer([tensor.numpy() for tensor in tensors.values()])
+
+        call = run if inputs is None else partial(infer, [tensor.numpy() for tensor in inputs])
         return Implementation(call, _own_threads(), lambda result: _from_numpy(result.to_tuple()))
 
 

@@ -26,8 +26,8 @@ _ONNX_SPIN_MICROSECONDS = 1000
 _LONGEST_SPIN_SECONDS = 0.03
 
 
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`torch.compile` for one static shape, as one graph."""
+def compiled(function: Callable[..., Any], dynamic: bool = False) -> Callable[..., Any]:
+    """`torch.compile` as one graph, by default for one static shape."""
     # Dynamo keeps its variants on the code object, and stops compiling after a few. A copy of the
     # code starts with none, so no call checks another case's guards or falls back to eager.
     assert isinstance(function, types.FunctionType)
@@ -37,7 +37,7 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
         argdefs=function.__defaults__,
         closure=function.__closure__,
     )
-    return torch.compile(fresh, fullgraph=True, dynamic=False)
+    return torch.compile(fresh, fullgraph=True, dynamic=dynamic)
 
 
 def copy_floor(bytes_moved: int, device: torch.device) -> Implementation:

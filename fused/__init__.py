@@ -19,7 +19,9 @@ if TYPE_CHECKING:
     from fused.measure.comparing.revisions import compare as compare
     from fused.measure.timing.memory import memory_use as memory_use
     from fused.measure.timing.race import race as race
+    from fused.runtime import deoptimize_ as deoptimize_
     from fused.runtime import optimize as optimize
+    from fused.runtime import optimize_ as optimize_
 
 __version__ = "0.1.0"
 
@@ -36,6 +38,8 @@ _EXPORTS: dict[str, str] = {
     "compare": "fused.measure.comparing.revisions",
     "memory_use": "fused.measure.timing.memory",
     "optimize": "fused.runtime.optimized",
+    "optimize_": "fused.runtime",
+    "deoptimize_": "fused.runtime",
     "race": "fused.measure.timing.race",
 }
 __all__ = [*_SUBPACKAGES, *_EXPORTS]

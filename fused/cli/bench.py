@@ -18,8 +18,8 @@ def bench(
             metavar="PATTERN",
             show_default="headline",
             help="Words that must all match: a group (headline, sweep, floor, paddle, crossover, "
-            "models, all), size, dtype, mode (forward, backward, out), or a regular expression to "
-            "find in the name.",
+            "models, traffic, all), size, dtype, mode (forward, backward, out), or a regular "
+            "expression to find in the name.",
         ),
     ] = None,
     model: Annotated[

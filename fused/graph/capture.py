@@ -4,12 +4,14 @@ import copy
 import inspect
 import io
 import logging
+import re
 import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, redirect_stderr, suppress
 from dataclasses import dataclass, replace
+from itertools import chain
 from keyword import iskeyword
 from pathlib import Path
 from typing import Any
@@ -229,13 +231,19 @@ def _named_keywords(module: nn.Module, kwargs: dict[str, Any]) -> Iterator[None]
 @contextmanager
 def _quiet_if_failing() -> Iterator[None]:
     """A failing export prints whole graphs and logs tracebacks, before it raises the same error."""
-    logger, held = logging.getLogger("torch._subclasses.fake_tensor"), io.StringIO()
-    was_disabled, logger.disabled = logger.disabled, True
+    names = ("torch._subclasses.fake_tensor", "torch.fx.experimental.symbolic_shapes")
+    loggers, held = (
+        {logger: logger.disabled for logger in map(logging.getLogger, names)},
+        io.StringIO(),
+    )
     try:
+        for logger in loggers:
+            logger.disabled = True
         with redirect_stderr(held):
             yield
     finally:
-        logger.disabled = was_disabled
+        for logger, was_disabled in loggers.items():
+            logger.disabled = was_disabled
     sys.stderr.write(held.getvalue())
 
 
@@ -297,19 +305,30 @@ def summary(error: BaseException) -> str:
 
 
 def _cause_and_line(error: Exception) -> str:
+    frames = traceback.extract_tb(error.__traceback__)
     if isinstance(error, torch.fx.experimental.symbolic_shapes.GuardOnDataDependentSymNode):
         cause = "Python code depends on a tensor's values"
+        if any(frame.name == "_detect_is_causal_mask" for frame in frames):
+            cause += ", to tell whether the mask is causal; pass is_causal=True or False"
+    elif kind := re.search(r"Found <class '(.*?)'> in output", str(error)):
+        fix = "pass use_cache=False" if kind[1].endswith("Cache") else "return tensors instead"
+        cause = f"it returns a {kind[1]}, which torch.export cannot take apart; {fix}"
     else:
         cause = summary(error)
-    lines = [cause]
-    ours = (Path(torch.__file__).parent, Path(__file__).parent, Path(inspect.__file__).parent)
-    for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        file = Path(frame.filename)
-        if (
-            not frame.filename.startswith(("<string>", "<eval_with_key>"))
-            and file.parent != ours[2]
-            and not any(map(file.is_relative_to, ours[:2]))
-        ):
-            lines += [f"  at {frame.filename}:{frame.lineno}, in {frame.name}", f"    {frame.line}"]
-            break
-    return "\n".join(lines)
+    # The user's line, or for a model that is all torch's, the layer's.
+    in_layers = (frame for frame in frames[::-1] if _is_in_a_layer(frame.filename))
+    frame = next(chain((f for f in frames[::-1] if _is_the_user_s(f.filename)), in_layers), None)
+    if frame is None:
+        return cause
+    return f"{cause}\n  at {frame.filename}:{frame.lineno}, in {frame.name}\n    {frame.line}"
+
+
+def _is_the_user_s(name: str) -> bool:
+    file, ours = Path(name), (Path(torch.__file__).parent, Path(__file__).parent)
+    is_generated = name.startswith(("<string>", "<eval_with_key>"))
+    is_standard = file.parent == Path(inspect.__file__).parent
+    return not (is_generated or is_standard or any(map(file.is_relative_to, ours)))
+
+
+def _is_in_a_layer(name: str) -> bool:
+    return Path(name).parent == Path(nn.modules.__file__).parent and Path(name).stem != "module"

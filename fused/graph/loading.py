@@ -123,8 +123,9 @@ def _hugging_face(name: str, tensors: tuple[torch.Tensor, ...]) -> Example:
         raise UsageError(
             f"cannot load {name} from Hugging Face: {summary(error)}\nMODEL is {_FORMS}."
         ) from error
-    if hasattr(model.config, "use_cache"):
-        model.config.use_cache = False
+    for part in model.modules():  # An encoder and a decoder may each have a copy of the config.
+        if hasattr(getattr(part, "config", None), "use_cache"):
+            part.config.use_cache = False
     return Example(model, (), _hugging_face_inputs(model, tensors))
 
 
@@ -143,8 +144,13 @@ def _hugging_face_inputs(model: Any, tensors: tuple[torch.Tensor, ...]) -> dict[
     elif main == "pixel_values" and isinstance(size := getattr(config, "image_size", 224), int):
         channels = getattr(config, "num_channels", 3)
         inputs = {main: torch.randn(1, channels, size, size, generator=generator)}
+    elif main == "input_features" and hasattr(config, "max_source_positions"):
+        # The encoder's convolutions halve the frames.
+        bins, frames = getattr(config, "num_mel_bins", 80), 2 * config.max_source_positions
+        inputs = {main: torch.randn(1, bins, frames, generator=generator)}
     else:
-        raise UsageError(f"give the shape of this model's {main}, as in --input 1x16000")
+        sample = "1x16000" if main == "input_values" else "1x100x80"
+        raise UsageError(f"give the shape of this model's {main}, as in --input {sample}")
     if "decoder_input_ids" in inspect.signature(model.forward).parameters:
         inputs["decoder_input_ids"] = torch.zeros(len(inputs[main]), 8, dtype=torch.int64)
     return inputs

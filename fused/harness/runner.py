@@ -12,12 +12,12 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 import fused
-from fused.benchmarks.case import FLOOR, FUSED, UnavailableError, installed_ops
+from fused.benchmarks.case import FLOOR, FUSED, PreparedStream, UnavailableError, installed_ops
 from fused.benchmarks.cases.models import users_case
 from fused.benchmarks.catalogue import select
 from fused.benchmarks.check import PEER_TOLERANCE, WrongOutputError, checked
@@ -27,6 +27,7 @@ from fused.benchmarks.process import CPU, measuring_with
 from fused.errors import FusedError, UsageError
 from fused.git import find_commit, try_git
 from fused.harness.summary import noise_warning, recycling_note, summarise
+from fused.harness.traffic import measure_stream
 from fused.machine import describe_gpus, describe_machine
 from fused.measure.timing.timer import calls_per_turn, take_turns, wall_clock
 from fused.perf.comparison.comparison import Comparison
@@ -167,7 +168,10 @@ def _outcome(case: Case, device: torch.device, peers: bool, seconds: float) -> R
     """The case's row, whatever happens: one bad case does not end a sweep."""
     try:
         measure = _measure if device == CPU else _measure_on_gpu
-        return measure(case, case.prepare(case, device), peers, seconds)
+        prepared: Any = case.prepare(case, device)
+        if isinstance(prepared, PreparedStream):
+            return measure_stream(case, prepared, peers)
+        return measure(case, prepared, peers, seconds)
     except UnavailableError as reason:
         return Row(case.name, Verdict.SKIPPED, note=str(reason))
     except (WrongOutputError, FusedError) as error:

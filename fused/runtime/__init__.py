@@ -1,7 +1,20 @@
 """`optimize`: a model as a few calls of a native loop over one planned arena."""
 
 from fused.graph.guards import FallbackWarning
+from fused.runtime.in_place import deoptimize_, optimize_
 from fused.runtime.memory.planner import Block, MemoryPlan
 from fused.runtime.optimized import HeldMemory, Optimized, optimize
+from fused.runtime.tallies import Usage, usage
 
-__all__ = ["Block", "FallbackWarning", "HeldMemory", "MemoryPlan", "Optimized", "optimize"]
+__all__ = [
+    "Block",
+    "FallbackWarning",
+    "HeldMemory",
+    "MemoryPlan",
+    "Optimized",
+    "Usage",
+    "deoptimize_",
+    "optimize",
+    "optimize_",
+    "usage",
+]

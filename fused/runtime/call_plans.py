@@ -50,7 +50,10 @@ class Recording:
     def plan_for(self, parameters: Sequence[int]) -> CallPlan | None:
         """None if such a call would not take the recorded steps, or the verifier's path."""
         made = self._make(*parameters)
-        return made and CallPlan(*made, self._torch_ops)  # type: ignore[no-any-return,call-arg]
+        if made is None:
+            return None
+        run, arena_size, folded_bytes, figures = made
+        return CallPlan(run, arena_size, folded_bytes, figures, self._torch_ops)
 
 
 def record(

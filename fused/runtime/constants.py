@@ -1,10 +1,12 @@
 """Computes the nodes that follow from the weights alone, packing included."""
 
+import functools
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch.fx import Node
@@ -21,7 +23,7 @@ from fused.runtime.schedule import leaves
 @dataclass(frozen=True)
 class Constants:
     values: dict[Node, Any]
-    packed_bytes: int
+    packed: list[torch.Tensor]
     folded_bytes: int
 
 
@@ -36,9 +38,27 @@ def copied_weights(lowered: Lowered) -> set[Node]:
     }
 
 
-def evaluate(lowered: Lowered, weights: Mapping[Node, Any]) -> Constants:
+# By how they follow from which weights, so that all the captures of a model share one copy.
+_PACKED: WeakValueDictionary[Hashable, torch.Tensor] = WeakValueDictionary()
+
+
+def evaluate(
+    lowered: Lowered, weights: Mapping[Node, Any], fingerprint: Callable[[Node], Hashable]
+) -> Constants:
     nodes = [n for n, role in lowered.roles.items() if role is Role.CONSTANT and n not in weights]
-    shapes = {node: node.target.shape for node in nodes if isinstance(node.target, Packing)}
+
+    @functools.cache
+    def recipe(node: Node) -> Hashable:
+        if node in weights:
+            return fingerprint(node)
+        arguments = map_arg((node.args, node.kwargs), lambda n: f"#{node.all_input_nodes.index(n)}")
+        return node.target, repr(arguments), *map(recipe, node.all_input_nodes)
+
+    recipes = {node: recipe(node) for node in nodes if isinstance(node.target, Packing)}
+    packed = {node: found for node in recipes if (found := _PACKED.get(recipes[node])) is not None}
+    shapes = {
+        n: n.target.shape for n in recipes if n not in packed and isinstance(n.target, Packing)
+    }
     # One slab in running order, so that fetching past the end of a weight fetches the next.
     sizes = [math.prod(shape) for shape in shapes.values()]
     slab = arena.allocate(sum(sizes) * torch.float32.itemsize, torch.device("cpu"))
@@ -51,13 +71,15 @@ def evaluate(lowered: Lowered, weights: Mapping[Node, Any]) -> Constants:
         if node in places:
             kwargs = {"out": places[node].view(shapes[node])}
         assert callable(node.target)
-        values[node] = node.target(*args, **kwargs)
+        values[node] = packed[node] if node in packed else node.target(*args, **kwargs)
+        if node in places:
+            packed[node] = _PACKED[recipes[node]] = values[node]
         uses.update(node.all_input_nodes)
         for source in node.all_input_nodes:
             if uses[source] == len(source.users):
                 del values[source]
-    folded = storage_bytes(list(values.values()), [slab, *weights.values()])
-    return Constants(values, slab.nbytes, folded)
+    folded = storage_bytes(list(values.values()), [*packed.values(), *weights.values()])
+    return Constants(values, list(packed.values()), folded)
 
 
 def storage_bytes(held: Any, shared: Any) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
+from torch import nn
 from torch.fx import GraphModule
 from torch.utils import _pytree as pytree
 
@@ -16,12 +17,16 @@ from fused.runtime.state import RuntimeState, refuse_unsupported
 class RuntimeFollower(Follower[RuntimeState]):
     for_inference = True
 
-    def __init__(self, model: Callable[..., Any], use_arena: bool) -> None:
+    def __init__(
+        self, model: Callable[..., Any], use_arena: bool, module: nn.Module | None = None
+    ) -> None:
+        """`module` holds the weights, if `model` is only its forward."""
         super().__init__(model)
+        self._module = module
         self._use_arena = use_arena
 
     def prepare(self, graph: GraphModule) -> tuple[RuntimeState, Places]:
-        state = RuntimeState(self.followed_model, graph, self._use_arena)
+        state = RuntimeState(self.followed_model, graph, self._use_arena, self._module)
         return state, state.weights.places()
 
     def admit(self, args: Any, kwargs: Any) -> None:

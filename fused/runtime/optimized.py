@@ -1,6 +1,6 @@
 """`optimize`, and the module that it returns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NoReturn, Self
@@ -45,6 +45,18 @@ class HeldMemory:
     @property
     def total(self) -> int:
         return self.arenas + self.packed_weights + self.folded_constants
+
+
+def held_by(states: Iterable[RuntimeState]) -> HeldMemory:
+    arenas = folded = 0
+    packed: dict[int, int] = {}
+    for state in states:
+        held = state.weight_state
+        arenas += sum(arena.size for arena in state.arenas)
+        packed |= {id(tensor): tensor.nbytes for tensor in held.constants.packed}
+        folded += held.constants.folded_bytes
+        folded += sum(plan.folded_bytes for plan in list(held.plans.values()))
+    return HeldMemory(arenas, sum(packed.values()), folded)
 
 
 class Optimized(nn.Module):
@@ -106,14 +118,7 @@ class Optimized(nn.Module):
         return self._plan_for(args, kwargs).torch_ops
 
     def held_memory(self) -> HeldMemory:
-        arenas = packed = folded = 0
-        for state in self._states():
-            held = state.weight_state
-            arenas += sum(arena.size for arena in state.arenas)
-            packed += held.constants.packed_bytes
-            folded += held.constants.folded_bytes
-            folded += sum(plan.folded_bytes for plan in list(held.plans.values()))
-        return HeldMemory(arenas, packed, folded)
+        return held_by(self._states())
 
     def refresh(self) -> None:
         """Compare every weight in full, and allow further captures.
@@ -142,8 +147,13 @@ class Optimized(nn.Module):
             return super().__getattr__(name)
         except AttributeError:
             found = getattr(vars(self).get("_model"), name, callable)
-            if callable(found) or name.startswith("_"):
+            if found is callable or name.startswith("_"):
                 raise
+            if callable(found):
+                raise AttributeError(
+                    f"{name} is a method of the model, and would not use the optimized module; "
+                    f"call it on the model, after fused.optimize_(model) to speed it up"
+                ) from None
             return found
 
     def __setattr__(self, name: str, value: Any) -> None:

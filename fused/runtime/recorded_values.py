@@ -7,13 +7,13 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 from torch.fx import Node
-from torch.fx.node import map_aggregate, map_arg
+from torch.fx.node import map_arg
 
 from fused.graph.following.stores import is_strided
 from fused.graph.nodes import op_name
 from fused.launch.layout import Output
 from fused.runtime.lowering.normalise import arguments
-from fused.runtime.schedule import Buffer, Home, Layout, TorchCall, View, leaves
+from fused.runtime.schedule import Buffer, Home, Layout, TorchCall, View, leaves, mapped
 from fused.runtime.symbolic.operands import SymbolicTensor, actual
 from fused.runtime.symbolic.shapes import Shapes, check_view, dense_layout
 from fused.runtime.symbolic.sizes import FixedShapeError, Size, Tape, settled, value_of
@@ -35,6 +35,10 @@ class ObservedValues:
         # A storage's buffer, and the buffer's start in it. Any other storage is a constant's.
         self._buffers: WeakKeyDictionary[Any, tuple[Buffer, int]] = WeakKeyDictionary()
 
+    def read(self, nested: Any) -> Any:
+        """With each node's value in its place."""
+        return map_arg(nested, self.of.__getitem__)
+
     def adopt(self, name: str, tensor: Tensor, home: Home, layout: Layout | None = None) -> Tensor:
         """Give a new tensor a buffer. The result stands for it from now on."""
         buffer = Buffer(name, home, Layout.of(tensor), tensor.device)
@@ -42,7 +46,7 @@ class ObservedValues:
         return tensor
 
     def allocate(self, name: str, layout: Layout, device: torch.device) -> Tensor:
-        shape, strides = map_aggregate((layout.shape, layout.strides), value_of)
+        shape, strides = mapped((layout.shape, layout.strides), value_of)
         tensor = torch.empty_strided(shape, strides, dtype=layout.dtype, device=device)
         return self.adopt(name, tensor, Home.ARENA, layout)
 
@@ -101,15 +105,15 @@ class SymbolicValues(ObservedValues):
 
     def take_new(self, node: Node, result: Any, home: Home) -> Any:
         tensors = leaves(result)
-        layouts = self._shapes.of_results(node, tensors, map_arg(node.args, self.of.__getitem__))
+        layouts = self._shapes.of_results(node, tensors, self.read(node.args))
         adopted = (
             self.adopt(node.name, t, home, own) for t, own in zip(tensors, layouts, strict=True)
         )
-        self.of[node] = map_aggregate(result, lambda _: next(adopted))
+        self.of[node] = mapped(result, lambda _: next(adopted))
         return self.of[node]
 
     def take_views(self, node: Node, result: Any) -> None:
-        named = map_arg(arguments(node), self.of.__getitem__)
+        named = self.read(arguments(node))
         source = next(iter(named.values()))
         if not isinstance(source, Tensor):
             raise FixedShapeError(f"{node.name} is a view of unknown layout")
@@ -120,11 +124,11 @@ class SymbolicValues(ObservedValues):
         for view, window in zip(leaves(result), windows, strict=True):
             check_view(source.actual, view, window)
         views = map(source.viewed, windows)
-        self.of[node] = map_aggregate(result, lambda _: next(views))
+        self.of[node] = mapped(result, lambda _: next(views))
 
     def take_folded(self, node: Node, result: Any) -> None:
         assert callable(node.target)
-        args, kwargs = map_arg((node.args, node.kwargs), self.of.__getitem__)
+        args, kwargs = self.read((node.args, node.kwargs))
         sources = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         results = leaves(result)
         if op_name(node) in ("sym_size", "sym_numel"):
@@ -145,18 +149,18 @@ class SymbolicValues(ObservedValues):
     def fold(
         self, name: str, shape: Sequence[int], function: Callable[..., Tensor], *args: Any
     ) -> Tensor:
-        result = function(*map_aggregate(args, actual))
+        result = function(*mapped(args, actual))
         made = self.adopt(name, result, Home.FOLDED, dense_layout(result, shape))
         self._add_to_setup(name, function, (args, {}), made)
         return made
 
     def _add_to_setup(self, name: str, function: Any, operands: Any, made: Any) -> None:
-        buffers = map_aggregate(made, lambda tensor: tensor.place.buffer)
+        buffers = mapped(made, lambda tensor: tensor.place.buffer)
         results = buffers if isinstance(buffers, Buffer) else tuple(buffers)
         self.setup.append(TorchCall(name, function, self._viewed(operands), results))
 
     def _viewed(self, nested: Any) -> Any:
-        return map_aggregate(nested, self.view)
+        return mapped(nested, self.view)
 
     def view(self, value: Any) -> Any:
         return value.place if isinstance(value, SymbolicTensor) else value

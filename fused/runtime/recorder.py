@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Node
-from torch.fx.node import map_aggregate, map_arg
+from torch.fx.node import map_arg
 
 from fused.graph.effects import allocates
 from fused.graph.following.stores import is_strided
@@ -33,6 +33,7 @@ from fused.runtime.schedule import (
     TorchCall,
     Variable,
     leaves,
+    mapped,
     used_by,
 )
 from fused.runtime.symbolic.operands import actual
@@ -41,7 +42,7 @@ aten = torch.ops.aten
 
 
 def _actual(nested: Any) -> Any:
-    return map_aggregate(nested, actual)
+    return mapped(nested, actual)
 
 
 class Recorder:
@@ -67,10 +68,7 @@ class Recorder:
                         del values[source]
         results = list(graph.output_node().args[0])  # type: ignore[arg-type]
         schedule = Schedule(homes, self._steps, self._escaping(results), self._values.setup)
-        return schedule, list(_actual(self._read(results)))
-
-    def _read(self, nested: Any) -> Any:
-        return map_arg(nested, self._values.of.__getitem__)
+        return schedule, list(_actual(self._values.read(results)))
 
     def _admit(self, node: Node, given: Any, taken: set[Any]) -> Buffer | Variable | None:
         self._values.of[node] = given
@@ -98,7 +96,7 @@ class Recorder:
         unplanned = role is Role.DYNAMIC or any(n in self._variables for n in node.all_input_nodes)
         if role is Role.PLANNED and not unplanned and self._launch_op(node):
             return
-        given = self._read((node.args, node.kwargs))
+        given = self._values.read((node.args, node.kwargs))
         if node.target is operator.getitem and not unplanned:
             self._values.of[node] = operator.getitem(*given[0])
             return
@@ -156,7 +154,7 @@ class Recorder:
             op, given = OPS[op._opname], tuple(arguments(node).values())
         if not isinstance(op, KernelOp):
             return False
-        args = self._read(given)
+        args = self._values.read(given)
         inputs = tracing.tensors_in(args)
         if not all(is_plain(actual(t)) and t.device == self._device for t in inputs):
             return False
@@ -179,7 +177,7 @@ class Recorder:
         tensors = [t for t in leaves((args, kwargs)) if isinstance(t, Tensor) and t.numel()]
         if not all(is_plain(t) and t.device == self._device for t in (result, *tensors)):
             return False
-        given = self._read((node.args, node.kwargs))
+        given = self._values.read((node.args, node.kwargs))
         out = self._values.take_new(node, result, Home.ARENA)
         if self._is_native and (job := self._stand_in(node, out, *given)):
             self._launch_small(node.name, job)
@@ -253,7 +251,7 @@ class Recorder:
     def _symbolic(self, nested: Any) -> Any:
         def stand_for(node: Node) -> Any:
             held = self._values.of[node]
-            return self._variables.get(node) or map_aggregate(held, self._values.view)
+            return self._variables.get(node) or mapped(held, self._values.view)
 
         return map_arg(nested, stand_for)
 

@@ -95,6 +95,10 @@ class Schedule:
     setup: Sequence[TorchCall] = ()  # what is done once for each shape
 
 
+def mapped(nested: Any, function: Callable[[Any], Any]) -> Any:
+    return map_aggregate(nested, function)
+
+
 def leaves(nested: Any) -> list[Any]:
     found: list[Any] = []
     map_aggregate(nested, found.append)

@@ -54,8 +54,10 @@ class WeightState:
 
 
 class RuntimeState:
-    def __init__(self, model: Any, captured: GraphModule, use_arena: bool) -> None:
-        owner = getattr(model, "__self__", model)
+    def __init__(
+        self, model: Any, captured: GraphModule, use_arena: bool, module: nn.Module | None = None
+    ) -> None:
+        owner = getattr(model, "__self__", model) if module is None else module
         function = model.forward if isinstance(model, nn.Module) else model
         self.convention = Convention(function, captured._in_spec, captured._out_spec)  # type: ignore[arg-type]
         self.guard = guard_of(captured)
@@ -156,7 +158,7 @@ class RuntimeState:
         with torch.inference_mode(False), torch.no_grad():
             values = self.weights.read()
             watch = WeightWatch(self.weights, values, constants.copied_weights(self.lowered))
-            return WeightState(watch, constants.evaluate(self.lowered, values))
+            return WeightState(watch, constants.evaluate(self.lowered, values, watch.fingerprint))
 
 
 def signature(inputs: Sequence[Any]) -> tuple[Any, ...]:

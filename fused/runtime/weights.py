@@ -126,10 +126,18 @@ class WeightWatch:
         ]
         holders = chain.from_iterable(map(weights.holders, compared))
         self._copied = list({id(tensor): tensor for tensor in holders}.values())
+        self._holders = {node: weights.holders(node)[0] for node in compared}
+        self._positions = {id(tensor): index for index, tensor in enumerate(self._copied)}
         self._values = values  # Keeps the memory alive, so that no address is used again.
         self._has_signs = not self._copied or all(map(torch_compat.has, _SIGNS))
         self._markings = self._arm()
         self._digests = list(map(digests.of, self._copied))
+
+    def fingerprint(self, node: Node) -> Hashable:
+        """Equal for two copied weights only if they are the same memory, with the same values."""
+        tensor = self._holders[node]
+        digest = self._digests[self._positions[id(tensor)]]
+        return torch_compat.read_address(tensor), _kind(tensor), digest
 
     def is_quiet(self) -> bool:
         """Whether there is no sign of a change. This runs on every call."""

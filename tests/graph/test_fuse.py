@@ -167,6 +167,16 @@ def test_a_model_that_cannot_be_captured_gets_the_cause_and_the_line(capsys):
         fused.fuse(branching, randn(4, 4))
 
 
+def test_a_refusal_inside_torch_or_a_library_names_the_way_out():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1).eval()
+    args = (*randn((2, 3, 8)), nn.Transformer.generate_square_subsequent_mask(3))
+    with pytest.raises(fused.graph.CaptureError, match=r"(?s)pass is_causal.*transformer.py:\d"):
+        fused.fuse(encoder, args)
+    fused.fuse(encoder, args, {"is_causal": True})
+    with pytest.raises(fused.graph.CaptureError, match="pass use_cache=False"):
+        fused.fuse(lambda x: (x, type("SomeCache", (), {})()), randn(2))
+
+
 @pytest.mark.parametrize("front_end", FRONT_ENDS)
 def test_twenty_training_steps_give_eagers_losses(front_end):
     torch.manual_seed(0)

@@ -1,6 +1,5 @@
 """Sends each call to a capture that holds for it, or else to the model itself."""
 
-import operator
 import os
 import sys
 import threading
@@ -8,8 +7,9 @@ import time
 import traceback
 import warnings
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -25,7 +25,7 @@ MAX_KEPT = 4
 # A capture takes seconds, so a model that keeps changing is left to run as it is.
 MAX_CAPTURES = 12
 _SECONDS_TO_REGAIN_ONE = 300
-_MAX_WARNINGS = 64
+_MAX_CAUSES = 64
 _NOT_THE_CALLER = tuple(
     f"{p}{os.sep}" for p in (Path(__file__).parents[2], Path(torch.__file__).parent)
 )
@@ -41,6 +41,20 @@ RunnerT = TypeVar("RunnerT", bound=Runner)
 
 class StaleError(UncoveredError):
     """A runner has found that its weights changed in a way that it cannot follow."""
+
+
+@dataclass
+class Tally:
+    """Threads count without a lock, so under contention these may be a little low."""
+
+    served: int = 0
+    captures: int = 0
+    fallbacks: Counter[str] = field(default_factory=Counter)
+    passed_on: Counter[str] = field(default_factory=Counter)
+
+    def count_fallback(self, cause: str) -> None:
+        is_known = cause in self.fallbacks or len(self.fallbacks) < _MAX_CAUSES
+        self.fallbacks[cause if is_known else "other reasons"] += 1
 
 
 @dataclass(eq=False)
@@ -61,6 +75,7 @@ class Follower(ABC, Generic[RunnerT]):
         self.captures_left: float = MAX_CAPTURES
         self._counted_at = time.monotonic()
         self._forward = model.forward if isinstance(model, nn.Module) else model
+        self.tally = Tally()
         self._lock = threading.RLock()
         self._warned: set[str] = set()
 
@@ -80,12 +95,13 @@ class Follower(ABC, Generic[RunnerT]):
         if found.failure:
             raise found.failure
         if found.refusal and not found.is_passing:
-            self._warn(found.refusal)
+            self.warn(found.refusal)
         return found
 
     def keep(self, found: Examination) -> Capture[RunnerT]:
         runner, followed = None, ()
         if found.graph is not None and found.refusal is None:
+            self.tally.captures += 1
             runner, followed = self.prepare(found.graph)  # type: ignore[assignment]
         graph = None if self.for_inference else found.graph
         held = {*map(id, (*graph.parameters(), *graph.buffers()))} if graph else ()
@@ -98,15 +114,23 @@ class Follower(ABC, Generic[RunnerT]):
         return new
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        latest = self.captures[0]
-        if latest.runner is not None and latest.watch.change() is None:
+        latest = self.captures[0] if self.captures else None
+        if latest and latest.runner is not None and latest.watch.change() is None:
             try:
                 if latest.check_order:
                     latest.check_order(args, kwargs)
-                return latest.runner(args, kwargs)
+                result = latest.runner(args, kwargs)
             except UncoveredError:
                 pass
-        return self.search(args, kwargs, operator.call, self.fall_back)
+            else:
+                self.tally.served += 1
+                return result
+        return self.search(args, kwargs, self._serve, self.fall_back)
+
+    def _serve(self, runner: RunnerT, args: Any, kwargs: Any) -> Any:
+        result = runner(args, kwargs)
+        self.tally.served += 1
+        return result
 
     def search(
         self,
@@ -196,16 +220,17 @@ class Follower(ABC, Generic[RunnerT]):
 
     def fall_back(self, cause: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.admit(args, kwargs)
+        self.tally.count_fallback(cause or "the call changed the model, or failed")
         if cause:
-            self._warn(cause)
+            self.warn(cause)
         with torch.set_grad_enabled(torch.is_grad_enabled() and not self.for_inference):
             return self.run_model(args, kwargs)
 
     def run_model(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self.followed_model(*args, **kwargs)
 
-    def _warn(self, cause: str) -> None:
-        if cause not in self._warned and len(self._warned) < _MAX_WARNINGS:
+    def warn(self, cause: str) -> None:
+        if cause not in self._warned and len(self._warned) < _MAX_CAUSES:
             _warn_the_caller(f"the original model runs instead: {cause}", FallbackWarning)
             self._warned.add(cause)
 

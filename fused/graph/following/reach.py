@@ -47,7 +47,7 @@ _BOOKKEEPING |= {
 # Each sets one weight from others before every call. The graph computes it too.
 _DERIVING_HOOKS = (WeightNorm, SpectralNorm, BasePruningMethod)
 _CACHED_FUNCTION = type(functools.cache(len))
-_VIEWS = (types.MappingProxyType, *(type(view) for view in ({}.keys(), {}.values(), {}.items())))
+_VIEWS = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 _RECORDS = (dict, list, tuple, set, types.SimpleNamespace, argparse.Namespace, Tensor)
 _REFLECTION = frozenset(("getattr", "hasattr", "vars", "__dict__", "attrgetter", "asdict"))
 _OURS, _TORCH = (f"{Path(file).parents[up]}/" for file, up in ((__file__, 2), (torch.__file__, 0)))

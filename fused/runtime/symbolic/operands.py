@@ -30,8 +30,8 @@ class SymbolicTensor(Tensor):
         return cls.of(actual, View(buffer, 0, buffer.layout))
 
     @classmethod
-    def __torch_function__(cls, function: Any, *_: Any, **__: Any) -> Any:
-        raise FixedShapeError(f"{function.__name__} does not take symbolic sizes")
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        raise FixedShapeError(f"{func.__name__} does not take symbolic sizes")
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"SymbolicTensor({self.place})"

@@ -12,7 +12,6 @@ from torch.fx import Node
 from fused.graph.following.stores import is_strided
 from fused.graph.nodes import op_name, value
 from fused.launch.layout import dense_strides, memory_order
-from fused.runtime.lowering.normalise import arguments
 from fused.runtime.schedule import Layout, leaves
 from fused.runtime.symbolic import views
 from fused.runtime.symbolic.operands import SymbolicTensor
@@ -86,7 +85,7 @@ class Shapes:
         elif name in views.EXPANSIONS:
             found = views.expand(x, *self._traced(node))
         elif name in views.SPLITS:
-            axis = arguments(node)["dim"]
+            axis = named["dim"]
             found = views.split(x, [shape[axis] for shape in self._traced(node)], axis)
         else:
             raise FixedShapeError(f"{name} is a view of unknown layout")

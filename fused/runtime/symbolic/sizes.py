@@ -110,7 +110,7 @@ class Size:
     __sub__, __rsub__ = _arithmetic("-"), _arithmetic("-", reflected=True)
     __mod__, __rmod__ = _arithmetic("%"), _arithmetic("%", reflected=True)
     __floordiv__, __rfloordiv__ = _arithmetic("//"), _arithmetic("//", reflected=True)
-    __eq__ = _comparison("==")  # type: ignore[assignment]
+    __eq__ = _comparison("==")
     __lt__, __gt__ = _comparison("<"), _comparison("<", reflected=True)
     __le__, __ge__ = _comparison("<="), _comparison("<=", reflected=True)
 

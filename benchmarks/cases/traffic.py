@@ -1,0 +1,69 @@
+"""Streams of requests in which no shape comes twice. The models download their weights."""
+
+import copy
+import importlib
+import itertools
+import random
+from functools import partial
+from typing import Any
+
+import torch
+
+import fused
+from fused.errors import UsageError
+
+from ..case import EAGER, FUSED, Case, Mode, PreparedStream, UnavailableError
+from ..model_peers import ModelPeers, in_torch
+
+MODELS = {
+    "minilm": "sentence-transformers/all-MiniLM-L6-v2",
+    "mpnet": "sentence-transformers/all-mpnet-base-v2",
+    "distilbert": "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+}
+_BATCHES, _LENGTHS, _REQUESTS = range(1, 9), range(4, 36), 100
+# Off the clock, so that every side has compiled for one sentence and for several.
+_WARM_UP = ((3, 37), (1, 38), (2, 39))
+
+
+def _request(batch: int, length: int, generator: torch.Generator) -> dict[str, torch.Tensor]:
+    """Sentences of varied length, padded to the longest."""
+    lengths = torch.randint(2, length + 1, (batch, 1), generator=generator)
+    lengths[0] = length
+    return {
+        "input_ids": torch.randint(1000, 20_000, (batch, length), generator=generator),
+        "attention_mask": (torch.arange(length) < lengths).long(),
+    }
+
+
+def _prepare(name: str, case: Case, device: torch.device) -> PreparedStream:
+    if not hasattr(fused, "optimize_") or device.type != "cpu":
+        raise UnavailableError("traffic is timed on the CPU, with a fused that has optimize_")
+    try:
+        model: Any = importlib.import_module("fused.graph.loading").load(name).model
+    except UsageError as error:
+        raise UnavailableError(str(error).partition("\n")[0]) from None
+    shapes = random.Random(0).sample(list(itertools.product(_BATCHES, _LENGTHS)), case.shape[0])
+    generator = torch.Generator().manual_seed(0)
+    warm_up = [_request(*shape, generator) for shape in _WARM_UP]
+    return PreparedStream(
+        {
+            EAGER: partial(in_torch, model, (), {}),
+            FUSED: lambda: in_torch(fused.optimize_(copy.deepcopy(model)), (), {}),
+        },
+        ModelPeers(model, (), warm_up[0]).for_any_shape(),
+        warm_up,
+        [_request(*shape, generator) for shape in shapes],
+    )
+
+
+CASES = [
+    Case(
+        f"{key}_traffic",
+        (_REQUESTS,),
+        "float32",
+        Mode.FORWARD,
+        frozenset({"traffic"}),
+        partial(_prepare, name),  # type: ignore[arg-type]
+    )
+    for key, name in MODELS.items()
+]

@@ -1,0 +1,79 @@
+"""Times a stream of requests, each of which every side sees once."""
+
+from __future__ import annotations
+
+import random
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fused.benchmarks.case import FUSED, UnavailableError
+from fused.benchmarks.check import PEER_TOLERANCE, WrongOutputError, check_outputs
+from fused.perf.comparison.model import Peer, Row
+from fused.perf.comparison.rows import paired_row
+from fused.text.units import format_value
+
+if TYPE_CHECKING:
+    from benchmarks.case import Case, Implementation, PreparedStream
+
+_STRETCHES = 10
+
+
+def measure_stream(case: Case, stream: PreparedStream, peers: bool) -> Row:
+    """The row's times are means over stretches of the stream, so that slow requests count."""
+    ready = {name: build() for name, build in stream.implementations.items()}
+    expected = [_answer(ready[case.baseline], request)[1] for request in stream.warm_up]
+
+    def warmed(implementation: Implementation) -> Implementation:
+        for request, wanted in zip(stream.warm_up, expected, strict=True):
+            check_outputs(_answer(implementation, request)[1], wanted, case.dtype, PEER_TOLERANCE)
+        return implementation
+
+    warmed(ready[FUSED])
+    absent = []
+    for name, build in stream.peers.items() if peers else ():
+        try:
+            ready[name] = warmed(build())
+        except Exception as error:
+            known = isinstance(error, UnavailableError | WrongOutputError)
+            why = str(error) if known else f"{type(error).__name__}: {error}".partition("\n")[0]
+            absent.append(Peer(name, note=f"{name}: {why}"))
+    times = _in_turns(ready, stream.requests, case)
+    means = {
+        name: [[float(part.mean())] for part in np.array_split(each, min(_STRETCHES, len(each)))]
+        for name, each in times.items()
+    }
+    row = paired_row(case.name, means, base=case.baseline, head=FUSED)
+    note = "; ".join(_describe(name, each) for name, each in times.items())
+    return replace(row, peers=(*row.peers, *absent), note=f"median, p99 and total: {note}")
+
+
+def _answer(implementation: Implementation, request: Mapping[str, Any]) -> tuple[float, Any]:
+    with implementation.turn():
+        started = time.perf_counter()
+        result = implementation.call(**request)
+        seconds = time.perf_counter() - started
+    assert implementation.outputs is not None
+    return seconds, implementation.outputs(result)
+
+
+def _in_turns(
+    ready: Mapping[str, Implementation], requests: Sequence[Mapping[str, Any]], case: Case
+) -> dict[str, list[float]]:
+    times: dict[str, list[float]] = {name: [] for name in ready}
+    order = random.Random(0)
+    for request in requests:
+        outputs = {}
+        for name in order.sample(list(ready), len(ready)):
+            seconds, outputs[name] = _answer(ready[name], request)
+            times[name].append(seconds)
+        check_outputs(outputs[FUSED], outputs[case.baseline], case.dtype)
+    return times
+
+
+def _describe(name: str, times: Sequence[float]) -> str:
+    figures = (*np.percentile(times, [50, 99]), sum(times))
+    return f"{name} " + ", ".join(format_value(float(figure), "seconds") for figure in figures)

@@ -1,0 +1,103 @@
+"""How an optimised model is doing: calls served, captures, and fallbacks with their reasons."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch import nn
+
+from fused.errors import UsageError
+from fused.graph.following.follower import Tally
+from fused.runtime.in_place import fast_forwards
+from fused.runtime.optimized import HeldMemory, Optimized, held_by
+from fused.runtime.state import RuntimeState
+from fused.text.tables.html import to_html
+from fused.text.tables.layout import Cell, Layout, Table
+from fused.text.tables.terminal import to_text
+from fused.text.units import format_value
+
+
+@dataclass(frozen=True)
+class ModuleUsage:
+    """`fallbacks` and `passed_on` count calls by their reason.
+
+    A call that was passed on ran the module's own code, and its sub-modules were served.
+    """
+
+    module: str
+    served: int
+    captures: int
+    shapes: int  # that were planned
+    recorded: int  # those of them that needed a trial run
+    fallbacks: Mapping[str, int]
+    passed_on: Mapping[str, int]
+
+
+@dataclass(frozen=True, repr=False)
+class Usage:
+    modules: tuple[ModuleUsage, ...]
+    held: HeldMemory
+
+    @property
+    def served(self) -> int:
+        return sum(row.served for row in self.modules)
+
+    @property
+    def captures(self) -> int:
+        return sum(row.captures for row in self.modules)
+
+    @property
+    def fallbacks(self) -> int:
+        return sum(sum(row.fallbacks.values()) for row in self.modules)
+
+    def _layout(self) -> Layout:
+        held = format_value(self.held.total, "bytes")
+        layout = Layout([], notes=[f"{held} held beside the model's own weights."])
+        headers = ["module", "served", "captures", "shapes", "fallbacks", "passed on"]
+        rows = []
+        for row in self.modules:
+            counts = (Cell(f"{count:,}") for count in (row.served, row.captures, row.shapes))
+            causes = (
+                Cell(f"{sum(by_cause.values()):,}", "".join(map(layout.mark, by_cause)))
+                for by_cause in (row.fallbacks, row.passed_on)
+            )
+            rows.append([Cell(row.module), *counts, *causes])
+        layout.tables.append(Table(headers, rows))
+        if any(row.passed_on for row in self.modules):
+            layout.notes.append(
+                "A call that is passed on runs as before, and its sub-modules are served."
+            )
+        return layout
+
+    def __repr__(self) -> str:
+        return to_text(self._layout())
+
+    def _repr_html_(self) -> str:
+        return to_html(self._layout())
+
+
+def usage(model: nn.Module) -> Usage:
+    """Of what `optimize` returned, or of a model after `optimize_`."""
+    found: list[tuple[str, Tally, list[RuntimeState]]]
+    if isinstance(model, Optimized) and model._follower is not None:
+        found = [("", model._follower.tally, list(model._follower.states()))]
+    else:
+        found = [
+            (path, fast.tally, [s for each in list(fast.followers.values()) for s in each.states()])
+            for path, fast in (fast_forwards(model) if isinstance(model, nn.Module) else ())
+        ]
+    if not found:
+        raise UsageError("usage takes a module that fused.optimize or fused.optimize_ has returned")
+    rows = (_row(*each) for each in found)
+    return Usage(tuple(rows), held_by(state for *_, states in found for state in states))
+
+
+def _row(path: str, tally: Tally, states: list[RuntimeState]) -> ModuleUsage:
+    return ModuleUsage(
+        path or "(model)",
+        tally.served,
+        tally.captures,
+        sum(state.shapes_planned for state in states),
+        sum(state.shapes_recorded for state in states),
+        dict(tally.fallbacks),
+        dict(tally.passed_on),
+    )
