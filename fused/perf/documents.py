@@ -86,8 +86,9 @@ def _decode(data: bytes) -> str:
     """One of JSON's own encodings or else the code page, which Windows tools write by default."""
     from bs4.dammit import UnicodeDammit  # Not at the top: a bare GPU host may lack this.
 
-    encodings = [json.detect_encoding(data), "cp1252", "latin-1"]
-    return UnicodeDammit(data, encodings).unicode_markup or ""
+    if (encoding := json.detect_encoding(data)) != "utf-8":  # then it is certain, damaged or not
+        return data.decode(encoding, errors="replace")
+    return UnicodeDammit(data, [encoding, "cp1252", "latin-1"]).unicode_markup or ""
 
 
 def _among_console_text(text: str, error: json.JSONDecodeError) -> list[Any]:
