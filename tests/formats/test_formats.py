@@ -10,7 +10,7 @@ from fused import perf
 from fused.measure.history.result_file import ResultFile
 from fused.measure.history.store import Store
 from fused.measure.nightly.accepted import read_accepted
-from fused.measure.nightly.state import NightlyState
+from fused.measure.nightly.state import Dismissal, NightlyState
 from tests.measure.projects import Repo
 from tests.perf.samples import asv_history, noisy
 
@@ -68,6 +68,15 @@ def test_the_nightly_state_remembers_its_alert():
         state.checked,
     )
     assert read_accepted(V1 / "accepted-regressions.toml") == {state.checked: "A larger buffer"}
+
+
+def test_the_nightly_state_remembers_its_trail_and_what_it_dismissed(tmp_path):
+    path = V1.parent / "nightly-trail/nightly.state"
+    state = NightlyState.load(path)
+    assert state.trail == ("c" * 40, "b" * 40, "a" * 40)
+    assert state.dismissed == (Dismissal(("suite.time_add",), good="b" * 40, bad="c" * 40),)
+    state.save(tmp_path / "again")
+    assert NightlyState.load(tmp_path / "again") == state
 
 
 def test_what_programs_read_of_a_project_keeps_its_fields(command, tmp_path, monkeypatch):
