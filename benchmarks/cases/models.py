@@ -24,6 +24,9 @@ PRETRAINED = {
     "smollm2": ("HuggingFaceTB/SmolLM2-135M-Instruct", _TEXT),
 }
 
+# transformers' classes, in their default configurations and with random weights.
+CONVOLUTIONAL = {"mobilenet_v2": "MobileNetV2", "convnext": "ConvNext"}
+
 
 class DeepAndWide(nn.Module):
     """The small ranking model on which PyTorch's Static Runtime was first measured."""
@@ -96,6 +99,27 @@ def _small_encoder(case: Case, device: torch.device) -> PreparedCase:
     return _contest(model, args, {}, ModelPeers(model, args, {}))
 
 
+def _convolutional(kind: str, case: Case, device: torch.device) -> PreparedCase:
+    try:
+        transformers = importlib.import_module("transformers")
+    except ImportError:
+        raise UnavailableError("transformers is not installed") from None
+    model_class = getattr(transformers, f"{kind}ForImageClassification")
+    with torch.random.fork_rng([]), torch.no_grad():
+        torch.manual_seed(0)
+        model, images = (
+            model_class(model_class.config_class(num_labels=1000)),
+            torch.randn(case.shape),
+        )
+        # With batch norms that have seen no data, activations would shrink to nothing.
+        for norm in model.modules():
+            if isinstance(norm, nn.BatchNorm2d):
+                norm.momentum = 1.0
+        model.train()(images)
+    model, args = model.eval().to(device), (images.to(device),)
+    return _contest(model, args, {}, ModelPeers(model, args, {}))
+
+
 def _load(name: str, inputs: Sequence[str]) -> Any:
     return importlib.import_module("fused.graph.loading").load(name, inputs)
 
@@ -153,6 +177,11 @@ _MODELS = [
         _case(key, shape, "models", partial(_pretrained, name))
         for key, (name, shapes) in PRETRAINED.items()
         for shape in shapes
+    ),
+    *(
+        _case(key, (batch, 3, 224, 224), "models", partial(_convolutional, kind))
+        for key, kind in CONVOLUTIONAL.items()
+        for batch in (1, 4)
     ),
 ]
 CASES = [

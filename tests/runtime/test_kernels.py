@@ -6,42 +6,32 @@ import torch.nn.functional as F
 from torch import randn
 
 from fused.launch import cpu, settings
-from fused.ops.elementwise import UNARY
+from fused.runtime.kernels.activations import ACTIVATIONS, activate
 from fused.runtime.kernels.attention import ATTENTION
 from fused.runtime.kernels.linear import CONVOLUTION, LINEAR
 from fused.runtime.kernels.weight_formats import PANEL_WIDTHS, Packing
-from tests.ops.backends import TARGETS
 from tests.runtime.support import assert_like
-
-_NAMES = {"asan": cpu.usable_instruction_sets()[0], "neon-qemu": "neon"}
-_CPU = [
-    t for t in TARGETS if _NAMES.get(t.name, t.name) in PANEL_WIDTHS and torch.float32 in t.dtypes
-]
-
+from tests.runtime.targets import panel_width_on_each_target
 
 # Under the sanitizer, these unrolled kernels take as long to compile as on all other targets.
-_TARGETS = [pytest.param(t, marks=[pytest.mark.exhaustive] * (t.name == "asan")) for t in _CPU]
+panel_width = panel_width_on_each_target(costly={"asan"})
 
 
-@pytest.fixture(params=_TARGETS, ids=lambda target: target.name)
-def pack(request):
-    target = request.param
-    if target.missing:
-        pytest.skip(target.missing)
-    width = PANEL_WIDTHS[_NAMES.get(target.name, target.name)]
+@pytest.fixture
+def pack(panel_width):
     torch.set_num_threads(2)
-    with settings.using_backend(target.backend), settings.require_kernels():
-        yield lambda weight: Packing(*weight.shape, width)(weight)
+    return lambda weight: Packing(*weight.shape, panel_width)(weight)
 
 
 def test_linear(pack):
     sizes = [(1, 1, 1), (5, 3, 17), (7, 801, 65), (13, 40, 128), (251, 9, 47), (16, 64, 33)]
-    for (rows, depth, columns), activation in zip([*sizes, (2, 5, 3)], UNARY, strict=True):
-        x, weight = randn(rows, depth + 2)[:, 1:-1], randn(columns, depth) / depth**0.5
+    sizes += [(2, 5, 3), (9, 500, 20), (3, 8, 9), (4, 7, 30)]
+    for (rows, depth, columns), activation in zip(sizes, ACTIVATIONS, strict=True):
+        x, weight = (4 * randn(rows, depth + 2))[:, 1:-1], randn(columns, depth) / depth**0.5
         bias = randn(columns) if rows % 2 else None
         wanted = F.linear(x.double(), weight.double(), bias if bias is None else bias.double())
         got = LINEAR(x, pack(weight), bias, columns, activation)
-        assert_like(got, UNARY[activation](wanted, 1.0).float(), 1e-5)
+        assert_like(got, activate(wanted, activation).float(), 1e-5)
 
 
 def test_threads_that_share_a_product_compute_all_of_it(pack):

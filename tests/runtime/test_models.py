@@ -59,8 +59,7 @@ def test_convolutions_are_packed_and_their_new_layout_does_not_show():
     calls = (torch.randn(2, 3, 11, 9),), (torch.randn(3, 3, 16, 7),)
     fast = check(Residual().eval(), *calls)
     assert all(output.is_contiguous() for output in fast(*calls[1]))
-    assert not any("batch_norm" in name for name in fast.torch_ops(*calls[0]))
-    assert sum("conv" in name for name in fast.torch_ops(*calls[0])) == 1
+    assert not any("batch_norm" in name or "conv" in name for name in fast.torch_ops(*calls[0]))
 
 
 def test_torchs_own_layers():

@@ -8,12 +8,17 @@ namespace fused {
 //
 // Tensors are (batch, head, row, width) with any strides but the last, which is 1. `group`
 // consecutive heads share a head of key and value. At most one of the masks is given.
+//
+// Attention that a model spells out may then, in this order, take cap * tanh of the scores, add
+// `late_bias`, and put `fill` where `hidden` is set.
 struct Args {
   const float* query;
   const float* key;
   const float* value;
   const uint8_t* visible;
   const float* bias;
+  const float* late_bias;
+  const uint8_t* hidden;
   float* out;
   int64_t batch;
   int64_t heads;
@@ -33,11 +38,20 @@ struct Args {
   int64_t mask_batch;
   int64_t mask_head;
   int64_t mask_row;
+  int64_t late_batch;
+  int64_t late_head;
+  int64_t late_row;
+  int64_t hidden_batch;
+  int64_t hidden_head;
+  int64_t hidden_row;
   int64_t out_batch;
   int64_t out_head;
   int64_t out_row;
   int64_t causal;
+  int64_t blind_is_nan;  // a row that sees no key is NaN, as a plain softmax has it
   double scale;
+  double cap;  // 0 for none
+  double fill;
 };
 
 }  // namespace fused

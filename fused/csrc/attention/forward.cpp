@@ -27,7 +27,10 @@ class Head {
         key_(args.key + batch * args.key_batch + head / args.group * args.key_head),
         value_(args.value + batch * args.value_batch + head / args.group * args.value_head),
         out_(args.out + batch * args.out_batch + head * args.out_head + first_query * args.out_row),
-        mask_(batch * args.mask_batch + head * args.mask_head + first_query * args.mask_row) {}
+        mask_(batch * args.mask_batch + head * args.mask_head + first_query * args.mask_row),
+        late_(batch * args.late_batch + head * args.late_head + first_query * args.late_row),
+        hidden_(batch * args.hidden_batch + head * args.hidden_head +
+                first_query * args.hidden_row) {}
 
   void attend() {
     const int64_t fit = kBlockFloats / round_up(args_.width, kPanel) / kPanel * kPanel;
@@ -44,12 +47,13 @@ class Head {
         if (keys == 0) continue;
         if (!is_packed) pack(), is_packed = true;
         score(row, rows, keys);
+        if (args_.cap != 0 || args_.late_bias || args_.hidden) adjust(row, rows, keys);
         exponentiate(row, rows, keys);
         add_values(row, rows, keys);
       }
     }
     for (int64_t row = 0; row < queries_; ++row) {
-      scale_output(row, total_[row] == 0 ? 0 : 1 / total_[row]);
+      scale_output(row, total_[row] == 0 && !args_.blind_is_nan ? 0 : 1 / total_[row]);
     }
   }
 
@@ -119,6 +123,24 @@ class Head {
     }
   }
 
+  FUSED_HOT void adjust(int64_t first, int64_t rows, int64_t keys) {
+    const float cap = args_.cap, fill = args_.fill;
+    for (int64_t row = first; row < first + rows; ++row) {
+      float* __restrict const scores = scores_[row - first];
+      const int64_t late = late_ + row * args_.late_row + first_key_;
+      for_each_vector(keys, [&](int64_t i, auto lanes) {
+        Vec score = load(scores + i, lanes);
+        if (cap != 0) score = cap * hyperbolic_tangent(score);
+        if (args_.late_bias) score += load(args_.late_bias + late + i, lanes);
+        store_all(scores + i, score);
+      });
+      if (!args_.hidden) continue;
+      const uint8_t* __restrict const hidden =
+          args_.hidden + hidden_ + row * args_.hidden_row + first_key_;
+      for (int64_t i = 0; i < keys; ++i) scores[i] = hidden[i] ? fill : scores[i];
+    }
+  }
+
   // Masks the scores and turns them into weights. Rows go through each pass together, so that
   // their reductions overlap.
   FUSED_HOT void exponentiate(int64_t first, int64_t rows, int64_t keys) {
@@ -181,7 +203,7 @@ class Head {
   const int64_t first_query_, queries_;
   const float *const query_, *const key_, *const value_;
   float* const out_;
-  const int64_t mask_;
+  const int64_t mask_, late_, hidden_;
   int64_t first_key_, keys_;  // the block
   alignas(kCacheLine) float packed_keys_[kBlockFloats], packed_values_[kBlockFloats];
   alignas(kCacheLine) float scores_[kTileRows][kScoreStride];

@@ -24,7 +24,7 @@ struct Args {
   int64_t x_segment;
   int64_t run;
   int64_t columns;
-  int64_t activation;  // a UnaryKind, where kScale stands for none
+  int64_t activation;  // see activation.h, where kScale stands for none
 };
 
 }  // namespace fused::linear

@@ -22,6 +22,7 @@ struct TileProduct {
   int64_t start_stride;
   float* out;
   int64_t out_stride;
+  float ceiling;  // unless it is 0, results are held between 0 and this
   // Memory to fetch meanwhile: this many adjacent streams, a line of each for each kUnroll of
   // depth. One core reads several streams at once a fifth faster than one.
   uintptr_t ahead;
@@ -56,6 +57,13 @@ FUSED_INLINE void finish_tile(const TileProduct& tile, Vec (&sums)[rows][vectors
       sums[r][kLast] += load(start + kLast * kLanes, last);
     }
   }
+  if (const float ceiling = tile.ceiling; ceiling > 0) {
+#pragma GCC unroll 8
+    for (int r = 0; r < rows; ++r) {
+#pragma GCC unroll 4
+      for (int v = 0; v < vectors; ++v) sums[r][v] = between_zero_and(ceiling, sums[r][v]);
+    }
+  }
   float* out = tile.out;
 #pragma GCC unroll 8
   for (int r = 0; r < rows; ++r, out += out_stride) {
@@ -63,6 +71,13 @@ FUSED_INLINE void finish_tile(const TileProduct& tile, Vec (&sums)[rows][vectors
     for (int v = 0; v < kLast; ++v) store_all(out + v * kLanes, sums[r][v]);
     store(out + kLast * kLanes, sums[r][kLast], last);
   }
+}
+
+template <int rows, int vectors>
+FUSED_INLINE void finish_tile(const TileProduct& tile, Vec (&sums)[rows][vectors]) {
+  const int last_lanes = tile.width - (vectors - 1) * kLanes;
+  if (last_lanes == kLanes) return finish_tile(tile, sums, AllLanes{});
+  finish_tile(tile, sums, FirstLanes{last_lanes});
 }
 
 template <int rows, int vectors>
@@ -88,20 +103,25 @@ FUSED_HOT void multiply_tile(const TileProduct& tile) {
   }
 #pragma GCC unroll 1
   for (; k < depth; ++k, panel += kPanel) add_step(sums, row, k, panel);
-  const int last_lanes = tile.width - (vectors - 1) * kLanes;
-  if (last_lanes == kLanes) return finish_tile(tile, sums, AllLanes{});
-  finish_tile(tile, sums, FirstLanes{last_lanes});
+  finish_tile(tile, sums);
 }
 
-template <int rows = kTileRows, int vectors = kTileVectors>
-FUSED_INLINE void multiply(const TileProduct& tile, int64_t count) {
+// Calls body(rows, vectors) with the size of a tile as constants.
+template <int rows = kTileRows, int vectors = kTileVectors, class Body>
+FUSED_INLINE void with_tile_size(int64_t count, int64_t width, Body body) {
   if constexpr (rows > 1) {
-    if (count < rows) return multiply<rows - 1, vectors>(tile, count);
+    if (count < rows) return with_tile_size<rows - 1, vectors>(count, width, body);
   }
   if constexpr (vectors > 1) {
-    if (tile.width <= (vectors - 1) * kLanes) return multiply<rows, vectors - 1>(tile, count);
+    if (width <= (vectors - 1) * kLanes)
+      return with_tile_size<rows, vectors - 1>(count, width, body);
   }
-  multiply_tile<rows, vectors>(tile);
+  body(std::integral_constant<int, rows>{}, std::integral_constant<int, vectors>{});
+}
+
+FUSED_INLINE void multiply(const TileProduct& tile, int64_t count) {
+  with_tile_size(count, tile.width,
+                 [&](auto rows, auto vectors) { multiply_tile<rows(), vectors()>(tile); });
 }
 
 // `count` items in the fewest parts of at most `limit`, which differ by at most one item.

@@ -68,6 +68,10 @@ FUSED_INLINE Vec in_register(Vec x) {
   return x;
 }
 
+FUSED_INLINE Vec between_zero_and(float ceiling, Vec x) {
+  return smaller(splat(ceiling), larger(Vec{}, x));
+}
+
 FUSED_INLINE Vec lane_indices() {
   static constexpr float kIndices[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return load_all(kIndices);

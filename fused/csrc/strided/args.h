@@ -4,7 +4,7 @@
 
 namespace fused::strided {
 
-// In the order of OPERATIONS in runtime/kernels/strided.py. Arithmetic is on float32.
+// In the order of OPERATIONS in runtime/kernels/stand_ins.py. Arithmetic is on float32.
 enum Operation {
   kCopy1,  // of elements of this many bytes
   kCopy2,
@@ -19,7 +19,7 @@ enum Operation {
   kOr,
   kInt64ToBool,
   kInt64ToFloat,
-  kActivate,  // plus a UnaryKind; its rows must be contiguous
+  kActivate,  // plus a kind of linear/activation.h; its rows must be contiguous
 };
 
 // out = operation(x, y) over four axes, outermost first, with any strides (in elements).

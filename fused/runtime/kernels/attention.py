@@ -74,23 +74,114 @@ class Attention(KernelOp):
             "causal": causal,
             "scale": width**-0.5 if scale is None else scale,
         }
-
-        def add(field: str, prefix: str, operand: Operand, shape: tuple[int, ...]) -> None:
-            if shape[-1] > 1 and operand.strides_in(shape)[-1] != 1:
-                wide = Output((*operand.shape[:-1], shape[-1]), operand.dtype)
-                operand = operand.laid_out_as(wide.shape, wide.strides)
-            fields[field] = operand
-            for axis, stride in zip(
-                ("batch", "head", "row"), operand.strides_in(shape), strict=False
-            ):
-                fields[f"{prefix}_{axis}"] = stride
-
         for name, operand in {"query": query, "key": key, "value": value, "out": out}.items():
-            add(name, name, operand, operand.shape)
+            fields |= _rows(name, name, operand, operand.shape)
         if mask is not None:
             field = "visible" if mask.dtype == torch.bool else "bias"
-            add(field, "mask", mask, (batch, heads, queries, key.shape[2]))
+            fields |= _rows(field, "mask", mask, (batch, heads, queries, key.shape[2]))
         return fields
 
 
+class SpelledAttention(KernelOp):
+    """Attention as a model writes it out, which `reference` shows.
+
+    A tensor with three axes has batch and heads in the first. If the query is one, `merged_heads`
+    says how many heads there are. Otherwise key and value may have fewer.
+    """
+
+    name = "attention"
+
+    def reference(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        bias: Tensor | None,
+        late_bias: Tensor | None,
+        hidden: Tensor | None,
+        merged_heads: int | None,
+        scale: float,
+        cap: float | None,
+        fill: float,
+    ) -> Tensor:
+        heads = merged_heads or query.shape[1]
+
+        def apart(x: Tensor) -> Tensor:
+            return x.unflatten(0, (-1, heads)) if x.dim() == 3 and len(x) > 1 else x
+
+        if query.dim() == 4 and key.shape[1] != heads:
+            key, value = (x.repeat_interleave(heads // x.shape[1], 1) for x in (key, value))
+        product = query @ key.mT
+        scores = apart(product) * scale
+        scores = scores if bias is None else scores + apart(bias)
+        scores = scores if cap is None else cap * scores.tanh()
+        scores = scores if late_bias is None else scores + apart(late_bias)
+        scores = scores if hidden is None else scores.masked_fill(apart(hidden), fill)
+        return scores.softmax(-1).reshape(product.shape) @ value
+
+    def kernel(self, query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Kernel | None:
+        serves = key.shape == value.shape and query.shape[-1] <= _MAX_WIDTH
+        return Kernel("attention", "forward", torch.float32) if serves else None
+
+    def outputs(self, query: Tensor, *_: Any) -> list[Output]:
+        return [Output(query.shape, query.dtype, (0, 2, 1, 3) if query.dim() == 4 else None)]
+
+    def fields(
+        self,
+        out: Operand,
+        query: Operand,
+        key: Operand,
+        value: Operand,
+        bias: Operand | None,
+        late_bias: Operand | None,
+        hidden: Operand | None,
+        merged_heads: int | None,
+        scale: float,
+        cap: float | None,
+        fill: float,
+    ) -> Fields:
+        is_merged, heads = merged_heads is not None, merged_heads or query.shape[1]
+        batch = query.shape[0] // heads if is_merged else query.shape[0]
+        queries, keys = query.shape[-2], key.shape[-2]
+        fields: dict[str, Operand | float] = {
+            "batch": batch,
+            "heads": heads,
+            "group": 1 if is_merged else heads // key.shape[1],
+            "queries": queries,
+            "keys": keys,
+            "width": query.shape[-1],
+            "blind_is_nan": True,
+            "scale": scale,
+            "cap": cap or 0,
+            "fill": fill,
+        }
+        for name, operand in {"query": query, "key": key, "value": value, "out": out}.items():
+            fields |= _rows(name, name, operand, operand.shape, heads)
+        masks = (
+            ("bias", "mask", bias),
+            ("late_bias", "late", late_bias),
+            ("hidden", "hidden", hidden),
+        )
+        for field, prefix, mask in masks:
+            if mask is not None:
+                leading = (batch * heads,) if len(mask.shape) == 3 else (batch, heads)
+                fields |= _rows(field, prefix, mask, (*leading, queries, keys), heads)
+        return fields
+
+
+def _rows(
+    field: str, prefix: str, operand: Operand, shape: tuple[int, ...], heads: int = 1
+) -> dict[str, Operand | int]:
+    """An operand, broadcast to `shape` and with contiguous rows, and its other strides."""
+    if shape[-1] > 1 and operand.strides_in(shape)[-1] != 1:
+        wide = Output((*operand.shape[:-1], shape[-1]), operand.dtype)
+        operand = operand.laid_out_as(wide.shape, wide.strides)
+    strides = operand.strides_in(shape)[:-1]
+    if len(shape) == 3:
+        strides = (strides[0] * heads, *strides)
+    names = (f"{prefix}_{axis}" for axis in ("batch", "head", "row"))
+    return {field: operand, **dict(zip(names, strides, strict=True))}
+
+
 ATTENTION = Attention()
+SPELLED_ATTENTION = SpelledAttention()

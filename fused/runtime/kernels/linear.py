@@ -13,10 +13,9 @@ from fused.launch.kernel import Kernel
 from fused.launch.kernel_op import KernelOp
 from fused.launch.layout import Axis, Operand, Output, contiguous, merge_axes
 from fused.launch.plan import Fields
-from fused.ops.elementwise import UNARY
+from fused.runtime.kernels.activations import activate, activation_number
 from fused.runtime.kernels.weight_formats import unpack
 
-NO_ACTIVATION = "scale"
 _ROW_AXES = ("outer", "middle", "inner")
 
 
@@ -33,7 +32,7 @@ def _shared_fields(
         "packed": packed,
         "bias": contiguous(bias),
         "columns": out.shape[-1],
-        "activation": list(UNARY).index(activation),
+        "activation": activation_number(activation),
     }
     axes = [Axis(1, (0,))] * (len(_ROW_AXES) - len(rows)) + list(rows)
     for name, axis in zip(_ROW_AXES, axes, strict=True):
@@ -47,7 +46,7 @@ class PackedLinear(KernelOp):
     def reference(
         self, x: Tensor, packed: Tensor, bias: Tensor | None, columns: int, activation: str
     ) -> Tensor:
-        return UNARY[activation](F.linear(x, unpack(packed, columns), bias), 1.0)
+        return activate(F.linear(x, unpack(packed, columns), bias), activation)
 
     def kernel(self, x: Tensor, *_: Any) -> Kernel:
         return Kernel("linear", "forward", torch.float32)
@@ -87,7 +86,7 @@ class PackedConvolution(KernelOp):
     ) -> Tensor:
         weight = unpack(packed, columns).unflatten(1, (*size, -1)).movedim(-1, 1)
         result = F.conv2d(x.movedim(-1, 1), weight, bias, step).movedim(1, -1)
-        return UNARY[activation](result, 1.0)
+        return activate(result, activation)
 
     def kernel(self, x: Tensor, *_: Any) -> Kernel:
         return Kernel("linear", "forward", torch.float32)

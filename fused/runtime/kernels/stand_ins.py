@@ -16,20 +16,22 @@ from torch import Tensor
 from fused.launch.kernel import Kernel
 from fused.launch.layout import Axis, Operand, dense_strides, merge_axes, span
 from fused.launch.plan import Fields, LaunchPlan
-from fused.ops.elementwise import UNARY
+from fused.runtime.kernels.activations import ACTIVATIONS
 
 aten = torch.ops.aten
 
 # In the order of Operation in csrc/strided/args.h.
 OPERATIONS = (
     *("copy1", "copy2", "copy4", "copy8", "add", "sub", "mul", "div", "clamp", "and", "or"),
-    *("int64_to_bool", "int64_to_float", *UNARY),
+    *("int64_to_bool", "int64_to_float", *ACTIVATIONS),
 )
 _CASTS = {
     (torch.int64, torch.bool): "int64_to_bool",
     (torch.int64, torch.float32): "int64_to_float",
 }
 _AXES = 4
+# Starting a row costs more than one so short, such as a pixel's colours, takes to compute.
+_SHORT_ROW = 4
 # Up to this many multiplications, plain loops finish before a library would have started.
 _TINY_PRODUCT = 1 << 13
 
@@ -63,8 +65,14 @@ def _strided(
     expanded = [_strides_in(t, out.shape) for t in (x, y, out)]
     strides = [[each[axis] for axis in order] for each in expanded]
     axes = merge_axes([out.shape[axis] for axis in order], strides) or [Axis(1, (1, 1, 1))]
-    if len(axes) > _AXES or (operation in UNARY and axes[-1].strides != (1, 1, 1)):
+    if len(axes) > _AXES or (operation in ACTIVATIONS and axes[-1].strides != (1, 1, 1)):
         return None
+    if (
+        operation not in ACTIVATIONS
+        and len(axes) > 1
+        and axes[-1].size <= _SHORT_ROW < axes[-2].size
+    ):
+        axes[-2:] = axes[-1], axes[-2]
     fields: dict[str, float] = {"operation": OPERATIONS.index(operation), **extra}
     for i, axis in enumerate([Axis(1, (0, 0, 0))] * (_AXES - len(axes)) + axes):
         names = (f"size{i}", f"x{i}", f"y{i}", f"out{i}")
@@ -160,11 +168,12 @@ STAND_INS: dict[Any, Callable[..., PreparedLaunch | None]] = {
     },
     **{
         getattr(aten, name).default: partial(_unary, name)
-        for name in ("relu", "tanh", "sigmoid", "silu")
+        for name in ("relu", "relu6", "tanh", "sigmoid", "silu", "hardsigmoid", "hardswish")
     },
     **dict.fromkeys((aten.rsub.Scalar, aten.rsub.Tensor), _reversed_sub),
     **dict.fromkeys((aten.clamp.default, aten.clip.default, aten.clamp_min.default), _clamp),
     **dict.fromkeys((aten.mm.default, aten.bmm.default, aten.matmul.default), _matmul),
+    aten.hardtanh.default: lambda out, x, min_val=-1, max_val=1: _clamp(out, x, min_val, max_val),
     aten.neg.default: lambda out, x: _binary("mul", out, x, -1),
     aten.embedding.default: _embedding,
 }

@@ -1,15 +1,19 @@
 """Attention becomes one launch, which needs no copy of its heads before or after."""
 
+from collections.abc import Mapping
+
 import torch
 from torch.fx import Graph, Node
 
 from fused.graph.nodes import is_tensor, shape, value
-from fused.runtime.kernels.attention import ATTENTION
+from fused.runtime.kernels.attention import ATTENTION, SPELLED_ATTENTION
 from fused.runtime.lowering.normalise import arguments, insert, substitute
 from fused.runtime.lowering.products import is_cpu_float
-from fused.runtime.roles import is_written
+from fused.runtime.lowering.scores import PRODUCTS, Scores, Term, keeps_matrices, read_scores
+from fused.runtime.roles import Role, is_written
 
 aten = torch.ops.aten
+_SOFTMAXES = (torch.ops.fused.softmax.default, aten.softmax.int, aten._softmax.default)
 
 
 def lower_attention(graph: Graph) -> None:
@@ -20,11 +24,77 @@ def lower_attention(graph: Graph) -> None:
         heads = (query, key, values)
         if dropout or not is_cpu_float(*heads) or any(value(h).dim() != 4 for h in heads):
             continue
-        shared = _before_repeat(key), _before_repeat(values)
-        if shared[0] and shared[1] and shape(key)[1] == shape(query)[1]:
-            key, values = shared
-        args = (query, key, values, mask, causal, scale)
+        args = (query, *_shared_heads(query, key, values), mask, causal, scale)
         substitute(node, insert(node, ATTENTION, *args, name="attention"))
+
+
+def lower_spelled_attention(graph: Graph, roles: Mapping[Node, Role]) -> None:
+    """Two products with a softmax between them."""
+    for node in list(graph.nodes):
+        if node.target not in PRODUCTS or roles.get(node) is not Role.PLANNED:
+            continue
+        weights, values = arguments(node).values()
+        scores = None if is_written(node, values) else _scores_behind(weights)
+        if scores is None or not _are_heads(scores, weights, values):
+            continue
+        query, transposed = arguments(scores.product).values()
+        heads = None if value(query).dim() == 4 else scores.heads or 1
+        if not isinstance(heads, int | None):
+            continue
+        key = _transpose(transposed, node)
+        if heads is None:
+            key, values = _shared_heads(query, key, values)
+        terms = (*(None, None, *scores.biases)[-2:], scores.hidden)
+        masks = [term and _with_its_rank(term, node) for term in terms]
+        numbers = (heads, scores.scale, scores.cap, scores.fill)
+        args = (query, key, values, *masks, *numbers)
+        substitute(node, insert(node, SPELLED_ATTENTION, *args, name="attention"))
+
+
+def _scores_behind(weights: Node) -> Scores | None:
+    if len(weights.users) != 1 or is_written(weights):
+        return None
+    if keeps_matrices(weights):
+        return _scores_behind(weights.all_input_nodes[0])
+    if weights.target not in _SOFTMAXES or not is_cpu_float(weights):
+        return None
+    x, axis, *_ = arguments(weights).values()
+    return read_scores(x) if axis in (-1, value(x).dim() - 1) else None
+
+
+def _are_heads(scores: Scores, weights: Node, values: Node) -> bool:
+    """Whether nothing is broadcast, and values may be as wide as keys."""
+    query, transposed = arguments(scores.product).values()
+    if not is_cpu_float(query, transposed, values) or shape(weights) != shape(scores.product):
+        return False
+    *leading, queries, keys = shape(weights)
+    width, value_width = shape(query)[-1], shape(values)[-1]
+    if isinstance(width, int) and isinstance(value_width, int) and width != value_width:
+        return False
+    wanted = [(*leading, queries, width), (*leading, width, keys), (*leading, keys, value_width)]
+    return list(map(shape, (query, transposed, values))) == wanted
+
+
+def _transpose(matrices: Node, before: Node) -> Node:
+    if matrices.target is aten.transpose.int:
+        _, *axes = arguments(matrices).values()
+        rank = value(matrices).dim()
+        if {axis % rank for axis in axes} == {rank - 2, rank - 1}:
+            return matrices.all_input_nodes[0]
+    return insert(before, aten.transpose.int, matrices, -2, -1)
+
+
+def _with_its_rank(term: Term, before: Node) -> Node:
+    """To the kernel, the first of three axes is batch and heads in one."""
+    is_short = value(term.node).dim() == 3 < term.rank
+    return insert(before, aten.unsqueeze.default, term.node, 0) if is_short else term.node
+
+
+def _shared_heads(query: Node, key: Node, values: Node) -> tuple[Node, Node]:
+    shared = _before_repeat(key), _before_repeat(values)
+    if shared[0] and shared[1] and shape(key)[1] == shape(query)[1]:
+        return shared[0], shared[1]
+    return key, values
 
 
 def _before_repeat(heads: Node) -> Node | None:

@@ -1,6 +1,7 @@
 """Rewrites that make a graph easier to plan, on any device."""
 
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from fused.graph.effects import Effects
 from fused.graph.nodes import is_tensor, op_name, value
 
 aten, fused = torch.ops.aten, torch.ops.fused
+RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
 _END = 2**63 - 1
 _SAME_OUT_OF_PLACE = {
     *("add_", "sub_", "mul_", "div_", "clamp_", "relu_", "relu6_", "leaky_relu_", "silu_"),
@@ -39,6 +41,16 @@ def substitute(old: Node, new: Node) -> None:
     new.meta = old.meta | new.meta
     old.replace_all_uses_with(new)
     old.graph.erase_node(old)
+
+
+def only_user(node: Node) -> Node | None:
+    return next(iter(node.users)) if len(node.users) == 1 else None
+
+
+def per_axis(sizes: int | Sequence[int], axes: int) -> list[int]:
+    """torch lets one size stand for all axes."""
+    listed = [sizes] if isinstance(sizes, int) else list(sizes)
+    return listed * (axes // len(listed))
 
 
 def make_inputs_contiguous(graph: Graph) -> None:
@@ -76,15 +88,25 @@ def inline_mode_blocks(module: GraphModule) -> None:
 
 
 def drop_idle_views(graph: Graph) -> None:
-    """Whole slices, and `detach_`, which would otherwise count as a write."""
+    """Whole slices, `detach_` and an idle `dropout_`, which would otherwise count as a write."""
     for node in list(graph.nodes):
         whole = False
         if node.target is aten.slice.Tensor:
             _, _, start, end, step = arguments(node).values()
             whole = start in (0, None) and end in (_END, None) and step == 1
-        if whole or node.target is aten.detach_.default:
+        is_idle_dropout = node.target is aten.dropout_.default and not arguments(node)["train"]
+        if whole or is_idle_dropout or node.target is aten.detach_.default:
             node.replace_all_uses_with(node.args[0])
             graph.erase_node(node)
+
+
+def name_constant_pads(graph: Graph) -> None:
+    """`F.pad` becomes the op that it would call, which the planner turns into copies."""
+    for node in graph.find_nodes(op="call_function", target=aten.pad.default):
+        x, margins, mode, fill = arguments(node).values()
+        if mode == "constant":
+            padded = insert(node, aten.constant_pad_nd.default, x, margins, fill or 0, name="pad")
+            substitute(node, padded)
 
 
 def undo_private_writes(graph: Graph) -> None:
@@ -93,7 +115,7 @@ def undo_private_writes(graph: Graph) -> None:
     for node in graph.nodes:
         if PRIVATE_WRITE in node.meta and op_name(node) in _SAME_OUT_OF_PLACE:
             dtypes = {value(n).dtype for n in node.all_input_nodes if is_tensor(n)}
-            if len(dtypes) == 1 and dtypes.pop().is_floating_point:
+            if len(dtypes) == 1:
                 node.target = getattr(getattr(aten, op_name(node)[:-1]), node.target._overloadname)
 
 

@@ -20,7 +20,9 @@ from fused.runtime import native
 from fused.runtime.kernels import linear
 from fused.runtime.kernels.weight_formats import PANEL_WIDTHS
 from fused.runtime.lowering import normalise
-from fused.runtime.lowering.attention import lower_attention
+from fused.runtime.lowering.attention import lower_attention, lower_spelled_attention
+from fused.runtime.lowering.channels_last import lower_channels_last
+from fused.runtime.lowering.convolutions import lower_convolutions
 from fused.runtime.lowering.products import Packer
 from fused.runtime.roles import Role, assign_roles, has_tag, is_pure, is_written, mark_written
 
@@ -78,6 +80,7 @@ def lower(module: GraphModule) -> Lowered:
         normalise.make_inputs_contiguous(graph)
     normalise.inline_mode_blocks(module)
     normalise.drop_idle_views(graph)
+    normalise.name_constant_pads(graph)
     # A packed linear adds its own bias.
     rewrite(module, [stage for stage in rules.ALL if stage is not LINEAR_BIAS])
     normalise.undo_private_writes(graph)
@@ -114,8 +117,10 @@ def _use_own_kernels(graph: Graph, roles: dict[Node, Role]) -> None:
     packer = Packer(graph, roles, PANEL_WIDTHS[instruction_set()])
     packer.lower_linears(merge)
     if free:
-        packer.lower_convolutions()
+        lower_convolutions(graph, packer)
+        lower_channels_last(graph, roles)
         lower_attention(graph)
+        lower_spelled_attention(graph, roles)
         _hide_new_layouts(graph)
 
 

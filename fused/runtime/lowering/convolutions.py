@@ -1,0 +1,130 @@
+"""Convolutions become launches, with the padding before and the batch norm and activation after.
+
+Their results are channels-last, which is what the next one wants.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from fused.graph.nodes import value
+from fused.runtime.kernels.grouped import DEPTHWISE, GROUPED
+from fused.runtime.kernels.linear import CONVOLUTION
+from fused.runtime.lowering.activations import absorb_activation
+from fused.runtime.lowering.normalise import arguments, insert, only_user, per_axis, substitute
+from fused.runtime.lowering.products import Packer, is_cpu_float
+from fused.runtime.roles import is_written
+
+aten = torch.ops.aten
+_CONVOLUTIONS = (
+    *(aten.conv1d.default, aten.conv1d.padding, aten.conv2d.default, aten.conv2d.padding),
+    aten.convolution.default,
+)
+
+
+@dataclass(frozen=True)
+class _Window:
+    """Over two axes. A convolution over one has a height of 1."""
+
+    size: list[int]
+    step: list[int]
+    dilation: list[int]
+    margins: list[int]  # left, right, top, bottom
+
+
+def lower_convolutions(graph: Graph, packer: Packer) -> None:
+    for node in list(graph.nodes):
+        if node.target not in _CONVOLUTIONS or is_written(node) or packer.is_constant(node):
+            continue
+        named = arguments(node)
+        x, weight = named["input"], named["weight"]
+        if not (is_cpu_float(x) and packer.are_weights(weight, named["bias"])):
+            continue
+        if value(x).dim() == value(weight).dim() in (3, 4) and not named.get("transposed"):
+            _lower(node, named, packer)
+
+
+def _lower(node: Node, named: dict[str, Any], packer: Packer) -> None:
+    columns, channels, *size = map(int, value(named["weight"]).shape)
+    x, window = _read_window(named, size)
+    groups, depth = named["groups"], channels * math.prod(size)
+    weight = packer.constant(aten.movedim.int, named["weight"], 1, -1)
+    weight = packer.constant(aten.reshape.default, weight, [columns, depth])
+    weight, bias = _fold_batch_norm(node, weight, named["bias"], packer)
+    activation = absorb_activation(node)
+
+    x = insert(node, aten.movedim.int, x, 1, -1)
+    if len(size) == 1:
+        x = insert(node, aten.unsqueeze.default, x, 1)
+    is_depthwise = channels == 1 and columns == groups > 1
+    if any(window.margins) and not is_depthwise:
+        x = insert(node, aten.constant_pad_nd.default, x, [0, 0, *window.margins])
+    call: tuple[Any, ...]
+    if is_depthwise:
+        weight = packer.constant(aten.t.default, weight)
+        weight = packer.constant(aten.reshape.default, weight, [*window.size, columns])
+        weight = packer.constant(aten.contiguous.default, weight)
+        call = (
+            DEPTHWISE,
+            x,
+            weight,
+            bias,
+            activation,
+            window.step,
+            window.dilation,
+            window.margins,
+        )
+    elif groups == 1 and window.dilation == [1, 1]:
+        packed = packer.pack([weight], columns, depth)
+        call = (CONVOLUTION, x, packed, bias, columns, activation, window.size, window.step)
+    else:
+        packed = packer.pack_groups(weight, groups, columns // groups, depth)
+        sizes = (window.size, window.step, window.dilation, groups)
+        call = (GROUPED, x, packed, bias, columns, activation, *sizes)
+    result = insert(node, *call, name=call[0].name)
+    if len(size) == 1:
+        result = insert(node, aten.squeeze.dim, result, 1)
+    substitute(node, insert(node, aten.movedim.int, result, -1, 1))
+
+
+def _read_window(named: dict[str, Any], size: list[int]) -> tuple[Node, _Window]:
+    """And the input, from before any zeros were put around it."""
+    axes, padding = len(size), named["padding"]
+    step, dilation = per_axis(named["stride"], axes), per_axis(named["dilation"], axes)
+    if padding == "same":
+        totals = [gap * (taps - 1) for taps, gap in zip(size, dilation, strict=True)]
+    else:
+        totals = [2 * margin for margin in per_axis(0 if padding == "valid" else padding, axes)]
+    margins = [side for total in totals[::-1] for side in (total // 2, total - total // 2)]
+    margins += [0] * (4 - len(margins))
+    x = named["input"]
+    if x.target is aten.constant_pad_nd.default:
+        source, added, fill = arguments(x).values()
+        is_known = len(added) <= 2 * axes and all(type(n) is int and n >= 0 for n in added)
+        if is_known and fill == 0 and not is_written(x, source):
+            x = source
+            for side, margin in enumerate(added):
+                margins[side] += margin
+    size, step, dilation = ([1, *sizes][-2:] for sizes in (size, step, dilation))
+    return x, _Window(size, step, dilation, margins)
+
+
+def _fold_batch_norm(
+    node: Node, weight: Node, bias: Node | None, packer: Packer
+) -> tuple[Node, Node | None]:
+    norm, constant = only_user(node), packer.constant
+    if norm is None or norm.target is not aten.batch_norm.default or is_written(norm):
+        return weight, bias
+    _, gain, shift, mean, variance, training, _, eps, _ = arguments(norm).values()
+    if training or not packer.are_weights(gain, shift, mean, variance):
+        return weight, bias
+    scale = constant(aten.rsqrt.default, constant(aten.add.Scalar, variance, eps))
+    scale = constant(aten.mul.Tensor, scale, gain or 1)
+    bias = constant(aten.add.Tensor, constant(aten.neg.default, mean), bias or 0)
+    bias = constant(aten.mul.Tensor, bias, scale)
+    substitute(norm, node)
+    weight = constant(aten.mul.Tensor, weight, constant(aten.unsqueeze.default, scale, 1))
+    return weight, constant(aten.add.Tensor, bias, shift or 0)

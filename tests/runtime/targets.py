@@ -1,0 +1,28 @@
+"""The CPU targets on which the runtime's kernels are tested."""
+
+import pytest
+import torch
+
+from fused.launch import cpu, settings
+from fused.runtime.kernels.weight_formats import PANEL_WIDTHS
+from tests.ops.backends import TARGETS
+
+_NAMES = {"asan": cpu.usable_instruction_sets()[0], "neon-qemu": "neon"}
+_CPU = [
+    t for t in TARGETS if _NAMES.get(t.name, t.name) in PANEL_WIDTHS and torch.float32 in t.dtypes
+]
+
+
+def panel_width_on_each_target(costly):
+    """A fixture. The targets that `costly` names are left to the exhaustive tests."""
+    params = [pytest.param(t, marks=[pytest.mark.exhaustive] * (t.name in costly)) for t in _CPU]
+
+    @pytest.fixture(params=params, ids=lambda target: target.name)
+    def panel_width(request):
+        target = request.param
+        if target.missing:
+            pytest.skip(target.missing)
+        with settings.using_backend(target.backend), settings.require_kernels():
+            yield PANEL_WIDTHS[_NAMES.get(target.name, target.name)]
+
+    return panel_width
