@@ -24,9 +24,11 @@ from fused import torch_compat
 from fused.graph.following.follower import StaleError
 from fused.graph.following.stores import is_strided, memory_of
 from fused.graph.following.watch import Layouts
+from fused.launch.prefetch import headers, prefetcher
 from fused.runtime import digests, native
 
 _SAMPLES = 8
+_IMPL_BYTES = 192  # About the size of a TensorImpl.
 _SIGNS = ("is_copy_on_write", "lazy_clone", "version")
 
 
@@ -113,6 +115,10 @@ class WeightWatch:
         self._tensors = [held for held in self._objects if is_strided(held)]
         self._addresses = list(map(torch_compat.read_address, self._tensors))
         self._layouts = Layouts(self._tensors)
+        ranges = headers(self._stores, self._objects, self._addresses)
+        if torch_compat.has("implementation_address"):
+            ranges += ((torch_compat.implementation_address(t), _IMPL_BYTES) for t in self._tensors)
+        self._prefetch = prefetcher(ranges)
         # Ties that hold by value only must be watched by value.
         compared = [
             node
@@ -141,6 +147,8 @@ class WeightWatch:
 
     def is_quiet(self) -> bool:
         """Whether there is no sign of a change. This runs on every call."""
+        if self._prefetch:
+            self._prefetch()
         return (
             self._has_signs
             and self._is_in_place()

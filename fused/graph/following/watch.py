@@ -15,6 +15,7 @@ from fused import torch_compat
 from fused.graph.following import stores
 from fused.graph.following.reach import Reach
 from fused.graph.following.stores import ABSENT, Contents, Store, is_same
+from fused.launch.prefetch import headers, prefetcher
 
 # Entries of modules' dictionaries, each as the id of the dictionary and the key.
 Places = Collection[tuple[int, str]]
@@ -60,6 +61,7 @@ class _Signs:
     owners: list[Any] = field(default_factory=list)
     fields: list[str] = field(default_factory=list)
     field_values: list[Any] = field(default_factory=list)
+    prefetch: Callable[[], None] | None = None
     others: list[tuple[Store, Contents]] = field(default_factory=list)
 
     def add_sequence(self, live: Any, items: Collection[Any]) -> None:
@@ -115,6 +117,8 @@ class StateWatch:
         """What has changed, in words."""
         if self._expired:
             return self._expired
+        if self._signs is not None and self._signs.prefetch:
+            self._signs.prefetch()
         for name, read, saved in self._settings:
             if read() != saved:
                 return f"{name} has changed"
@@ -184,6 +188,8 @@ class StateWatch:
                 self._compare(store, store.target, signs, done)
         for path, root in self._reach.roots:
             self._match(path, root, root, signs, done)
+        scattered = (signs.dicts, signs.versions, signs.empty, signs.owners, signs.field_values)
+        signs.prefetch = prefetcher(headers(*scattered, self._modules))
         return signs
 
     def _compare(self, store: Store, live: Any, signs: _Signs, done: set[Any]) -> None:
