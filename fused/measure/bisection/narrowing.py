@@ -20,6 +20,7 @@ class Bracket:
 
     def __init__(self, line: Sequence[Commit], change: Row, comparer: Comparer) -> None:
         self.line, self._change, self._comparer = list(line), change, comparer
+        self.proved = self.line  # the narrowest range whose ends were seen to differ
         self._broken: set[Commit] = set()
 
     def narrow(self, hints: Collection[str] = ()) -> None:
@@ -45,12 +46,15 @@ class Bracket:
             return None
         if early.verdict is self._change.verdict:
             self._change = early
+            self.proved = self.line[: self.line.index(middle) + 1]
             return True
         if early.verdict is not Verdict.INCONCLUSIVE:
             return False
         late = self._probe(middle, self.line[-1], longer=True)
         if late is None:
             return None
+        if late.verdict is self._change.verdict:
+            self.proved = self.line[self.line.index(middle) :]
         if late.verdict is not Verdict.INCONCLUSIVE:
             return late.verdict is not self._change.verdict
         return self._lean(early) > self._lean(late)

@@ -67,7 +67,11 @@ class Search:
                 again = self._comparer.quantify(*commits_of(ends), _rows(left))
                 found += _blame(line, _alike(again, left), Unsplit.GRADUAL)
         except OutOfTimeError:
-            found += _blame(line, _unexplained(ends, found), Unsplit.OUT_OF_TIME)
+            left = _unexplained(ends, found)
+            if bracket.proved != line:
+                found += _blame(bracket.proved, only(left, [lead.name]), Unsplit.OUT_OF_TIME)
+                left = only(left, set(_rows(left)) - {lead.name})
+            found += _blame(line, left, Unsplit.OUT_OF_TIME)
         return found
 
     def _look_around(

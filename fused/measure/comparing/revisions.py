@@ -11,6 +11,7 @@ from pathlib import Path
 
 from fused.errors import IncompleteError, UsageError
 from fused.machine import describe_gpus
+from fused.measure.comparing.fork_point import resolve_sides
 from fused.measure.comparing.notes import machine_of, notes_on
 from fused.measure.comparing.schedule import Budget
 from fused.measure.comparing.sweeps import Entry, Progress, Sweeper, failed_row
@@ -49,7 +50,8 @@ def compare(
     `project` is a `Project`, its settings file or a folder to look from; the defaults of
     `min_effect` and `threads` are its own. `bench` holds regular expressions and `cases` exact
     names.
-    `budget` is in seconds, and does not count building. A revision that does
+    `budget` is in seconds, and does not count building or finding the cases.
+    `base="A...B"` compares B with the commit where it forked from A. A revision that does
     not build or import gives failed rows, and only wrong use raises. A case that has changed goes
     on to `pairs_for_change` process pairs, if the budget allows, for a narrower interval.
     `device="cuda"` runs the cases whose parameter `device` is cuda, instead of the others.
@@ -64,21 +66,19 @@ def compare(
     report = progress or (lambda what, fraction: None)
     project.check_suite()
     selection = Selection(bench, cases)
-    revisions = {"base": project.revision(base), "head": project.revision(head)}
+    revisions, notes = resolve_sides(project, base, head)
     pythons = {"base": base_python, "head": head_python}
     interpreters = {side: Interpreter.at(path) for side, path in pythons.items() if path}
     if interpreters and revisions["base"].label == revisions["head"].label:
         revisions = {side: replace(each, label=f"{side} env") for side, each in revisions.items()}
-    notes: list[str] = []
     with ExitStack() as stack:
         workers, rows = _start(project, revisions, interpreters, threads, stack, report)
-        allowance = Budget(budget)
         suites, rows = ({}, rows) if rows else _discover(workers, report)
         if not rows:
             rows, entries = _plan(suites, revisions, selection, device, project.config, notes)
             notes += _own_thresholds(entries, project.config)
             rule = Rule(len(entries), min_effect, pairs_for_change=pairs_for_change)
-            rows += Sweeper(workers, entries, allowance, rule, report).run()
+            rows += Sweeper(workers, entries, Budget(budget), rule, report).run()
     sides = [
         Side(revision.label, revision.commit, workers[key].loaded if key in workers else {})
         for key, revision in revisions.items()

@@ -177,7 +177,7 @@ class Sweeper:
     def _advice(self, evidence: Evidence) -> str:
         needed = pairs_to_settle(evidence, self.rule)
         if needed is None:
-            return "more time is unlikely to settle it; a larger --min-effect would"
+            return "too noisy so far; try a quieter machine, more --budget or a larger --min-effect"
         minutes = self.budget.spent * needed / evidence.pairs / 60
         # Rounded up coarsely, so that cases with like needs share a footnote.
         minutes = 2 ** math.ceil(math.log2(max(minutes, 1)))

@@ -102,6 +102,12 @@ class Row:
     out_of_time: bool = False  # the budget ended before both sides had been measured once
 
     @property
+    def has_no_interval(self) -> bool:
+        """Whether it is undecided, with too few replicates to bound the change at all."""
+        unbounded = self.replicates == 1 or (self.ratio is not None and self.ratio.low is None)
+        return self.verdict is Verdict.INCONCLUSIVE and 0 < self.replicates < 4 and unbounded
+
+    @property
     def speedup(self) -> Ratio | None:
         """How many times better head is than base."""
         if self.ratio is None or self.higher_is_better:
@@ -150,6 +156,7 @@ class ComparisonData:
             return ExitStatus.REGRESSION
         measured = any(row.base and row.head for row in self.rows)
         unreached = any(not (row.base or row.head) for row in self.having(Verdict.INCONCLUSIVE))
-        if self.having(Verdict.FAILED) or unreached or not measured:
+        too_few = self.kind is Kind.REVISIONS and any(row.has_no_interval for row in self.rows)
+        if self.having(Verdict.FAILED) or unreached or too_few or not measured:
             return ExitStatus.INCOMPLETE
         return ExitStatus.OK

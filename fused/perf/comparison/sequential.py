@@ -3,6 +3,7 @@
 A case is only looked at after set numbers of pairs. The allowed error is split evenly over all
 looks at all cases, so by the union bound it caps the chance of any false change, whichever looks
 ended the cases. One that the budget stops between two looks spends the next one's share.
+Two early looks, which only a gross change can end, take half of the last look's share.
 
 "Unchanged" is a claim about one case, and raises no alarm, so its error is split over looks only.
 """
@@ -17,6 +18,10 @@ from fused.perf.comparison.rows import exact_row, pooled
 
 # Half as many again each time: finer looks would each get less of the error rate.
 LOOKS = (4, 6, 9, 13, 19, 28, 42, 64, 100)
+EARLY_LOOKS = (2, 3)
+_GROSS_FACTOR = 1.5
+# Before the first look, bounds this many times apart only say that the pairs were too few.
+_WIDEST_EARLY = 10
 # One freak pair would hold a plain mean's interval open for good. With fewer pairs than this,
 # trimming costs more in degrees of freedom than it saves.
 _TRIM_FROM, _TRIM = 13, 0.16
@@ -66,6 +71,8 @@ class Evidence:
 
 def is_settled(evidence: Evidence, rule: Rule) -> bool:
     """Ask after each pair. Once it is true, take `assess` as final."""
+    if evidence.pairs in EARLY_LOOKS:
+        return evidence.pairs >= rule.pairs_for_change and _is_gross(evidence, rule)
     if evidence.pairs not in LOOKS:
         return False
     if evidence.pairs == LOOKS[-1]:
@@ -85,6 +92,9 @@ def assess(evidence: Evidence, rule: Rule) -> Row:
     change = _change(evidence, rule)
     verdict, ratio = _decide(change, evidence.pairs, rule, evidence.higher_is_better)
     if ratio.low is not None and ratio.low <= 0:
+        ratio = Ratio(ratio.estimate)
+    is_early = verdict is Verdict.INCONCLUSIVE and evidence.pairs < LOOKS[0]
+    if is_early and ratio.low and ratio.high and ratio.high > _WIDEST_EARLY * ratio.low:
         ratio = Ratio(ratio.estimate)
     shown = ratio if change.is_ratio and ratio.estimate > 0 else None
     unit, higher = evidence.unit, evidence.higher_is_better
@@ -131,10 +141,21 @@ class _Change:
         return Ratio(centre, centre - half, centre + half) if pairs > 1 else Ratio(centre)
 
 
+def _is_gross(evidence: Evidence, rule: Rule) -> bool:
+    if _is_exact(evidence):  # Two equal counts may be chance.
+        return False
+    rule = rule.applied_to(evidence)
+    alpha = rule.shared_alpha / 2 / len(EARLY_LOOKS)
+    ratio = _change(evidence, rule).interval(evidence.pairs, alpha)
+    is_large = not 1 / _GROSS_FACTOR < ratio.estimate < _GROSS_FACTOR
+    return is_large and judge(ratio, rule.min_effect) in (Verdict.SLOWER, Verdict.FASTER)
+
+
 def _decide(
     change: _Change, pairs: int, rule: Rule, higher_is_better: bool = False
 ) -> tuple[Verdict, Ratio]:
-    own, shared = (change.interval(pairs, alpha) for alpha in (rule.own_alpha, rule.shared_alpha))
+    for_change = rule.shared_alpha / 2 if pairs > LOOKS[-2] else rule.shared_alpha
+    own, shared = (change.interval(pairs, alpha) for alpha in (rule.own_alpha, for_change))
     if judge(own, rule.min_effect) is Verdict.UNCHANGED:
         return Verdict.UNCHANGED, own
     return judge(shared, rule.min_effect, higher_is_better), shared

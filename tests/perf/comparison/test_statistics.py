@@ -5,9 +5,11 @@ import math
 import numpy as np
 import pytest
 
-from fused.perf.comparison.model import Ratio
+from fused.perf.comparison.comparison import Comparison
+from fused.perf.comparison.model import Kind, Ratio, Side
 from fused.perf.comparison.paired import judge, paired_ratio, stretches, summarise
 from fused.perf.comparison.sequential import (
+    EARLY_LOOKS,
     LOOKS,
     Evidence,
     Rule,
@@ -34,7 +36,7 @@ def timings(rng, effect, pairs, luck="normal", rounds=8):
 
 
 def sequential(base, head, rule, **options):
-    for pairs in (look for look in LOOKS if look <= len(base)):
+    for pairs in (look for look in EARLY_LOOKS + LOOKS if look <= len(base)):
         evidence = Evidence("case", base=base[:pairs], head=head[:pairs], **options)
         if is_settled(evidence, rule):
             break
@@ -67,6 +69,38 @@ def test_a_change_of_min_effect_is_rarely_called_unchanged():
     rule = Rule(cases=20, min_effect=0.05)
     rows = [sequential(*timings(rng, 0.05, 42, rounds=4), rule) for _ in range(300)]
     assert np.mean([row.verdict == "unchanged" for row in rows]) <= 0.025
+
+
+def test_a_gross_change_is_called_within_three_pairs():
+    rng = np.random.default_rng(6)
+    rows = [sequential(*timings(rng, 24, 4), Rule(cases=6)) for _ in range(100)]
+    assert all(row.verdict == "slower" and row.replicates <= 3 for row in rows)
+
+
+def test_early_looks_keep_their_share_of_the_error_when_luck_is_gross():
+    rng, rule = np.random.default_rng(7), Rule(confidence=0.1)
+    draws = np.exp(rng.normal(0, 2, (2000, 2, 3, 1))).tolist()
+    stopped = [
+        any(is_settled(Evidence("case", base=base[:n], head=head[:n]), rule) for n in EARLY_LOOKS)
+        for base, head in draws
+    ]
+    assert 0 < np.mean(stopped) <= 1.2 * rule.shared_alpha / 2  # 1.2 for the simulation's noise
+
+
+@pytest.mark.parametrize("head", [[[0.04]], [[0.03], [0.05]]])
+def test_too_few_pairs_give_no_interval_and_no_all_clear(head):
+    row = assess(Evidence("case", base=[[1.0]] * len(head), head=head), Rule())
+    assert row.ratio.high is None
+    assert Comparison(Kind.REVISIONS, Side("a"), Side("b"), (row,)).exit_status == 3
+
+
+def test_a_ratio_that_differs_from_the_medians_is_explained():
+    def text(base, head):
+        row = assess(Evidence("case", base=base, head=head), Rule())
+        return Comparison(Kind.REVISIONS, Side("a"), Side("b"), (row,)).to_markdown()
+
+    assert "pairs of turns" in text([[1], [2], [9]], [[3], [2], [27]])
+    assert "pairs of turns" not in text([[1], [2], [9]], [[3], [6], [27]])
 
 
 def test_one_freak_pair_does_not_hide_a_regression():

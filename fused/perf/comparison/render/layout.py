@@ -34,6 +34,8 @@ _TONES: dict[Verdict, Tone] = {
 }
 _NOT_A_TIME = {Verdict.FASTER: "better", Verdict.SLOWER: "worse"}
 _ROUTINE = (Verdict.UNCHANGED, Verdict.SKIPPED)
+_PAIRED = "Ratios are estimated from pairs of turns, so they can differ from that of the medians."
+_WIDEST_SHOWN = 100  # the upper bound over the lower
 _TENSOR_COLUMNS: dict[str, tuple[Callable[[Memory], int], str]] = {
     "tensor peak": (lambda memory: memory.peak_bytes, "bytes"),
     "allocs": (lambda memory: memory.allocations, ""),
@@ -93,8 +95,16 @@ def _add_changes(layout: Layout, comparison: ComparisonData) -> None:
             "A change is corrected for the number of cases; "
             f"unchanged means within {100 * comparison.min_effect:g}%."
         )
+    if comparison.kind is Kind.REVISIONS and any(map(_differs_from_medians, rows)):
+        layout.notes.append(_PAIRED)
     if comparison.kind is Kind.STORED:
         layout.notes.append("These results were not timed in turns, so a change needs more proof.")
+
+
+def _differs_from_medians(row: Row) -> bool:
+    if row.exact or not (row.ratio and row.base and row.head and row.base.value):
+        return False
+    return abs(row.head.value / row.base.value / row.ratio.estimate - 1) > 0.02
 
 
 def _add_speedups(layout: Layout, comparison: ComparisonData) -> None:
@@ -132,6 +142,8 @@ def _add_speedups(layout: Layout, comparison: ComparisonData) -> None:
     layout.notes.append(
         f"Medians ± half the interquartile range; {100 * comparison.confidence:g}% intervals."
     )
+    if any(map(_differs_from_medians, rows)):
+        layout.notes.append(_PAIRED)
 
 
 def _add_peers(layout: Layout, comparison: ComparisonData) -> None:
@@ -209,6 +221,8 @@ def _change(row: Row) -> Cell:
         return Cell("")
     low, high = row.ratio.low, row.ratio.high
     bounds = f"[{format_change(low)[:-1]}, {format_change(high)[:-1]}]" if low and high else ""
+    if low and high and high > _WIDEST_SHOWN * low:
+        bounds = "rough"
     return Cell(format_change(row.ratio.estimate), bounds, tone)
 
 
