@@ -9,9 +9,10 @@ from fused import ops, torch_compat
 from fused.ops.registry import OPS
 
 ROOT = Path(__file__).parents[1]
-# What every FX pass uses, and the path of the library that has torch's stable C interface.
+# What every FX pass uses, the documented base of dispatch modes, and
+# the path of the library that has torch's stable C interface.
 IDIOMS = re.compile(
-    r"torch\._ops\.|torch\.ops\.aten\.|torch\._subclasses|torch\.utils\._pytree"
+    r"torch\._ops\.|torch\.ops\.aten\.|torch\._subclasses|torch\.utils\._(pytree|python_dispatch)"
     r"|torch\._C(\.DispatchKey|\.__file__|$)"
 )
 
@@ -45,7 +46,8 @@ def test_no_other_module_names_a_private_part_of_torch():
         )
         if not IDIOMS.match(name)
     }
-    assert {file for file, _ in found} == {"torch_compat.py"}, found
+    # Workers load timing/memory.py without `fused`, so it has a fallback and a test of its own.
+    assert {file for file, _ in found} == {"torch_compat.py", "memory.py"}, found
 
 
 def test_the_recorded_autocast_rules_are_torch_s():

@@ -47,7 +47,12 @@ _BOOKKEEPING |= {
 # Each sets one weight from others before every call. The graph computes it too.
 _DERIVING_HOOKS = (WeightNorm, SpectralNorm, BasePruningMethod)
 _CACHED_FUNCTION = type(functools.cache(len))
-_VIEWS = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
+_VIEWS: tuple[type, ...] = (
+    types.MappingProxyType,
+    type({}.keys()),
+    type({}.values()),
+    type({}.items()),
+)
 _RECORDS = (dict, list, tuple, set, types.SimpleNamespace, argparse.Namespace, Tensor)
 _REFLECTION = frozenset(("getattr", "hasattr", "vars", "__dict__", "attrgetter", "asdict"))
 _OURS, _TORCH = (f"{Path(file).parents[up]}/" for file, up in ((__file__, 2), (torch.__file__, 0)))
@@ -140,7 +145,8 @@ class Reach:
             return
         self.codes.add(code)
         file = code.co_filename
-        if file.startswith((_OURS, f"{_TORCH}_")):
+        # Of our own code, only the layers in ops/ are part of a model.
+        if file.startswith((_OURS, f"{_TORCH}_")) and not file.startswith(f"{_OURS}ops/"):
             return
         names = {code.co_name, *code.co_names, *(c for c in code.co_consts if isinstance(c, str))}
         for name in names - self._names:

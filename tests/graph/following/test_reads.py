@@ -135,6 +135,13 @@ def test_a_change_is_followed_by_one_new_capture(way, name, captures, monkeypatc
     assert len(captures) == 2
 
 
+def test_an_attribute_of_one_of_our_own_layers_is_followed():
+    model, x = fused.ops.SparseLinear.from_weight(randn(4, 4)).eval(), randn(3, 4)
+    fast = fused.optimize(model, (x,))
+    model.activation = "tanh"
+    assert_close(fast(x), model(x))
+
+
 def test_a_global_hook_is_followed():
     model, x = nn.Sequential(nn.Linear(4, 4)).eval(), randn(3, 4)
     fast = fused.optimize(model, (x,))
