@@ -30,6 +30,11 @@ def installed_passes() -> ModuleType:
     return importlib.import_module("fused.graph.passes")
 
 
+def installed_capture() -> Any:
+    installed_passes()  # Raises for a version that has no `capture` either.
+    return importlib.import_module("fused.graph.capture").capture
+
+
 @dataclass(frozen=True)
 class _Subject:
     capture: Callable[[], GraphModule]
@@ -40,7 +45,7 @@ class _Subject:
 
 def _chain(nodes: int) -> _Subject:
     model, x = networks.chain(nodes), torch.randn(4, 16)
-    return _Subject(partial(installed_passes().capture, model, (x,)), lambda m: [m(x)], model)
+    return _Subject(partial(installed_capture(), model, (x,)), lambda m: [m(x)], model)
 
 
 def _resnet50_step(replicas: int) -> _Subject:
