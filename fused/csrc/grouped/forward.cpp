@@ -41,7 +41,6 @@ const float* window_of(const Args& args, int64_t pixel) {
 
 void convolve_chunk(const Args& args, const float* const* windows, int64_t first, int64_t pixels,
                     int64_t panel) {
-  const Epilogue epilogue(args.activation);
   const int64_t own_columns = args.columns / args.groups, panels = divide_up(own_columns, kPanel);
   const int64_t group = panel / panels, column = group * own_columns + panel % panels * kPanel;
   TileProduct tile{};
@@ -50,14 +49,15 @@ void convolve_chunk(const Args& args, const float* const* windows, int64_t first
   tile.width = min(kPanel, (group + 1) * own_columns - column);
   tile.start = args.bias ? args.bias + column : nullptr;
   tile.out_stride = args.columns;
-  tile.ceiling = epilogue.ceiling;
   for (int64_t row = 0; row < pixels; row += kTileRows) {
     const int64_t count = min(kTileRows, pixels - row);
     for (int r = 0; r < count; ++r) tile.rows[r] = windows[row + r] + group * tile.depth;
     tile.out = args.out + (first + row) * args.columns + column;
     with_tile_size(count, tile.width,
                    [&](auto rows, auto vectors) { convolve_tile<rows(), vectors()>(args, tile); });
-    epilogue.after_storing(tile.out, count, tile.width, args.columns);
+    if (args.activation != kScale) {
+      kActivations[args.activation](tile.out, tile.out, count, tile.width, args.columns);
+    }
   }
 }
 

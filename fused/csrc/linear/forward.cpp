@@ -27,7 +27,6 @@ void multiply_strip(const Args& args, const EvenParts& tiles, const EvenParts& b
   constexpr int64_t kLinesPerUnroll = divide_up(kUnroll * kPanel * sizeof(float), kCacheLine);
   const int64_t column = strip.panel * kPanel, first_row = tiles.begin(strip.first_tile);
   const int64_t count = strip.end_tile - strip.first_tile;
-  const Epilogue epilogue(args.activation);
   TileProduct tile;
   tile.panel = args.packed + column * args.segments * args.run;
   tile.width = min(kPanel, args.columns - column);
@@ -38,7 +37,6 @@ void multiply_strip(const Args& args, const EvenParts& tiles, const EvenParts& b
       const bool is_last = segment == args.segments - 1 && block == blocks.parts - 1;
       const int64_t offset = segment * args.x_segment + blocks.begin(block);
       tile.depth = blocks.size(block);
-      tile.ceiling = is_last ? epilogue.ceiling : 0;
       tile.ahead = uintptr_t(tile.panel + tile.depth * kPanel);
       int64_t owed = count - 1;  // in lines, times count
       for (int64_t index = strip.first_tile; index < strip.end_tile; ++index) {
@@ -58,7 +56,9 @@ void multiply_strip(const Args& args, const EvenParts& tiles, const EvenParts& b
         }
         multiply(tile, rows);
         tile.ahead += tile.streams * tile.stream_bytes();
-        if (is_last) epilogue.after_storing(tile.out, rows, tile.width, args.columns);
+        if (is_last && args.activation != kScale) {
+          kActivations[args.activation](tile.out, tile.out, rows, tile.width, args.columns);
+        }
       }
     }
   }
