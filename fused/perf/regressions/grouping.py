@@ -1,5 +1,6 @@
 """Groups changes into findings, so that each has one commit and one range wherever it is shown."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -12,6 +13,8 @@ from fused.perf.regressions.histories import History, HistoryKey
 
 # When this share of a machine's cases move at once, the machine is as likely a cause as the commit.
 _SHARED_SHARE, _SHARED_CASES = 0.5, 3
+# No two runners differ by this much.
+_BEYOND_ANY_MACHINE = math.log(10)
 # A change with a range this many times another's would blur their finding, unless it is this short.
 _WIDER, _ALWAYS_JOINS = 3, 16
 
@@ -73,7 +76,7 @@ def _shared_note(
     changes: list[Change], moved: Counter[tuple[str, str, int]], histories: list[History]
 ) -> str:
     first = changes[0]
-    if first.cause is not Cause.COMMIT or first.confirmed:
+    if first.cause is not Cause.COMMIT or first.confirmed or first.size > _BEYOND_ANY_MACHINE:
         return ""
     if len({change.machine for change in changes}) > 1:
         return ""  # Two machines do not change at once.

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from fused.perf.regressions.levels import MIN_RUN, Floats
 from fused.perf.regressions.robust import quantiles, scatter
 from fused.perf.regressions.run_speed import RunSpeeds
-from fused.perf.regressions.steps import SIDE, SMALL_STEP, Cut, new_levels
+from fused.perf.regressions.runner_mix import keeps_an_edge
+from fused.perf.regressions.steps import SIDE, SMALL_STEP, Cut, new_levels, sides_of
 
 _Z = 3.0
 # A median of matched runs is this much less sure than a mean of independent ones.
@@ -56,6 +57,8 @@ def keep_lasting_shifts(
         is_false = (sureness <= 1) & ((has_own & has_shared) | is_seam)
         if trusted and not is_seam:
             is_kept, is_false = is_kept & ~has_own, is_false & ~has_own
+        for column in np.flatnonzero(is_kept & (not is_seam)):
+            is_kept[column] = not keeps_an_edge(*sides_of(y[:, column], start, cut.index, end))
         effects[cut.index :] -= np.select([is_kept, is_false], [shared, -own])
         for column in np.flatnonzero(is_kept & (np.abs(own + shared) > SMALL_STEP)).tolist():
             evidence = min(cut.evidence, float(sureness[column]) ** 2)

@@ -20,9 +20,7 @@ from fused.perf.regressions.run_speed import (
 )
 from fused.perf.regressions.steps import OBVIOUS, Cut
 
-# A correction has to remove more noise than luck would: this share, over the root of the length.
-_LUCK = 1.5
-# A reference may add some instead, since it alone cannot mistake a commit for the machine.
+# A reference may even add some noise, since it alone cannot mistake a commit for the machine.
 _REFERENCE_ALLOWANCE = 1.5
 _NEAR = 6
 
@@ -109,9 +107,7 @@ def _steady(
 
 def _cost(y: Floats, correction: _Correction) -> float:
     left = _restlessness(y - correction.effects)
-    if correction.net_of is NetOf.REFERENCE:
-        return left / _REFERENCE_ALLOWANCE
-    return left / float(1 - _LUCK / np.isfinite(y).sum() ** 0.5)
+    return left / _REFERENCE_ALLOWANCE if correction.net_of is NetOf.REFERENCE else left
 
 
 def _restlessness(y: Floats) -> float:

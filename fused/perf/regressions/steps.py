@@ -12,6 +12,7 @@ from fused.errors import UsageError
 from fused.perf.regressions.levels import MIN_RUN, Fit, Floats, fit_levels
 from fused.perf.regressions.obvious import crisp_steps, obvious_steps
 from fused.perf.regressions.robust import scatter
+from fused.perf.regressions.runner_mix import keeps_an_edge, matches_better_unmoved
 
 # A long history is fitted in overlapping blocks, because its noise changes over the years.
 _BLOCK, _OVERLAP = 240, 60
@@ -104,32 +105,21 @@ def find_cuts(series: Floats, known: Sequence[Cut] = ()) -> list[Cut]:
 
 
 def new_levels(series: Floats, known: Sequence[Cut] = (), margin: float = 1) -> list[Cut]:
-    """The cuts, less those at which only the share of fast runs has changed.
-
-    Allowing for a true step brings the values on its two sides closer, by more than `margin`.
-    """
+    """The cuts, less those at which only the share of fast runs has changed."""
     cuts = find_cuts(series, known)
     certain = {cut.index for cut in known}
     y = np.log(series) if np.nanmin(series, initial=inf) > 0 else series
     edges = [0, *(cut.index for cut in cuts), len(series)]
     kept = []
     for start, cut, end in zip(edges, cuts, edges[2:], strict=False):
-        left, right = sides_of(y, start, cut.index, end)
-        earlier, later = sides_of(y, 0, cut.index, len(series))
-        typical = _median((right[:, None] - left).ravel())
-        rises = 0, right.mean() - left.mean(), _median(right) - _median(left), typical
-        unmoved, *moved = (
-            _distance(right - rise, earlier) + _distance(left + rise, later) for rise in rises
-        )
-        if unmoved >= margin * min(moved) or cut.index in certain or cut.evidence == OBVIOUS:
+        near = sides_of(y, start, cut.index, end)
+        past_neighbours = sides_of(y, 0, cut.index, len(series))
+        is_certain = cut.index in certain or cut.evidence == OBVIOUS
+        if is_certain or not (
+            matches_better_unmoved(*near, *past_neighbours, margin) or keeps_an_edge(*near)
+        ):
             kept.append(cut)
     return kept
-
-
-def _distance(points: Floats, others: Floats) -> float:
-    """The mean distance to the nearest of the others, strays aside."""
-    nearest = np.sort(np.abs(points[:, None] - others).min(axis=1))
-    return float(nearest[: len(nearest) - len(nearest) // 10].mean())
 
 
 def find_steps(values: Iterable[float | None], known: Sequence[Cut] = ()) -> list[Step]:

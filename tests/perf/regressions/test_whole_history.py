@@ -63,6 +63,12 @@ def test_a_step_in_every_benchmark_is_one_finding_that_may_be_the_machine(judge,
         assert f"fused compare {commit_hash(finding.since)[:10]} " in text
 
 
+def test_no_machine_is_suspected_of_a_hundredfold_step(judge):
+    times = hosted(5)
+    times[90:] *= 100
+    assert [finding.note for finding in judge(times).regressions] == [""]
+
+
 def test_recorded_hardware_steadies_even_a_single_benchmark(tmp_path):
     kinds = np.random.default_rng(0).integers(4, size=36)
     values = np.array(noisy(36, [(18, 1.05)])) * np.array([1, 1.07, 1.15, 1.3])[kinds]
