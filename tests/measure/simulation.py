@@ -11,7 +11,7 @@ from fused.measure.machines.jobs import CaseList, CaseOutcome, Record, Slot
 from fused.measure.machines.series import Series
 from fused.measure.project.config import Project
 from fused.measure.timing.deadline import Deadline
-from fused.measure.workers.handle import SuiteCase
+from fused.measure.workers.cases import SuiteCase
 from fused.perf.comparison.comparison import Comparison
 from fused.perf.comparison.model import Kind, Row, Side, Verdict
 from fused.perf.comparison.sequential import Evidence, Rule, assess, is_settled

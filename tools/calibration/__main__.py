@@ -21,12 +21,19 @@ from tools.neighbour import busy_neighbour
 
 _TOOLS = {"fused": "fused compare", "pytest": "fused compare --pytest", "asv": "asv continuous"}
 _VERSION = 1
+_NOT_RUN = "not run"
 
 
 def main(
     unchanged: Annotated[int, typer.Option(help="Comparisons of unchanged code.")] = 20,
-    large: Annotated[int, typer.Option(help="With ten cases 5% slower.")] = 4,
-    small: Annotated[int, typer.Option(help="With five cases each 1%, 2% and 3% slower.")] = 3,
+    single: Annotated[int, typer.Option(help="With one case 3% slower.")] = 0,
+    large: Annotated[int, typer.Option(help="With ten cases 5% slower; torch, four by 3%.")] = 4,
+    small: Annotated[
+        int, typer.Option(help="With five cases each 1%, 2% and 3% slower; torch, five by 1%.")
+    ] = 3,
+    bisect: Annotated[int, typer.Option(help="Bisections of a 5% slowdown in 64 commits.")] = 0,
+    history: Annotated[int, typer.Option(help="Histories of 16 commits.")] = 0,
+    torch: Annotated[bool, typer.Option(help="Use the project that imports torch.")] = False,
     asv: Annotated[int, typer.Option(help="The most of each kind for asv continuous.")] = 3,
     pytest: Annotated[
         bool, typer.Option(help="Give fused the same cases as pytest benchmarks.")
@@ -39,27 +46,29 @@ def main(
         float | None,
         typer.Option(parser=parse_duration, metavar="TIME", help="Start no comparison after this."),
     ] = None,
-    output: Annotated[Path, typer.Option(help="Outcomes so far; a rerun adds to them.")] = Path(
-        "calibration.json"
-    ),
+    output: Annotated[
+        Path | None, typer.Option(help="Outcomes so far; a rerun adds to them.")
+    ] = None,
 ) -> None:
-    """Count right and wrong verdicts on 20 cases, beside a process that saturates memory.
+    """Count right and wrong verdicts on a scratch project, beside a process that saturates memory.
 
     Example: python -m tools.calibration --unchanged 5 --large 1 --small 0 --asv 1
     """
-    output, machine = output.resolve(), str(describe_machine())
+    project, machine = "torch" if torch else "python", str(describe_machine())
+    output = (output or Path(f"calibration-{project}.json")).resolve()
     outcomes = _load(output, machine)
-    wanted = {"unchanged": unchanged, "large": large, "small": small}
-    tools = ["pytest" if pytest else "fused", "asv"]
+    wanted = {"unchanged": unchanged, "single": single, "large": large, "small": small}
+    searches = {"bisect": bisect, "history": history}
+    fused = "pytest" if pytest else "fused"
+    counts = {(fused, name): n for name, n in (wanted | searches).items()}
+    counts |= {("asv", name): min(n, asv) for name, n in wanted.items()}
     queue = [
         (tool, name)
-        for index in range(max(wanted.values()))
-        for tool in tools
-        for name in SCENARIOS
-        if index < min(wanted[name], asv if tool == "asv" else wanted[name])
-        and index >= sum((done.tool, done.scenario) == (tool, name) for done in outcomes)
+        for index in range(max(counts.values()))
+        for (tool, name), count in counts.items()
+        if sum((done.tool, done.scenario) == (tool, name) for done in outcomes) <= index < count
     ]
-    bench, start = Calibration(cache_dir() / "calibration"), time.monotonic()
+    bench, start = Calibration(cache_dir() / f"calibration-{project}", project), time.monotonic()
     with busy_neighbour():
         for position, (tool, name) in enumerate(queue):
             if stop_after and time.monotonic() - start > stop_after:
@@ -72,42 +81,56 @@ def main(
             header = f'"version": {_VERSION}, "machine": {json.dumps(machine)}'
             write_text(output, f'{{{header}, "outcomes": [\n{lines}\n]}}\n')
             print(f"{tool}, {name}: {outcomes[-1].seconds} s", file=sys.stderr)
-    print(f"{machine}\n\n{summarise(outcomes)}")
+    print(f"{machine}\n\n{summarise(outcomes, project)}")
 
 
-def summarise(outcomes: list[TrialResult]) -> str:
+def summarise(outcomes: list[TrialResult], project: str) -> str:
     """A Markdown table, with a column for each tool."""
     tools = [tool for tool in _TOOLS if any(done.tool == tool for done in outcomes)] or ["fused"]
-    columns = [_figures([done for done in outcomes if done.tool == tool]) for tool in tools]
+    columns = [
+        _figures([done for done in outcomes if done.tool == tool], project) for tool in tools
+    ]
     rows = ([label, *(column[label] for column in columns)] for label in columns[0])
-    return table_markdown(Table.of([["", *(_TOOLS[tool] for tool in tools)], *rows]))
+    filled = (row for row in rows if set(row[1:]) != {_NOT_RUN})
+    return table_markdown(Table.of([["", *(_TOOLS[tool] for tool in tools)], *filled]))
 
 
-def _figures(outcomes: list[TrialResult]) -> dict[str, str]:
-    def called(verdicts: tuple[str, ...], percent: int, among: list[TrialResult]) -> str:
-        given = [
-            o.verdicts[case] for o in among for case in o.planted if o.planted[case] == percent
-        ]
-        return f"{sum(verdict in verdicts for verdict in given)} of {len(given)}"
+def _figures(outcomes: list[TrialResult], project: str) -> dict[str, str]:
+    def of(*scenarios: str) -> list[TrialResult]:
+        return [outcome for outcome in outcomes if outcome.scenario in scenarios]
 
-    def seconds(among: list[TrialResult]) -> str:
-        times = [outcome.seconds for outcome in among]
-        return f"{statistics.median(times):.0f} ({max(times):.0f})" if times else "–"
+    def tally(hits: list[bool]) -> str:
+        return f"{sum(hits)} of {len(hits)}" if hits else _NOT_RUN
 
-    null = [outcome for outcome in outcomes if outcome.scenario == "unchanged"]
-    small = [outcome for outcome in outcomes if outcome.scenario == "small"]
-    usual = [outcome for outcome in outcomes if outcome.scenario != "small" and not outcome.budget]
-    mixed = [outcome for outcome in outcomes if outcome.scenario != "unchanged"]
-    changed = ("slower", "faster")
-    alarms = sum(outcome.status == 1 for outcome in null)
+    def called(verdicts: tuple[str, ...], percent: int | None, among: list[TrialResult]) -> str:
+        """`percent` picks the cases by their plant, and None takes them all."""
+        given = [(o.planted[case], verdict) for o in among for case, verdict in o.verdicts.items()]
+        return tally([verdict in verdicts for plant, verdict in given if percent in (plant, None)])
+
+    def seconds(among: list[TrialResult], parts: int = 1) -> str:
+        times = [outcome.seconds / parts for outcome in among if not outcome.budget]
+        return f"{statistics.median(times):.1f} ({max(times):.1f})" if times else _NOT_RUN
+
+    null, mixed, changed = of("unchanged"), of("single", "large", "small"), ("slower", "faster")
+    commits = SCENARIOS[project]["history"].commits
     return {
-        "Comparisons of unchanged code that exit 1": f"{alarms} of {len(null)}",
+        "Comparisons of unchanged code that exit 1": tally([each.status == 1 for each in null]),
         "Their cases called slower or faster": called(changed, 0, null),
         "Their cases left inconclusive": called(("inconclusive",), 0, null),
+        "Their seconds: median (longest)": seconds(null),
         **{f"{n}% slower, called slower": called(("slower",), n, mixed) for n in (5, 3, 2, 1)},
         "Unchanged cases beside those, called slower or faster": called(changed, 0, mixed),
-        "Seconds at a 2% threshold: median (longest)": seconds(usual),
-        "Seconds at a 0.5% threshold": seconds(small),
+        "With one case 3% slower: cases inconclusive": called(
+            ("inconclusive",), None, of("single")
+        ),
+        "Seconds with one case 3% slower": seconds(of("single")),
+        "Seconds with several slower": seconds(of("large")),
+        "Seconds at a 0.5% threshold": seconds(of("small")),
+        "5% slower in one of 64 commits, named by `fused bisect`": called(
+            ("named",), 5, of("bisect")
+        ),
+        "Seconds to bisect": seconds(of("bisect")),
+        "Seconds a commit of `fused history`": seconds(of("history"), commits),
     }
 
 

@@ -1,4 +1,4 @@
-"""One trial: two new commits of the calibration project, and a tool's verdicts on them."""
+"""One trial: new commits of a calibration project, and a tool's verdicts on them."""
 
 import json
 import os
@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 import uuid
 from dataclasses import dataclass
@@ -18,23 +19,32 @@ from fused.measure.project.build import build_revision
 from fused.measure.project.config import Project
 from fused.perf.comparison.comparison import Comparison
 
-CASES = [
-    f"{kind}_{size}"
-    for kind in ("interpret", "allocate", "sort", "multiply", "stream")
-    for size in (1, 10, 30, 100)
-]
+CASES = {
+    "python": [
+        f"{kind}_{size}"
+        for kind in ("interpret", "allocate", "sort", "multiply", "stream")
+        for size in (1, 10, 30, 100)
+    ],
+    "torch": ["dispatch", "linear", "normalise", "attend", "differentiate", "stream"],
+}
 
 
 @dataclass(frozen=True)
 class Scenario:
     plants: tuple[int, ...]  # per cent slower, each for a case drawn at random
-    min_effect: float
+    min_effect: float = 0.02
+    commits: int = 1  # after the first; one of them, drawn at random, brings the plants
 
 
+_ON_BOTH = {
+    "unchanged": Scenario(()),
+    "single": Scenario((3,)),
+    "bisect": Scenario((5,), commits=64),
+    "history": Scenario((), commits=16),
+}
 SCENARIOS = {
-    "unchanged": Scenario((), 0.02),
-    "large": Scenario((5,) * 10, 0.02),
-    "small": Scenario((1, 2, 3) * 5, 0.005),
+    "python": _ON_BOTH | {"large": Scenario((5,) * 10), "small": Scenario((1, 2, 3) * 5, 0.005)},
+    "torch": _ON_BOTH | {"large": Scenario((3,) * 4), "small": Scenario((1,) * 5, 0.005)},
 }
 
 
@@ -52,27 +62,41 @@ class TrialResult:
 class Calibration:
     """A scratch repository, in which the tools run as a user would run them."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, project: str) -> None:
         self.folder, self.repo = folder, folder / "repo"
+        self.cases, self.scenarios = CASES[project], SCENARIOS[project]
         os.environ["FUSED_CACHE_DIR"] = str(folder / "cache")
-        shutil.copytree(Path(__file__).with_name("project"), self.repo, dirs_exist_ok=True)
+        source = Path(__file__).with_name("projects")
+        for part in ("common", project):
+            shutil.copytree(source / part, self.repo, dirs_exist_ok=True)
         git(self.repo, "init", "--quiet")
 
     def run(self, tool: str, name: str, budget: float | None) -> TrialResult:
-        scenario = SCENARIOS[name]
-        chosen = random.sample(CASES, len(scenario.plants))
-        planted = dict.fromkeys(CASES, 0) | dict(zip(chosen, scenario.plants, strict=True))
-        commits = [self._commit(dict.fromkeys(CASES, 0)), self._commit(planted)]
-        if tool != "asv":
-            tests = ["tests"] if tool == "pytest" else []
-            self._build(commits, tests)
-            start = time.monotonic()
-            status, verdicts = self._fused(commits, tests, scenario.min_effect, budget)
-        else:
+        scenario, plain = self.scenarios[name], dict.fromkeys(self.cases, 0)
+        chosen = random.sample(self.cases, len(scenario.plants))
+        planted = plain | dict(zip(chosen, scenario.plants, strict=True))
+        place = random.randint(1, scenario.commits)
+        commits = [
+            self._commit(planted if i >= place else plain) for i in range(scenario.commits + 1)
+        ]
+        tests = ["tests"] if tool == "pytest" else []
+        if tool == "asv":
             self._set_up_asv()
-            start, budget = time.monotonic(), None
+        else:
+            self._build([commits[0], commits[-1]], tests)
+        options = [f"--pytest={path}" for path in tests]
+        start = time.monotonic()
+        if tool == "asv":
             status, verdicts = self._asv(commits, scenario.min_effect)
+        elif name == "bisect":
+            status, verdicts = self._bisect(commits, commits[place], chosen[0], options)
+        elif name == "history":
+            status, verdicts = self._history(commits, options), {}
+        else:
+            options += [f"--budget={budget}"] if budget else []
+            status, verdicts = self._compare(commits, scenario.min_effect, options)
         seconds = round(time.monotonic() - start, 1)
+        budget = None if tool == "asv" else budget
         return TrialResult(tool, name, status, budget, seconds, planted, verdicts)
 
     def _commit(self, planted: dict[str, int]) -> str:
@@ -89,18 +113,34 @@ class Calibration:
         for commit in commits:
             build_revision(project, project.revision(commit))
 
-    def _fused(
-        self, commits: list[str], tests: list[str], min_effect: float, budget: float | None
+    def _compare(
+        self, commits: list[str], min_effect: float, options: list[str]
     ) -> tuple[int, dict[str, str]]:
-        options = [f"--min-effect={min_effect}", *([f"--budget={budget}"] if budget else [])]
-        options += [f"--pytest={path}" for path in tests]
-        done = self._python("fused", "compare", *commits, "--format=json", *options)
-        if done.returncode not in (0, 1):
-            raise IncompleteError(f"fused compare failed:\n{done.stderr}{done.stdout[:2000]}")
+        options = [*options, f"--min-effect={min_effect}", "--format=json"]
+        done = self._fused("compare", *commits, *options)
         rows = Comparison.from_json(done.stdout).rows
         return done.returncode, {
             case: str(row.verdict) for row in rows for case in row.params.values()
         }
+
+    def _bisect(
+        self, commits: list[str], culprit: str, case: str, options: list[str]
+    ) -> tuple[int, dict[str, str]]:
+        done = self._fused("bisect", commits[0], rf"--bench=\b{case}\b", "--format=json", *options)
+        named = [each["commit"] for each in json.loads(done.stdout)["culprits"]]
+        return done.returncode, {case: "named" if named == [culprit] else "missed"}
+
+    def _history(self, commits: list[str], options: list[str]) -> int:
+        with tempfile.TemporaryDirectory() as results:
+            return self._fused(
+                "history", f"{commits[0]}..", f"--results={results}", *options
+            ).returncode
+
+    def _fused(self, command: str, *arguments: str) -> subprocess.CompletedProcess[str]:
+        done = self._python("fused", command, *arguments)
+        if done.returncode not in (0, 1, 3) or "Traceback" in done.stderr or not done.stdout:
+            raise IncompleteError(f"fused {command} failed:\n{done.stderr}{done.stdout[:2000]}")
+        return done
 
     def _set_up_asv(self) -> None:
         if not (self.folder / "asv" / "env").exists():
@@ -112,7 +152,7 @@ class Calibration:
         options = (f"--factor={1 + min_effect}", "--no-only-changed")
         done = self._python("asv", "continuous", *options, *commits, HOME=str(self.folder))
         marks = re.findall(r"^\| ([-+~ ]) .*time_work\('(\w+)'\)", done.stdout, re.MULTILINE)
-        if len(marks) != len(CASES):
+        if len(marks) != len(self.cases):
             raise IncompleteError(f"asv continuous failed:\n{done.stderr}{done.stdout[-2000:]}")
         words = {"+": "slower", "-": "faster"}
         return done.returncode, {case: words.get(mark, "unchanged") for mark, case in marks}

@@ -17,9 +17,12 @@ from fused.measure.project.build import build_revision
 from fused.measure.project.config import Project, Revision
 from fused.measure.project.virtualenv import BuildError
 from fused.measure.timing.cores import idlest_cores
+from fused.measure.workers.cases import Suite, SuiteCase
 from fused.measure.workers.connection import WorkerError
-from fused.measure.workers.handle import SkippedError, Suite, SuiteCase, Worker
+from fused.measure.workers.handle import SkippedError, Worker
 from fused.measure.workers.pair import PairSide, SideError, run_pair
+from fused.measure.workers.parents import ForkParents
+from fused.measure.workers.restarting import restart_together
 from fused.measure.workers.selection import NO_BENCHMARKS, Selection
 
 
@@ -57,6 +60,7 @@ def measure_revision(
     threads: int | None = None,
     reference: str | None = None,
     progress: Progress | None = None,
+    parents: ForkParents | None = None,
 ) -> RevisionResult:
     """Time each case for `seconds` in each of several processes. Arguments are as in `compare`.
 
@@ -71,11 +75,12 @@ def measure_revision(
     selection, resolved = Selection(bench, cases), project.revision(revision)
     workers: list[Worker] = []
     with ExitStack() as stack:
+        parents = parents or stack.enter_context(ForkParents())
         try:
             announce = partial(report, f"building {resolved.label}", None)
             build = build_revision(project, resolved, announce)
-            workers.append(stack.enter_context(Worker(build, threads)))
-            suite = workers[0].discover()
+            workers.append(stack.enter_context(Worker(build, parents, threads)))
+            suite = workers[0].discover(selection)
         except BuildError as error:
             suite = Suite(broken={"build": WorkerError(str(error), error.log)})
         except WorkerError as error:
@@ -87,18 +92,17 @@ def measure_revision(
             raise selection.no_match(suite.cases)
         groups = _with_controls(results)
         if any(len(group) > 1 for group in groups):
-            workers.append(stack.enter_context(Worker(build, threads)))
+            workers.append(stack.enter_context(Worker(build, parents, threads)))
+            workers[1].steps = workers[0].steps
         modules = sorted({result.case.module for result in results})
         fixed = None
         if reference:
             announce = partial(report, f"building {reference[:8]}", None)
             wanted = [result.case for result in results]
-            fixed = open_reference(project, reference, wanted, threads, stack, announce)
+            fixed = open_reference(project, reference, wanted, parents, threads, stack, announce)
         for sweep in range(processes if results else 0):
-            for worker in workers[0 if sweep else 1 :]:
-                worker.restart(modules, hash_seed=sweep)
-            if fixed and sweep:
-                fixed.restart(hash_seed=sweep)
+            together = [*workers, fixed.worker] if fixed else workers
+            restart_together(together, modules, sweep, parents)
             cores = idlest_cores(threads)
             for done, group in enumerate(groups, sweep * len(groups)):
                 report(group[0].case.name, done / (processes * len(groups)))

@@ -13,9 +13,12 @@ from fused.errors import UsageError
 from fused.measure.project.build import build_revision
 from fused.measure.project.config import Project
 from fused.measure.project.virtualenv import BuildError
+from fused.measure.workers.cases import SuiteCase
 from fused.measure.workers.connection import WorkerError
-from fused.measure.workers.handle import SuiteCase, Worker
+from fused.measure.workers.handle import Worker
 from fused.measure.workers.pair import PairSide
+from fused.measure.workers.parents import ForkParents
+from fused.measure.workers.selection import Selection
 from fused.perf.comparison.paired import Replicates, log_ratios
 
 # Its key in a round, beside the names of cases, which are never empty.
@@ -31,9 +34,6 @@ class Reference:
         twin = self.cases.get(case.name)
         return {REFERENCE: PairSide(self.worker, twin)} if twin else {}
 
-    def restart(self, hash_seed: int) -> None:
-        self.worker.restart(sorted({case.module for case in self.cases.values()}), hash_seed)
-
 
 def takes_reference(case: SuiteCase) -> bool:
     return case.unit == "seconds" and not case.is_control
@@ -43,6 +43,7 @@ def open_reference(
     project: Project,
     commit: str,
     cases: Sequence[SuiteCase],
+    parents: ForkParents,
     threads: int,
     stack: ExitStack,
     on_build: Callable[[], object],
@@ -52,8 +53,8 @@ def open_reference(
         return None
     try:
         build = build_revision(project, project.revision(commit), on_build)
-        worker = stack.enter_context(Worker(build, threads))
-        found = worker.discover().cases
+        worker = stack.enter_context(Worker(build, parents, threads))
+        found = worker.discover(Selection((), names)).cases
     except (UsageError, BuildError, WorkerError):
         return None
     twins = {name: found[name] for name in names if name in found}

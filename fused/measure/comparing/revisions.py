@@ -20,8 +20,10 @@ from fused.measure.project.config import Project, Revision
 from fused.measure.project.interpreter import Interpreter
 from fused.measure.project.settings import Config, SuiteKind
 from fused.measure.project.virtualenv import BuildError
+from fused.measure.workers.cases import Suite, SuiteCase
 from fused.measure.workers.connection import WorkerError
-from fused.measure.workers.handle import Suite, SuiteCase, Worker
+from fused.measure.workers.handle import Worker
+from fused.measure.workers.parents import ForkParents
 from fused.measure.workers.selection import NO_BENCHMARKS, NoMatchError, Selection
 from fused.perf.comparison.comparison import Comparison
 from fused.perf.comparison.model import DEFAULT_MIN_EFFECT, Kind, Row, Side
@@ -44,6 +46,7 @@ def compare(
     pairs_for_change: int = 0,
     base_python: str | Path | None = None,
     head_python: str | Path | None = None,
+    parents: ForkParents | None = None,
 ) -> Comparison:
     """Run today's benchmarks against two revisions in turns; `head=None` is the working tree.
 
@@ -56,6 +59,7 @@ def compare(
     on to `pairs_for_change` process pairs, if the budget allows, for a narrower interval.
     `device="cuda"` runs the cases whose parameter `device` is cuda, instead of the others.
     `base_python` and `head_python` run a side in that interpreter's environment.
+    `parents` lets several comparisons share their imports.
     """
     project = Project.of(project)
     min_effect = project.config.min_effect if min_effect is None else min_effect
@@ -72,13 +76,14 @@ def compare(
     if interpreters and revisions["base"].label == revisions["head"].label:
         revisions = {side: replace(each, label=f"{side} env") for side, each in revisions.items()}
     with ExitStack() as stack:
-        workers, rows = _start(project, revisions, interpreters, threads, stack, report)
-        suites, rows = ({}, rows) if rows else _discover(workers, report)
+        parents = parents or stack.enter_context(ForkParents())
+        workers, rows = _start(project, revisions, interpreters, parents, threads, stack, report)
+        suites, rows = ({}, rows) if rows else _discover(workers, selection, report)
         if not rows:
             rows, entries = _plan(suites, revisions, selection, device, project.config, notes)
             notes += _own_thresholds(entries, project.config)
             rule = Rule(len(entries), min_effect, pairs_for_change=pairs_for_change)
-            rows += Sweeper(workers, entries, Budget(budget), rule, report).run()
+            rows += Sweeper(workers, entries, Budget(budget), rule, report, parents).run()
     sides = [
         Side(revision.label, revision.commit, workers[key].loaded if key in workers else {})
         for key, revision in revisions.items()
@@ -113,6 +118,7 @@ def _start(
     project: Project,
     revisions: Mapping[str, Revision],
     interpreters: Mapping[str, Interpreter],
+    parents: ForkParents,
     threads: int,
     stack: ExitStack,
     progress: Progress,
@@ -126,21 +132,26 @@ def _start(
             cause = WorkerError(str(error), error.log)
             failures.append(failed_row(f"build of {revision.label}", revision.label, cause))
         else:
-            workers[side] = stack.enter_context(Worker(build, threads, probes_memory=True))
+            workers[side] = stack.enter_context(Worker(build, parents, threads, probes_memory=True))
     return workers, failures
 
 
 def _discover(
-    workers: Mapping[str, Worker], progress: Progress
+    workers: Mapping[str, Worker], selection: Selection, progress: Progress
 ) -> tuple[dict[str, Suite], list[Row]]:
     suites, failures = {}, []
+    unwanted: set[str] = set()
     for side, worker in workers.items():
         label = worker.build.revision.label
         progress(f"importing the benchmarks on {label}", None)
         try:
-            suites[side] = worker.discover()
+            suites[side] = worker.discover(selection, unwanted)
         except WorkerError as error:
             failures.append(failed_row(f"import of {label}", label, error))
+        else:
+            cases = suites[side].cases.values()
+            wanted = {case.module for case in cases if selection.matches(case.name)}
+            unwanted = {case.module for case in cases} - wanted if wanted else set()
     return suites, failures
 
 

@@ -16,6 +16,7 @@ _LEAST_PATIENCE = 5.0
 _FIRST_PAIRS = LOOKS[1]
 # A quick case is limited by the luck of each process, and a slow one by its count of rounds.
 _USUAL_SECONDS, _USUAL_ROUNDS, _LONGEST_SECONDS = 0.04, 10, 1.0
+_NOISY_SECONDS = 0.25
 # How far the cases that look changed may run ahead of those that do not.
 _LEAD = 3
 
@@ -100,3 +101,8 @@ def seconds_of_turns(trial: Trial, budget: Budget, cases: int, restart_share: fl
     """
     wanted = max(_USUAL_SECONDS, _USUAL_ROUNDS * trial.round_cost, restart_share / 4)
     return min(wanted, _LONGEST_SECONDS, budget.limit / (cases * LOOKS[4]))
+
+
+def longest_turns(budget: Budget, cases: int) -> float:
+    """How long a pair whose rounds are noisy may go on."""
+    return min(_NOISY_SECONDS, budget.limit / (cases * LOOKS[5]))

@@ -6,14 +6,24 @@ import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from fused.measure.comparing.schedule import Budget, Trial, next_sweep, seconds_of_turns
+from fused.measure.comparing.precision import standard_error, useful_error
+from fused.measure.comparing.schedule import (
+    Budget,
+    Trial,
+    longest_turns,
+    next_sweep,
+    seconds_of_turns,
+)
 from fused.measure.comparing.tensor_memory import with_tensor_memory
 from fused.measure.project.settings import Config
 from fused.measure.timing.cores import idlest_cores
 from fused.measure.timing.timer import TURN_SECONDS
+from fused.measure.workers.cases import SuiteCase
 from fused.measure.workers.connection import WorkerError, WorkerTimeoutError
-from fused.measure.workers.handle import SuiteCase, Worker
-from fused.measure.workers.pair import PairSide, SideError, run_pair
+from fused.measure.workers.handle import Worker
+from fused.measure.workers.pair import PairSide, Rounds, SideError, run_pair
+from fused.measure.workers.parents import ForkParents
+from fused.measure.workers.restarting import restart_together
 from fused.perf.comparison.model import Row, Verdict
 from fused.perf.comparison.rows import pooled
 from fused.perf.comparison.sequential import Evidence, Rule, assess, is_settled, pairs_to_settle
@@ -24,6 +34,8 @@ Progress = Callable[[str, float | None], object]
 
 # Resident memory moves by this much with the kernel's batching and the allocator's mood.
 _RSS_RESOLUTION = 2**20
+# Finding the idlest core takes as long as a short pair, so the choice stands for a while.
+_CORE_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -40,27 +52,27 @@ class Sweeper:
         budget: Budget,
         rule: Rule,
         progress: Progress,
+        parents: ForkParents,
     ) -> None:
         self.workers, self.budget, self.progress = workers, budget, progress
         self.entries = {entry.case.name: entry for entry in entries}
         self.config = workers["head"].build.project.config
         self.trials = [Trial(_no_evidence(entry.case, self.config)) for entry in entries]
-        self.rule = rule
+        self.rule, self.parents = rule, parents
         self._random = random.Random()
 
     def run(self) -> list[Row]:
-        """The first sweep uses the workers' running processes. Each later one starts new ones."""
         self.budget.plan_for(len(self.trials))
-        restart_cost = 0.0
+        restart_cost, chosen_at = 0.0, -math.inf
         for sweep in itertools.count():
             chosen = next_sweep(self.trials, self.budget, self.rule, restart_cost)
             if not chosen:
                 break
-            if sweep:
-                start = self.budget.clock()
-                self._restart(chosen, sweep)
-                restart_cost = self.budget.clock() - start
-            cores = idlest_cores(self.workers["head"].threads)
+            start = self.budget.clock()
+            self._restart(chosen, sweep)
+            restart_cost = self.budget.clock() - start
+            if start - chosen_at > _CORE_SECONDS:
+                cores, chosen_at = idlest_cores(self.workers["head"].threads), start
             for trial in self._random.sample(chosen, len(chosen)):
                 if self.budget.allows(trial.evidence.pairs, trial.last_cost):
                     self._report(trial)
@@ -87,14 +99,7 @@ class Sweeper:
 
     def _restart(self, trials: Sequence[Trial], sweep: int) -> None:
         modules = sorted({self._case(trial).module for trial in trials})
-        workers = self._random.sample(list(self.workers.values()), len(self.workers))
-        for worker in workers:
-            worker.restart(modules, hash_seed=sweep)
-        for worker in workers:
-            try:
-                worker.wait_until_ready()
-            except WorkerError:
-                worker.stop()  # Each case will try again, and report the error as its own.
+        restart_together(list(self.workers.values()), modules, sweep, self.parents)
 
     def _report(self, current: Trial) -> None:
         settled, total = sum(trial.row is not None for trial in self.trials), len(self.trials)
@@ -108,9 +113,17 @@ class Sweeper:
         pair = {side: PairSide(self.workers[side], case) for side in sides}
         seconds = seconds_of_turns(trial, self.budget, len(self.trials), restart_share)
         slow = evidence.pairs > 0 and min(evidence.base[-1] + evidence.head[-1]) > TURN_SECONDS
+        wants_more = self._until_precise(trial)
         start, patience = self.budget.clock(), self.budget.patience
         try:
-            values = run_pair(pair, seconds=seconds, cores=cores, patience=patience, slow=slow)
+            values = run_pair(
+                pair,
+                seconds=seconds,
+                cores=cores,
+                patience=patience,
+                slow=slow,
+                wants_more=wants_more,
+            )
         except SideError as error:
             cause = error.cause
             if not (isinstance(cause, WorkerTimeoutError) and cause.seconds == patience):
@@ -135,6 +148,14 @@ class Sweeper:
             trial.round_cost = min(values["base"]) + min(values["head"])
         if is_settled(evidence, self.rule):
             trial.row = self._row(trial)
+
+    def _until_precise(self, trial: Trial) -> Callable[[Rounds, float], bool]:
+        evidence, longest = trial.evidence, longest_turns(self.budget, len(self.trials))
+        if self._case(trial).type != "time" or len(self.entries[evidence.name].sides) == 1:
+            return lambda values, spent: False
+        min_effect = self.rule.applied_to(evidence).min_effect
+        error = useful_error(evidence.base, evidence.head, min_effect)
+        return lambda values, spent: spent < longest and standard_error(*values.values()) > error
 
     def _stopped(self, trial: Trial, error: SideError, cores: list[int]) -> Row:
         """Try the other side alone, since a reader's first question is whose fault it is."""

@@ -14,6 +14,7 @@ from fused.errors import IncompleteError, UsageError
 from fused.measure.comparing.sweeps import Progress
 from fused.measure.machines.bundle import Bundle, pack, unpack
 from fused.measure.machines.jobs import CaseList, Job, Record
+from fused.measure.machines.lingering import close_idle_parents, lingering_parents
 from fused.measure.machines.local import LocalPool
 from fused.measure.machines.pool import Pairing, Settings, silent
 from fused.measure.machines.series import Series, local_series
@@ -41,6 +42,8 @@ def connect(project: Project, settings: Settings, address: str) -> Iterator["Das
     with client:
         try:
             yield DaskPool(client, project, settings)
+            with suppress(OSError):  # They would soon go by themselves.
+                client.run(close_idle_parents, on_error="ignore")
         except distributed.KilledWorker:
             raise IncompleteError(
                 "one task outlived several workers; see their logs, then run the same command to "
@@ -174,7 +177,8 @@ def _run(bundle: _Opaque, order: _Opaque) -> object:
     if os.environ.get("PYTHONHASHSEED") == "6640":
         os.environ.pop("PYTHONHASHSEED", None)
     received: Bundle = bundle.value
-    return task(LocalPool(unpack(received), settings), what, Deadline(seconds))
+    with lingering_parents() as parents:
+        return task(LocalPool(unpack(received), settings, parents), what, Deadline(seconds))
 
 
 def _discover(pool: LocalPool, commit: str, deadline: Deadline) -> CaseList:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from fused.measure.comparing.one_revision import RevisionResult
 from fused.measure.comparing.reference import ratio_of
 from fused.measure.machines.series import Series
-from fused.measure.workers.handle import SuiteCase
+from fused.measure.workers.cases import SuiteCase
 from fused.measure.workers.selection import Selection
 
 Status = Literal["ok", "skipped", "failed"]

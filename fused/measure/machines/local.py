@@ -18,6 +18,7 @@ from fused.measure.machines.series import Series, local_series
 from fused.measure.project.config import Project
 from fused.measure.project.settings import SuiteKind
 from fused.measure.timing.deadline import Deadline
+from fused.measure.workers.parents import ForkParents
 from fused.measure.workers.selection import NoMatchError
 from fused.perf.comparison.comparison import Comparison
 
@@ -27,15 +28,23 @@ _DISK_FULL = ("No space left on device", "Disk quota exceeded")
 class LocalPool:
     """This machine. Runs that share a cache folder take turns, so as not to disturb each other."""
 
-    def __init__(self, project: Project, settings: Settings) -> None:
-        self._project, self._settings = project, settings
+    def __init__(
+        self, project: Project, settings: Settings, parents: ForkParents | None = None
+    ) -> None:
+        self._project, self._settings, self._parents = project, settings, parents
         self._series = local_series(project, settings.threads, settings.machine)
 
     def series(self) -> Sequence[Series]:
         return [self._series]
 
     def discover(self, commit: str) -> CaseList:
-        result = measure_revision(commit, project=self._project, processes=0)
+        result = measure_revision(
+            commit,
+            project=self._project,
+            processes=0,
+            threads=self._settings.threads,
+            parents=self._parents,
+        )
         _check_pins(result)
         # Other tests and commands may have results in the same folder.
         return replace(CaseList.of(result), is_whole=self._project.config.kind is SuiteKind.ASV)
@@ -63,6 +72,7 @@ class LocalPool:
                 threads=self._settings.threads,
                 progress=_watching(deadline, progress),
                 pairs_for_change=pairing.pairs_for_change,
+                parents=self._parents,
             )
         _check_disk([row.note + row.traceback for row in comparison.rows])
         return comparison
@@ -79,6 +89,7 @@ class LocalPool:
                 threads=settings.threads,
                 reference=job.reference,
                 progress=progress,
+                parents=self._parents,
             )
         except NoMatchError:
             outcomes = tuple(map(absent, job.slots))

@@ -8,6 +8,7 @@ from fused.measure.comparing.revisions import check_settings
 from fused.measure.machines.local import LocalPool
 from fused.measure.machines.pool import MachinePool, Settings
 from fused.measure.project.config import Project
+from fused.measure.workers.parents import ForkParents
 
 
 @contextmanager
@@ -16,7 +17,8 @@ def open_pool(
 ) -> Iterator[MachinePool]:
     check_settings(threads=settings.threads)
     if scheduler is None:
-        yield LocalPool(project, settings)
+        with ForkParents() as parents:
+            yield LocalPool(project, settings, parents)
         return
     if settings.machine:
         raise UsageError("--machine would put unlike workers in one series; drop it or --scheduler")

@@ -68,6 +68,7 @@ class Config:
     threads: int = 1
     min_effect: float = DEFAULT_MIN_EFFECT
     check_memory: bool = False
+    share_imports: bool = True
     declares_name: bool = True  # False where `project` is only its folder's name
     thresholds: Thresholds = field(default_factory=Thresholds)
 
@@ -195,5 +196,6 @@ _OWN_SETTINGS: dict[str, tuple[str, Callable[[Any], object]]] = {
     "threads": ("threads", _count),
     "min-effect": ("min_effect", parse_fraction),
     "check-memory": ("check_memory", _switch),
+    "share-imports": ("share_imports", _switch),
     "thresholds": ("thresholds", _thresholds),
 }

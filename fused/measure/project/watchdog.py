@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 from pathlib import Path
+from typing import Protocol
 
 
 class Watchdog:
@@ -25,10 +26,16 @@ class Watchdog:
             self._shell.communicate(b"\n")
 
 
+class Leader(Protocol):
+    pid: int
+
+    def wait(self) -> object: ...
+
+
 class ProcessGroup:
     """A process that leads a session, and all that it starts. None outlives this process."""
 
-    def __init__(self, leader: subprocess.Popen[bytes]) -> None:
+    def __init__(self, leader: Leader) -> None:
         self._leader = leader
         self._watchdog = Watchdog("kill", "-s", "KILL", "--", f"-{leader.pid}")
 

@@ -1,7 +1,6 @@
 """The controller's end of one worker process: messages in and out, and how it died."""
 
 import contextlib
-import importlib.util
 import json
 import os
 import select
@@ -14,16 +13,13 @@ from typing import Any
 from fused.measure.project.build import Build
 from fused.measure.project.virtualenv import log_tail
 from fused.measure.project.watchdog import ProcessGroup
+from fused.measure.workers.parents import ForkedProcess, ForkParent
+from fused.measure.workers.starting import ALIAS, LOG, start_child
 
 Message = dict[str, Any]
 
-# The worker's code is imported under this name, so that `fused` stays free for the revision.
-_ALIAS = "_fused_worker"
-_BOOTSTRAP = (
-    "import sys; sys.path = [*filter(None, sys.path), sys.argv[1]]; "
-    f"from {_ALIAS}.measure.workers.child.server import main; main()"
-)
 _POLL_SECONDS = 0.2
+_EXIT_SECONDS = 0.01
 
 
 class WorkerError(Exception):
@@ -41,29 +37,34 @@ class WorkerTimeoutError(WorkerError):
 
 
 class Connection:
-    def __init__(self, build: Build, scratch: Path, variables: dict[str, str]) -> None:
-        self.log = scratch / "output.log"
+    def __init__(
+        self, build: Build, scratch: Path, variables: dict[str, str], parent: ForkParent | None
+    ) -> None:
+        """The worker is a fork of `parent`, which has the variables already, or else is new."""
+        self.log = scratch / LOG
         self.log.write_bytes(b"")
         self._pending = bytearray()
-        support = _link_support(scratch / "support")
         requests, self._requests = os.pipe()
         self._replies, replies = os.pipe()
-        command = [str(build.environment.python), "-c", _BOOTSTRAP, str(support)]
-        with self.log.open("ab") as output:
-            self._process = subprocess.Popen(
-                [*command, str(requests), str(replies)],
-                cwd=scratch,
-                env=build.environment.variables(variables | build.variables),
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                pass_fds=(requests, replies),
-                # Ctrl-C then reaches only the controller, and one signal ends every descendant.
-                start_new_session=True,
-            )
+        self._process: subprocess.Popen[bytes] | ForkedProcess
+        try:
+            if parent:
+                with self.log.open("ab") as log:
+                    self._process = parent.fork(build, scratch, [requests, replies, log.fileno()])
+            else:
+                python = build.environment.python
+                variables = build.environment.variables(variables | build.variables)
+                self._process = start_child(
+                    "server", python, scratch, variables, [requests, replies]
+                )
+        except BaseException:
+            os.close(self._requests)
+            os.close(self._replies)
+            raise
+        finally:
+            os.close(requests)
+            os.close(replies)
         self._group = ProcessGroup(self._process)
-        os.close(requests)
-        os.close(replies)
         self.is_open = True
         self.active_pid = self._process.pid  # of the process that is running the user's code
 
@@ -82,11 +83,10 @@ class Connection:
                 if chunk := os.read(self._replies, 1 << 16):
                     self._pending += chunk
                     continue
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    self._process.wait(_POLL_SECONDS)
-            if self._process.poll() is not None:
+                time.sleep(_EXIT_SECONDS)
+            if (status := self._process.poll()) is not None:
                 self.close()
-                raise self.crash(self._process.returncode)
+                raise self.crash(status)
             if time.monotonic() > deadline:
                 self.signal(signal.SIGABRT)  # faulthandler then writes where it was stuck.
                 time.sleep(_POLL_SECONDS)
@@ -115,18 +115,7 @@ class Connection:
             os.close(self._replies)
 
 
-def _link_support(folder: Path) -> Path:
-    """A folder for the worker's path, with what it needs and nothing else of this environment."""
-    if not folder.exists():
-        folder.mkdir()
-        (folder / _ALIAS).symlink_to(Path(__file__).parents[2])
-        for name in ("asv_runner", "pympler"):
-            if (spec := importlib.util.find_spec(name)) and spec.origin:
-                (folder / name).symlink_to(Path(spec.origin).parent)
-    return folder
-
-
 def _users_frames(dump: str) -> str:
-    noise: tuple[str, ...] = (_ALIAS, "asv_runner", "/_pytest/", "/pluggy/", "<frozen importlib")
+    noise: tuple[str, ...] = (ALIAS, "asv_runner", "/_pytest/", "/pluggy/", "<frozen importlib")
     noise += ('File "<string>"', "Extension modules:")
     return "\n".join(line for line in dump.splitlines() if not any(n in line for n in noise))

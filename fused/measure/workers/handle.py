@@ -5,10 +5,9 @@ import re
 import signal
 import tempfile
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from fused.measure.project.build import Build
 from fused.measure.project.pytest_tree import tree_with_todays_tests
@@ -16,7 +15,12 @@ from fused.measure.project.repository import digest
 from fused.measure.project.settings import SuiteKind
 from fused.measure.project.virtualenv import log_tail, remove
 from fused.measure.project.watchdog import Watchdog
+from fused.measure.workers.cases import CaseDetails, Suite, SuiteCase
 from fused.measure.workers.connection import Connection, Message, WorkerError
+from fused.measure.workers.import_plan import ImportPlan, Steps, is_worth_sharing
+from fused.measure.workers.parents import ForkParent, ForkParents, NotSharedError, Setting
+from fused.measure.workers.selection import Selection
+from fused.measure.workers.skipping import modules_to_skip
 from fused.perf.comparison.model import Memory
 
 _THREAD_VARIABLES = (
@@ -28,64 +32,22 @@ _THREAD_VARIABLES = (
 )
 # A short timeout meant for benchmarks must not fail a cold import of a large library.
 _LEAST_IMPORT_TIMEOUT = 60.0
-# Tensor memory is exact if two processes agree on it.
-_MEMORY_PROBES = 2
 
 
 class SkippedError(Exception):
     """The benchmark declined to run, in one of asv's or pytest's ways."""
 
 
-@dataclass(frozen=True)
-class SuiteCase:
-    name: str  # its identity, in every process and run
-    module: str  # what has to be loaded for it: a module, a test file or a command
-    benchmark: str  # its name without the parameters
-    index: int  # asv's position for these parameters
-    params: dict[str, str]
-    type: str
-    unit: str
-    timeout: float | None
-    cache_key: str | None
-    cache_timeout: float | None
-    higher_is_better: bool | None
-
-    @property
-    def is_control(self) -> bool:
-        """Whether it times code that no revision changes, to show the machine's own shifts."""
-        return self.params.get("impl") == "control"
-
-    @property
-    def device(self) -> str:
-        return "cuda" if self.params.get("device", "").startswith("cuda") else "cpu"
-
-
-@dataclass
-class Suite:
-    """What one revision makes of today's benchmarks."""
-
-    cases: dict[str, SuiteCase] = field(default_factory=dict)
-    benchmarks: dict[str, dict[str, Any]] = field(default_factory=dict)  # asv's benchmarks.json
-    broken: dict[str, WorkerError] = field(default_factory=dict)  # by module
-
-
-@dataclass
-class CaseDetails:
-    """What running a case has shown, besides its values."""
-
-    memory: list[Memory | None] = field(default_factory=list)  # by process
-    group: str | None = None
-    extra_info: dict[str, str] = field(default_factory=dict)
-
-    @property
-    def wants_probe(self) -> bool:
-        return len(self.memory) < _MEMORY_PROBES and None not in self.memory
+class _FatalError(WorkerError):
+    """No module is to blame: the suite as a whole did not load."""
 
 
 class Worker:
     """Use it in a `with` block, which ends its processes and removes its files."""
 
-    def __init__(self, build: Build, threads: int = 1, *, probes_memory: bool = False) -> None:
+    def __init__(
+        self, build: Build, parents: ForkParents, threads: int = 1, *, probes_memory: bool = False
+    ) -> None:
         self.build = build
         self.loaded: dict[str, str] = {}  # package -> file, relative to the build
         self.versions: dict[str, str] = {}
@@ -95,6 +57,12 @@ class Worker:
         self.threads = max(int(asked), 1) if asked.isdigit() else threads
         self.threads_used: set[int] = set()
         self.details: dict[str, CaseDetails] = defaultdict(CaseDetails)
+        self._variables = dict.fromkeys(_THREAD_VARIABLES, str(self.threads))
+        self._variables["FUSED_CHECKOUT"] = str(build.project.top)
+        self.setting = Setting.of(build, self._variables)
+        self.steps: Steps = ()  # the imports that a parent may make for it
+        self._parents = parents
+        self._parent: ForkParent | None = None
         self._probes_memory = probes_memory
         self._suite = _describe_suite(build)
         self._scratch = Path(tempfile.mkdtemp(prefix="fused-worker-")).resolve()
@@ -102,11 +70,12 @@ class Worker:
         self._case = ""
         self._connection: Connection | None = None
         self._modules: Sequence[str] = ()
-        self._avoid: Sequence[str] = ()  # modules whose import failed, perhaps fatally
+        self._avoid: Sequence[str] = ()  # modules that are not wanted, or do not import
         self._hash_seed = 0
         self._caches: dict[str, Exception | None] = {}
         config = build.project.config
         self._spawns = config.launch_method == "spawn" and config.kind is not SuiteKind.COMMAND
+        self._may_share = config.share_imports and config.launch_method != "spawn"
         self._is_ready = self._in_case = self._pauses = False
 
     def __enter__(self) -> Self:
@@ -117,45 +86,38 @@ class Worker:
         remove(self._scratch)
         self._watchdog.dismiss()
 
-    def discover(self) -> Suite:
-        """Import every module. One that fails, crashes or hangs does not cost the others."""
-        suite = Suite()
-        while True:
-            self._avoid = list(suite.broken)
-            self._launch()
-            module = None
-            try:
-                while "ready" not in (message := self._link.receive(self._import_timeout)):
-                    module = message.get("importing", module)
-                    if "fatal" in message:
-                        module = None
-                        raise self._fatal(message)
-                    if "error" in message:
-                        suite.broken[message["module"]] = _error_in(message)
-                    suite.cases |= {c["name"]: SuiteCase(**c) for c in message.get("cases", ())}
-                    suite.benchmarks |= {b["name"]: b for b in message.get("benchmarks", ())}
-            except WorkerError as error:
-                if module is None or module == self.build.project.suite.name:
-                    raise
-                suite.broken[module] = error
-            else:
-                self._accept(message)
+    def discover(self, selection: Selection | None = None, skip: Collection[str] = ()) -> Suite:
+        """Find at least the selected cases. If there are none, all that there are."""
+        if selection and (unwanted := {*skip, *modules_to_skip(self.build.project, selection)}):
+            suite = self._discover_quickly(unwanted)
+            if suite.broken or any(map(selection.matches, suite.cases)):
                 return suite
+        return self._discover_quickly(())
 
-    def restart(self, modules: Sequence[str], hash_seed: int) -> None:
-        """Begin a new parent process, and so a new memory layout, without waiting for it."""
-        self._modules, self._hash_seed = modules, hash_seed
+    @property
+    def is_fresh(self) -> bool:
+        """Whether it is ready, in an interpreter that was started for it."""
+        return self._is_ready and self._parent is None
+
+    def restart(self, modules: Sequence[str], hash_seed: int, parent: ForkParent | None) -> None:
+        """Begin a new process, and so a new memory layout, without waiting for it."""
+        self._modules, self._hash_seed, self._parent = modules, hash_seed, parent
         self._launch()
 
     def wait_until_ready(self) -> None:
-        if self._connection is None or not self._connection.is_open:
-            self._launch()
-        while not self._is_ready:
-            message = self._link.receive(self._import_timeout)
-            if "fatal" in message:
-                raise self._fatal(message)
-            if "ready" in message:
-                self._accept(message)
+        """Raises `NotSharedError` if the fault may be its parent's."""
+        try:
+            while not self._is_ready:
+                message = self._loading_message()
+                if "error" in message and self._parent:
+                    raise _error_in(message)
+                if "ready" in message:
+                    self._accept(message)
+        except WorkerError:
+            self.stop()
+            if self._parent:
+                raise NotSharedError(0) from None
+            raise
 
     def prepare(self, case: SuiteCase, timeout: float) -> None:
         """Run the case's `setup_cache`, unless another case that shares it already has."""
@@ -222,26 +184,99 @@ class Worker:
             max(self.build.project.config.default_benchmark_timeout, _LEAST_IMPORT_TIMEOUT)
         )
 
-    def _launch(self) -> None:
+    def _discover_quickly(self, skip: Collection[str]) -> Suite:
+        """From a parent, if the plan of an earlier revision or an earlier run fits this one."""
+        project = self.build.project
+        if not self._may_share:
+            return self._discover(skip, None)[0]
+        key = digest(repr(self.setting), project.config.kind, sorted(skip))
+        file = project.cache / "imports" / f"{key}.json"
+        for plan in self._parents.plans(self.setting) or filter(None, [ImportPlan.read(file)]):
+            if suite := self._discover_as_planned(skip, plan):
+                break
+        else:
+            suite, plan = self._discover(skip, None)
+            plan.write(file)
+        self.steps = plan.steps
+        self._parents.remember(self.setting, plan)
+        return suite
+
+    def _discover_as_planned(self, skip: Collection[str], plan: ImportPlan) -> Suite | None:
+        if not (parent := self._parents.parent(self.build, self.setting, plan.steps, 0)):
+            return None
+        try:
+            suite, own = self._discover(skip, parent)
+        except (NotSharedError, WorkerError):
+            return None
+        is_whole = self._parents.usable(self.setting, plan.steps) == plan.steps
+        imports_more = is_whole and is_worth_sharing(own.steps)
+        return suite if own.outcome == plan.outcome and not imports_more else None
+
+    def _discover(
+        self, skip: Collection[str], parent: ForkParent | None
+    ) -> tuple[Suite, ImportPlan]:
+        """A module that fails, crashes or hangs does not cost the others."""
+        suite, self._parent, self._modules = Suite(), parent, ()
+        while True:
+            self._avoid = [*skip, *suite.broken]
+            self._launch(discover=True)
+            module = None
+            try:
+                while "ready" not in (message := self._loading_message()):
+                    module = message.get("importing", module)
+                    if "error" in message:
+                        suite.broken[message["module"]] = _error_in(message)
+                    suite.cases |= {c["name"]: SuiteCase(**c) for c in message.get("cases", ())}
+                    suite.benchmarks |= {b["name"]: b for b in message.get("benchmarks", ())}
+            except WorkerError as error:
+                if isinstance(error, _FatalError) or module in (
+                    None,
+                    self.build.project.suite.name,
+                ):
+                    raise
+                suite.broken[str(module)] = error
+            else:
+                self._accept(message)
+                self._avoid = [*skip, *suite.broken]
+                return suite, ImportPlan.of(message["imports"], list(suite.broken))
+
+    def _loading_message(self) -> Message:
+        message = self._link.receive(self._import_timeout)
+        if "not_shared" in message:
+            self.stop()
+            raise NotSharedError(message["not_shared"])
+        if "fatal" in message:
+            output = log_tail(self._link.log).strip()
+            self.stop()
+            raise _FatalError(message["error"], message["traceback"] or output)
+        return message
+
+    def _revive(self) -> None:
+        """After a crash or a hang, or for each case where none may be forked."""
+        try:
+            if self._connection is None or not self._connection.is_open:
+                self._launch()
+            self.wait_until_ready()
+        except NotSharedError:
+            self.restart(self._modules, self._hash_seed, None)
+            self.wait_until_ready()
+
+    def _launch(self, *, discover: bool = False) -> None:
         self.stop()
         self.build.touch()
-        variables = dict.fromkeys(_THREAD_VARIABLES, str(self.threads))
-        variables["PYTHONHASHSEED"] = os.environ.get("PYTHONHASHSEED", str(self._hash_seed))
-        variables["FUSED_CHECKOUT"] = str(self.build.project.top)
-        self._connection = Connection(self.build, self._scratch, variables)
+        seed = {"PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", str(self._hash_seed))}
+        self._connection = Connection(
+            self.build, self._scratch, self._variables | seed, self._parent
+        )
         self._connection.send(
             **self._suite,
             build=str(self.build.folder),
+            discover=discover,
             modules=self._modules,
             avoid=self._avoid,
             packages=self.build.packages,
             fork=not self._spawns,
         )
-
-    def _fatal(self, message: Message) -> WorkerError:
-        output = log_tail(self._link.log).strip()
-        self.stop()
-        return WorkerError(message["error"], message["traceback"] or output)
 
     def _accept(self, ready: Message) -> None:
         self._is_ready = True
@@ -259,7 +294,7 @@ class Worker:
             self.loaded[package] = str(Path(file).relative_to(self.build.folder.parent))
 
     def _begin(self, case: SuiteCase, timeout: float, **request: object) -> None:
-        self.wait_until_ready()
+        self._revive()
         self._case = case.name
         # As in asv, a case's folder is empty but for what its setup_cache left there.
         folder = self._scratch / digest(case.cache_key)

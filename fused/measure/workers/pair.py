@@ -3,18 +3,22 @@
 import contextlib
 import math
 import random
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 
 from fused.measure.timing.cores import pinned
 from fused.measure.timing.timer import take_turns
+from fused.measure.workers.cases import SuiteCase
 from fused.measure.workers.connection import WorkerError
-from fused.measure.workers.handle import SkippedError, SuiteCase, Worker
+from fused.measure.workers.handle import SkippedError, Worker
 
 # Sides that are this close make equally many calls a turn, and so share its fixed costs alike.
 _COMPARABLE = 4
 _BLOCK = 8
+
+Rounds = dict[str, list[float]]
 
 
 @dataclass(frozen=True)
@@ -38,8 +42,12 @@ def run_pair(
     cores: list[int],
     patience: float = math.inf,
     slow: bool = False,
-) -> dict[str, list[float]]:
-    """Each side's value in each round. `patience` caps the benchmark's own timeouts."""
+    wants_more: Callable[[Rounds, float], bool] = lambda values, spent: False,
+) -> Rounds:
+    """Each side's value in each round. `patience` caps the benchmark's own timeouts.
+
+    After `seconds`, the turns go on for as long as `wants_more(values, seconds so far)`.
+    """
     # Whoever sets up first gets different memory, so that too is left to chance.
     sides = random.SystemRandom().sample(list(pair), len(pair))
 
@@ -69,9 +77,13 @@ def run_pair(
         turns = {side: partial(turn, side, calls[side]) for side in sides}
         # From the same core, a turn is handed over without the core ever going idle.
         with pinned(cores):
+            start = time.monotonic()
             values = take_turns(
                 turns, seconds=0 if once else seconds, min_rounds=1 if once else 2, block=_BLOCK
             )
+            while not once and wants_more(values, time.monotonic() - start):
+                more = take_turns(turns, seconds=seconds / 2, min_rounds=2, block=_BLOCK)
+                values = {side: values[side] + more[side] for side in values}
         for side in sides:
             with _blaming(side):
                 pair[side].worker.close(timeout(side))

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 
 from fused.errors import UsageError
-from fused.measure.workers.handle import SuiteCase
+from fused.measure.workers.cases import SuiteCase
 from fused.text.name_filter import Patterns
 
 NO_BENCHMARKS = (

@@ -8,6 +8,7 @@ from fused.measure.project.build import build_revision
 from fused.measure.timing.memory import MemoryUse
 from fused.measure.workers.handle import Worker
 from fused.measure.workers.pair import PairSide, run_pair
+from fused.measure.workers.parents import ForkParents
 from fused.perf.comparison.model import Measurement, Memory, Ratio, Row, Verdict
 
 
@@ -79,7 +80,9 @@ def test_any_kind_of_suite_is_watched(make_repo, source, options):
     repo.write("test_a.py", f"import torch\n{source}")
     repo.commit()
     project = Project.load(repo.path, **options)
-    with Worker(build_revision(project, project.revision("main")), probes_memory=True) as worker:
+    with Worker(
+        build_revision(project, project.revision("main")), ForkParents(), probes_memory=True
+    ) as worker:
         case = next(iter(worker.discover().cases.values()))
         run_pair({"one": PairSide(worker, case)}, seconds=0, cores=[])
     assert worker.details[case.name].memory == [Memory(100, 1)]

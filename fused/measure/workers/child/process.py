@@ -69,6 +69,10 @@ def can_fork() -> bool:
     """A child inherits neither threads nor a CUDA context, and hangs if it waits for one."""
     if sys.platform != "linux":
         return False
+    if _holds_gpu():
+        return False
+    if not has_threads():
+        return True
     # Some pools, OpenBLAS's for one, shut themselves down at a fork and so do no harm.
     if (child := os.fork()) == 0:
         os._exit(0)
@@ -106,6 +110,12 @@ def versions() -> dict[str, str]:
         if "." not in name and name[0] != "_" and name not in sys.stdlib_module_names
     }
     return {name: str(version) for name, version in found.items() if isinstance(version, str)}
+
+
+def _holds_gpu() -> bool:
+    """A driver that has been initialised keeps its device open, whichever library did it."""
+    files = map(os.path.realpath, Path("/proc/self/fd").iterdir())
+    return any(file.startswith(("/dev/nvidia-uvm", "/dev/kfd")) for file in files)
 
 
 def _threads() -> list[int]:

@@ -12,16 +12,18 @@ import json
 import os
 import sys
 import traceback
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any, NoReturn
 
 from . import process
+from .imports import ImportWatch, Preloaded
 from .runner import Runner
 from .suite import CaseDescription, DeclinedError, Message, Suite, describe_failure
 
 
 class Server:
-    def __init__(self, requests: int, replies: int) -> None:
+    def __init__(self, requests: int, replies: int, preloaded: Sequence[Preloaded]) -> None:
         for descriptor in (requests, replies):
             os.set_inheritable(descriptor, False)
         self._requests = os.fdopen(requests, "rb")
@@ -30,8 +32,12 @@ class Server:
         self._known: set[str] = set()
         self.options = self.receive()
         process.prepare(self.options["checkout"])
+        self._imports = ImportWatch(self.options, preloaded, self._refuse)
+
+    def load(self) -> NoReturn:
         kind = importlib.import_module(f"{__package__}.suites.{self.options['kind']}")
         self.suite: Suite = kind.SUITE(self.options)
+        self.suite.load(self)
 
     def receive(self) -> Message:
         line = self._requests.readline()
@@ -54,18 +60,20 @@ class Server:
 
     def found(self, cases: list[CaseDescription], benchmarks: list[Message]) -> None:
         self._known.update(case.name for case in cases)
-        if not self.options["modules"]:
+        if self.options["discover"]:
             self.send(cases=[*map(asdict, cases)], benchmarks=benchmarks)
 
     def failed(self, module: str, error: BaseException) -> None:
         self.send(module=module, **describe_failure(error))
 
     def serve(self) -> NoReturn:
+        imports = self._imports.finish()
         wants_fork = self.options["fork"] and self.suite.forks
         forking = wants_fork and process.can_fork()
         # Or a child's first collection would copy every page of the heap.
         gc.freeze()
-        self.send(ready=True, shared=wants_fork and not forking, **self._provenance())
+        shared = wants_fork and not forking
+        self.send(ready=True, shared=shared, imports=imports, **self._provenance())
         while True:
             request = self.receive()
             if "case" not in request:
@@ -83,6 +91,10 @@ class Server:
                 finally:
                     os._exit(0)
             self.send(exit=status)
+
+    def _refuse(self, steps: int) -> NoReturn:
+        self.send(not_shared=steps)
+        os._exit(0)
 
     def _provenance(self) -> Message:
         return {
@@ -131,11 +143,22 @@ class Server:
         return {}
 
 
+def run(
+    requests: int,
+    replies: int,
+    preloaded: Sequence[Preloaded] = (),
+    start_up: Callable[[], object] = lambda: None,
+) -> None:
+    """`start_up` does for a forked worker what a new interpreter has done by itself."""
+    server = Server(requests, replies, preloaded)
+    try:
+        start_up()
+        server.load()
+    except Exception as error:
+        server.send(fatal=True, **describe_failure(error))
+
+
 def main() -> None:
     requests, replies = map(int, sys.argv[-2:])
     del sys.argv[1:]
-    server = Server(requests, replies)
-    try:
-        server.suite.load(server)
-    except Exception as error:
-        server.send(fatal=True, **describe_failure(error))
+    run(requests, replies)

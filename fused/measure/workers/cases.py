@@ -1,0 +1,56 @@
+"""A suite's cases, as plain data."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from fused.measure.workers.connection import WorkerError
+from fused.perf.comparison.model import Memory
+
+# Tensor memory is exact if two processes agree on it.
+_MEMORY_PROBES = 2
+
+
+@dataclass(frozen=True)
+class SuiteCase:
+    name: str  # its identity, in every process and run
+    module: str  # what has to be loaded for it: a module, a test file or a command
+    benchmark: str  # its name without the parameters
+    index: int  # asv's position for these parameters
+    params: dict[str, str]
+    type: str
+    unit: str
+    timeout: float | None
+    cache_key: str | None
+    cache_timeout: float | None
+    higher_is_better: bool | None
+
+    @property
+    def is_control(self) -> bool:
+        """Whether it times code that no revision changes, to show the machine's own shifts."""
+        return self.params.get("impl") == "control"
+
+    @property
+    def device(self) -> str:
+        return "cuda" if self.params.get("device", "").startswith("cuda") else "cpu"
+
+
+@dataclass
+class Suite:
+    """What one revision makes of today's benchmarks."""
+
+    cases: dict[str, SuiteCase] = field(default_factory=dict)
+    benchmarks: dict[str, dict[str, Any]] = field(default_factory=dict)  # asv's benchmarks.json
+    broken: dict[str, WorkerError] = field(default_factory=dict)  # by module
+
+
+@dataclass
+class CaseDetails:
+    """What running a case has shown, besides its values."""
+
+    memory: list[Memory | None] = field(default_factory=list)  # by process
+    group: str | None = None
+    extra_info: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def wants_probe(self) -> bool:
+        return len(self.memory) < _MEMORY_PROBES and None not in self.memory
