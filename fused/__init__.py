@@ -15,10 +15,11 @@ if TYPE_CHECKING:
     from fused.graph import explain as explain
     from fused.graph import export_onnx as export_onnx
     from fused.graph import fuse as fuse
+    from fused.harness.racing.race import define_race as define_race
+    from fused.harness.racing.race import race as race
     from fused.harness.runner import bench as bench
     from fused.measure.comparing.revisions import compare as compare
     from fused.measure.timing.memory import memory_use as memory_use
-    from fused.measure.timing.race import race as race
     from fused.runtime import deoptimize_ as deoptimize_
     from fused.runtime import optimize as optimize
     from fused.runtime import optimize_ as optimize_
@@ -40,7 +41,8 @@ _EXPORTS: dict[str, str] = {
     "optimize": "fused.runtime.optimized",
     "optimize_": "fused.runtime",
     "deoptimize_": "fused.runtime",
-    "race": "fused.measure.timing.race",
+    "race": "fused.harness.racing.race",
+    "define_race": "fused.harness.racing.race",
 }
 __all__ = [*_SUBPACKAGES, *_EXPORTS]
 
@@ -55,7 +57,7 @@ def __getattr__(name: str) -> Any:
 
 def load_ipython_extension(shell: Any) -> None:
     """`%load_ext fused` adds the `%%race` cell magic."""
-    importlib.import_module("fused.measure.timing.magic").register(shell)
+    importlib.import_module("fused.harness.racing.magic").register(shell)
 
 
 def __dir__() -> list[str]:

@@ -50,7 +50,9 @@ def test_is_stored_without_outputs_and_defines_no_logic(path):
     for cell in code_cells(notebook):
         assert (cell.outputs, cell.execution_count) == ([], None)
         tree = ast.parse(TransformerManager().transform_cell(cell.source))
-        assert not any(isinstance(node, LOGIC) for node in ast.walk(tree)), cell.source
+        logic = [node for node in ast.walk(tree) if isinstance(node, LOGIC)]
+        # The stand-in for the reader's own kernel is the one function.
+        assert [getattr(node, "name", node) for node in logic] in ([], ["my_mish"]), cell.source
 
 
 @each_notebook
@@ -58,6 +60,8 @@ def test_runs_and_draws(path):
     notebook = nbformat.read(path, 4)
     if any("fused.bench(" in cell.source for cell in code_cells(notebook)):
         notebook.cells.insert(0, nbformat.v4.new_code_cell(BRIEFLY))
+    for cell in code_cells(notebook):  # Inductor would take half a minute.
+        cell.source = cell.source.replace('peers=["torch.compile"]', "seconds=0")
     outputs = execute(notebook)
     shown = [each.get("data", {}) for each in outputs]
     assert any(data.get(FIGURE, {}).get("data") or data.get("image/svg+xml") for data in shown)

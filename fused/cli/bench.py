@@ -8,7 +8,7 @@ import fused
 from fused.cli import options
 from fused.cli.output import file_to_save, print_cases, show_and_save
 from fused.cli.progress import progress_bar
-from fused.errors import UsageError
+from fused.errors import ExitStatus, UsageError
 
 
 def bench(
@@ -19,7 +19,8 @@ def bench(
             show_default="headline",
             help="Words that must all match: a group (headline, sweep, floor, paddle, crossover, "
             "models, traffic, all), size, dtype, mode (forward, backward, out), or a regular "
-            "expression to find in the name.",
+            "expression to find in the name. Or FILE.py, for the races that it defines, and then "
+            "words to find in their names.",
         ),
     ] = None,
     model: Annotated[
@@ -49,15 +50,13 @@ def bench(
 
     Example: fused bench sweep layer_norm float32 forward --peers --threads 2
 
-    Exit status: 0 fine, 2 wrong use or set-up, 3 a case failed or none was measured.
+    Exit status: 0 fine, 2 wrong use or set-up, 3 a case failed or was wrong, or none ran.
     """
     words = " ".join(pattern or ())
     if list_only and model is not None:
         raise UsageError("--list names the built-in cases; leave out --model")
     if list_only:
-        from fused.benchmarks.catalogue import select
-
-        print_cases([case.name for case in select(words)], output_format)
+        print_cases(_case_names(words), output_format)
         return
     path = file_to_save(save)
     with progress_bar() as report:
@@ -73,4 +72,15 @@ def bench(
             progress=report,
         )
     show_and_save(comparison, output_format, path)
-    raise typer.Exit(comparison.exit_status)
+    is_wrong = any(row.differs for row in comparison.rows)
+    raise typer.Exit(ExitStatus.INCOMPLETE if is_wrong else comparison.exit_status)
+
+
+def _case_names(pattern: str) -> list[str]:
+    from fused.benchmarks.catalogue import select
+    from fused.harness.racing.files import file_in, races_in
+
+    if own := file_in(pattern):
+        with races_in(*own) as definitions:
+            return [case.name for each in definitions for case in each.cases]
+    return [case.name for case in select(pattern)]

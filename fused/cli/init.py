@@ -20,7 +20,7 @@ def init(
         ),
     ] = False,
 ) -> None:
-    """Add an asv.conf.json, a starter benchmark and the notebooks to your project.
+    """Add an asv.conf.json, a starter benchmark and the notebooks that suit your project.
 
     No file is overwritten. A project that has an asv suite or pytest benchmarks keeps them, and
     gets the rest.

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import os
 import shutil
-import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -26,10 +25,12 @@ from fused.benchmarks.memory import probe_memory
 from fused.benchmarks.process import CPU, measuring_with
 from fused.errors import FusedError, UsageError
 from fused.git import find_commit, try_git
+from fused.harness.racing.files import file_in, run_file
 from fused.harness.summary import noise_warning, recycling_note, summarise
 from fused.harness.traffic import measure_stream
+from fused.harness.turns import MIN_ROUNDS, time_implementations
 from fused.machine import describe_gpus, describe_machine
-from fused.measure.timing.timer import calls_per_turn, take_turns, wall_clock
+from fused.measure.timing.timer import take_turns, wall_clock
 from fused.perf.comparison.comparison import Comparison
 from fused.perf.comparison.model import Kind, Memory, Peer, Row, Side, Verdict
 from fused.perf.comparison.paired import stretches
@@ -38,10 +39,6 @@ from fused.perf.comparison.rows import paired_row
 if TYPE_CHECKING:  # mypy knows that folder only by its name in a checkout.
     from benchmarks.case import Case, Implementation, PreparedCase
 
-_MIN_ROUNDS = 10
-# A call this long does not notice what ran before it, and is steady enough for fewer rounds.
-_SLOW_SECONDS = 0.1
-_SECONDS_FOR_ROUNDS, _FEWEST_ROUNDS = 6.0, 3
 # By default the cases share this much timing, each getting no less and no more than the bounds.
 _SHARED_SECONDS = 15.0
 _LEAST_SECONDS, _MOST_SECONDS = 0.15, 1.0
@@ -64,6 +61,7 @@ def bench(
     `peers` adds torch.compile, ONNX Runtime and a plain copy. `seconds` is the least time spent
     timing each case. `progress` is called with each case's name and the fraction done.
     `model` and `inputs`, written as for `fused explain`, time `fused.optimize` on that model.
+    A pattern that starts with `FILE.py` runs the races that the file defines.
     An interrupt ends the run, and returns what was measured.
     With `device="cuda"` the times are the kernels' alone, and the launches' stand beside them.
 
@@ -75,10 +73,15 @@ def bench(
         raise UsageError("give either a pattern or a model, not both")
     if model is not None and device != "cpu":
         raise UsageError("your own model is timed on the CPU only; leave out --device")
-    cases = select(pattern) if model is None else [users_case(model, inputs)]
     cores = os.cpu_count() or 1
     if not 1 <= threads <= cores:
         raise UsageError(f"threads must be from 1 to this machine's {cores}, not {threads}")
+    if own := file_in(pattern):
+        if device != "cpu":
+            raise UsageError("a race runs where its inputs are; leave out --device")
+        with measuring_with(threads):
+            return run_file(*own, peers, seconds, progress or (lambda name, done: None))
+    cases = select(pattern) if model is None else [users_case(model, inputs)]
     if seconds is None:
         seconds = min(max(_SHARED_SECONDS / len(cases), _LEAST_SECONDS), _MOST_SECONDS)
     if not 0 <= seconds < math.inf:
@@ -182,7 +185,7 @@ def _outcome(case: Case, device: torch.device, peers: bool, seconds: float) -> R
 
 def _measure(case: Case, prepared: PreparedCase, peers: bool, seconds: float) -> Row:
     ready, absent = _admit(case, prepared, peers)
-    rounds = _race(ready, seconds)
+    rounds = time_implementations(ready, seconds, wall_clock())
     memory = {}
     for name in (case.baseline, FUSED):
         with ready[name].turn():
@@ -222,7 +225,7 @@ def _measure_on_gpu(case: Case, prepared: PreparedCase, peers: bool, seconds: fl
 
     turns = {name: partial(turn, name) for name in ready}
     take_turns(turns, seconds=0, min_rounds=2)  # Warms up, and finds how long to hold the GPU.
-    rounds = take_turns(turns, seconds=seconds, min_rounds=_MIN_ROUNDS)
+    rounds = take_turns(turns, seconds=seconds, min_rounds=MIN_ROUNDS)
     memory, floors = {}, [FLOOR]
     for name in (case.baseline, FUSED):
         with ready[name].turn():
@@ -254,33 +257,6 @@ def _admit(
         except Exception as error:
             absent[name] = _brief(error)
     return ready, absent
-
-
-def _race(ready: Mapping[str, Implementation], seconds: float) -> dict[str, list[float]]:
-    stopwatch = wall_clock()
-    durations: list[float] = []
-
-    def turn_of(implementation: Implementation) -> Callable[[], float]:
-        call = implementation.call
-        with implementation.turn():
-            # The processor's time as well, so that a stall does not pass for a slow call.
-            started = time.process_time()
-            durations.append(min(stopwatch(call, 1), time.process_time() - started))
-            is_slow = durations[-1] > _SLOW_SECONDS
-            number = 1 if is_slow else calls_per_turn(lambda number: stopwatch(call, number))
-
-        def turn() -> float:
-            with implementation.turn():
-                if not is_slow:
-                    call()  # Wakes its workers and refills the caches after the others' turns.
-                return stopwatch(call, number) / number
-
-        return turn
-
-    turns = {name: turn_of(implementation) for name, implementation in ready.items()}
-    affordable = int(_SECONDS_FOR_ROUNDS / max(sum(durations), _SLOW_SECONDS))
-    rounds = min(max(affordable, _FEWEST_ROUNDS), _MIN_ROUNDS)
-    return take_turns(turns, seconds=seconds, min_rounds=rounds)
 
 
 def _brief(error: Exception) -> str:

@@ -84,7 +84,10 @@ def build(
 
 
 def _compile(name: str, command: list[str], library: Path) -> None:
-    print(f"fused: compiling {name} (first use only)", file=sys.stderr, flush=True)
+    # Jupyter paints standard error red, and there no program reads standard output.
+    in_notebook = type(sys.stdout).__module__.startswith("ipykernel")
+    stream = sys.stdout if in_notebook else sys.stderr
+    print(f"fused: compiling {name} (first use only)", file=stream, flush=True)
     for left_by_a_kill in library.parent.glob(f".{library.name}.*"):
         left_by_a_kill.unlink(missing_ok=True)
     with replacing(library) as partial:

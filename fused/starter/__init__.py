@@ -19,6 +19,7 @@ from fused.measure.project.locating import asv_config_in
 from fused.measure.project.pytest_files import find_benchmark_tests
 from fused.measure.project.repository import top_of
 from fused.measure.project.settings import SuiteKind, own_table, read_asv_config
+from fused.starter.suited import suited_notebooks
 from fused.starter.workflows import fit_workflows
 
 _HERE = Path(__file__).parent
@@ -73,7 +74,7 @@ def starter_files(folder: Path, workflows: bool = False) -> StarterFiles:
             notebooks / _SAMPLE / path.relative_to(source): path.read_bytes()
             for path in source.rglob("*.json")
         }
-    for path in sorted(_shipped("notebooks").glob("*.ipynb")):
+    for path in (_shipped("notebooks") / name for name in suited_notebooks(folder)):
         text = _RESULTS_LINE.sub(lambda _: json.dumps(line)[:-1], path.read_text(encoding="utf-8"))
         files[notebooks / path.name] = text.encode()
     found = (*own.config.pytest, *own.config.run) if own else ()

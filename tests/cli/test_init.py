@@ -104,3 +104,18 @@ def test_the_workflows_fit_the_project(command, tmp_path, monkeypatch, source):
         assert "pip install --no-deps 'torch<3' --index-url" in text
         assert (source or "vars.FUSED_BENCH") in text
         assert not any(word in text for word in ("constraints.txt", "paths:", "cache:"))
+
+
+@pytest.mark.parametrize(
+    ("code", "numbers"),
+    [("", "2 3 8"), ("import django", "2 3"), ("from torch import nn", "2 3 5 6 8")],
+)
+def test_only_the_notebooks_that_suit_the_project_are_written(command, tmp_path, code, numbers):
+    (tmp_path / "mine.py").write_text(code)
+    (tmp_path / "env").mkdir()
+    (tmp_path / "env/pyvenv.cfg").touch()
+    (tmp_path / "env/lib").mkdir()
+    (tmp_path / "env/lib/other.py").write_text("import torch")
+    command("init", tmp_path)
+    written = sorted(tmp_path.glob("benchmarks/notebooks/*.ipynb"))
+    assert [path.name[1] for path in written] == numbers.split()

@@ -123,3 +123,8 @@ def test_a_comparison_of_pytest_benchmarks_opens_with_its_details():
     (row,) = perf.Comparison.load(path).rows
     assert (row.params, row.head.extra_info) == ({"group": "buffers"}, {"rows": "768"})
     assert list(perf.load(path).peak_bytes) == [384 << 10, 768 << 10]
+
+
+def test_a_race_keeps_its_check():
+    (row,) = perf.Comparison.load(V1.parent / "checked-race/race.json").rows
+    assert (row.differs, row.peers[0].check, row.speedup.estimate > 0) == (True, "agrees", True)

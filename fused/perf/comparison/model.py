@@ -10,6 +10,8 @@ from fused.machine import Machine
 
 DEFAULT_MIN_EFFECT = 0.02
 DEFAULT_CONFIDENCE = 0.95
+# The floor that moves as many bytes as the case does, and so is its ceiling of bandwidth.
+COPY = "copy"
 
 
 class Verdict(StrEnum):
@@ -23,6 +25,14 @@ class Verdict(StrEnum):
     REMOVED = "removed"
     SKIPPED = "skipped"
     UNCHANGED = "unchanged"
+
+
+class Check(StrEnum):
+    """How a contender's results stand to the base's."""
+
+    AGREES = "agrees"
+    DIFFERS = "differs"
+    UNCHECKED = "not checked"
 
 
 class Kind(StrEnum):
@@ -78,6 +88,7 @@ class Peer:
     ratio: Ratio | None = None  # head over this peer
     floor: bool = False  # a bound such as a plain copy, which is shown but is no rival
     note: str = ""
+    check: Check | None = None
 
 
 @dataclass(frozen=True)
@@ -100,6 +111,12 @@ class Row:
     note: str = ""  # one line: why it failed or was skipped, or what would settle it
     traceback: str = ""
     out_of_time: bool = False  # the budget ended before both sides had been measured once
+    check: Check | None = None  # of head in a race, unless that was turned off; `note` says more
+
+    @property
+    def differs(self) -> bool:
+        """Then its ratio is between unlike things, and no view may show it as a speed-up."""
+        return self.check is Check.DIFFERS
 
     @property
     def has_no_interval(self) -> bool:
@@ -117,7 +134,7 @@ class Row:
     @property
     def fastest_peer(self) -> Peer | None:
         """The rival that head does worst against, the base included. None if there are no peers."""
-        rivals = [peer for peer in self.peers if peer.ratio and not peer.floor]
+        rivals = [p for p in self.peers if p.ratio and not p.floor and p.check is not Check.DIFFERS]
         if rivals and self.ratio:
             rivals.append(Peer("", self.base, self.ratio))
         return max(rivals, key=lambda peer: peer.ratio.estimate if peer.ratio else 0, default=None)

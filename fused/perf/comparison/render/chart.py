@@ -14,13 +14,18 @@ def speedups(comparison: ComparisonData) -> go.Figure:
     """Each case's speed-up with its interval, and against the fastest peer where peers ran."""
     base, head = comparison.base.label, comparison.head.label
     title = f"Speed-up of {head} over {base}"
-    drawn = [(row, row.speedup) for row in comparison.rows if row.speedup]
+    drawn = [(row, row.speedup) for row in comparison.rows if row.speedup and not row.differs]
+    differing = sum(row.differs for row in comparison.rows)
+    if differing and not drawn:
+        return theme.empty_figure(title, "There is none to show, since their results differ.")
     if not drawn:
         return theme.empty_figure(title, "No case was measured on both sides.")
     if comparison.kind is not Kind.IMPLEMENTATIONS:
         drawn.sort(key=lambda pair: pair[1].estimate)
     about = [f"{100 * comparison.confidence:g}% intervals", str(comparison.machine or "")]
-    if left_out := len(comparison.rows) - len(drawn):
+    if differing:
+        about.append(f"{differing} whose results differ not shown")
+    if left_out := len(comparison.rows) - len(drawn) - differing:
         about.append(f"{left_out} without a ratio not shown")
     figure = theme.new_figure(title, " · ".join(filter(None, about)), theme.rows_height(len(drawn)))
 

@@ -31,6 +31,8 @@ def _record(row: Row, base_label: str) -> dict[str, object]:
         if side and side.memory:
             record |= {f"{key}_{name}": value for name, value in asdict(side.memory).items()}
     record |= {"exact": row.exact, "replicates": row.replicates, "note": row.note}
+    if row.check:
+        record["check"] = str(row.check)
     if row.bytes_moved is not None or row.flops is not None:
         record |= {"bytes_moved": row.bytes_moved, "flops": row.flops}
     if (best := row.fastest_peer) and best.ratio:

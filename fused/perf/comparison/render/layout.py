@@ -5,10 +5,13 @@ from collections.abc import Callable, Sequence
 from statistics import geometric_mean
 
 from fused.perf.comparison.model import (
+    COPY,
+    Check,
     ComparisonData,
     Kind,
     Measurement,
     Memory,
+    Peer,
     Ratio,
     Row,
     Side,
@@ -21,6 +24,7 @@ from fused.text.units import (
     format_change,
     format_difference,
     format_factor,
+    format_number,
     format_speedup,
     format_value,
     scale_for,
@@ -121,14 +125,20 @@ def _add_speedups(layout: Layout, comparison: ComparisonData) -> None:
         columns.clear()
     elif not any(memory.held_bytes for memory in memories):
         del columns["held"]
+    extras: dict[str, Callable[[Row], Cell]] = {}
+    if any(row.check for row in rows):
+        extras["results"] = _check
+    if any(map(_copy_of, rows)):
+        extras["bandwidth"] = _bandwidth
     cells = [
         [
             Cell(row.name, layout.mark(row.note)),
             _value(row.base, row.unit),
             _value(row.head, row.unit),
-            _speedup(row.speedup)
+            _speedup(_claimed(row))
             if row.ratio
             else Cell(row.verdict, tone=_TONES.get(row.verdict, "")),
+            *(cell(row) for cell in extras.values()),
             *(
                 _memory(row, get, "" if key == "allocs" else "bytes")
                 for key, get in columns.items()
@@ -136,9 +146,11 @@ def _add_speedups(layout: Layout, comparison: ComparisonData) -> None:
         ]
         for row in rows
     ]
-    headers = ["case", comparison.base.label, comparison.head.label, "speed-up", *columns]
-    layout.tables.append(Table(headers, cells))
-    layout.summary = _mean_speedup([row.speedup for row in rows], comparison.base.label)
+    labels = comparison.base.label, comparison.head.label
+    layout.tables.append(Table(["case", *labels, "speed-up", *extras, *columns], cells))
+    layout.summary = _mean_speedup([*map(_claimed, rows)], comparison.base.label)
+    if differing := sum(row.differs for row in rows):
+        layout.summary = f"The results differ in {differing} of {count(len(rows), 'case')}"
     layout.notes.append(
         f"Medians ± half the interquartile range; {100 * comparison.confidence:g}% intervals."
     )
@@ -146,12 +158,38 @@ def _add_speedups(layout: Layout, comparison: ComparisonData) -> None:
         layout.notes.append(_PAIRED)
 
 
+def _claimed(row: Row) -> Ratio | None:
+    return None if row.differs else row.speedup
+
+
+def _check(row: Row) -> Cell:
+    cells = {
+        Check.AGREES: Cell("agree"),
+        Check.DIFFERS: Cell("differ", tone="bad"),
+        Check.UNCHECKED: Cell("not checked", tone="unsure"),
+    }
+    return cells[row.check] if row.check else Cell(MISSING)
+
+
+def _copy_of(row: Row) -> Peer | None:
+    copies = (peer for peer in row.peers if peer.floor and peer.name == COPY and peer.ratio)
+    return next(copies, None) if row.bytes_moved else None
+
+
+def _bandwidth(row: Row) -> Cell:
+    copy = _copy_of(row)
+    if row.differs or not (copy and copy.ratio and row.bytes_moved and row.head and row.head.value):
+        return Cell(MISSING)
+    rate = format_number(row.bytes_moved / row.head.value / 1e9)
+    return Cell(f"{rate} GB/s", f"{1 / copy.ratio.estimate:.0%} of a copy's")
+
+
 def _add_peers(layout: Layout, comparison: ComparisonData) -> None:
     rows = [row for row in comparison.rows if row.peers]
     if not rows:
         return
     names = list(dict.fromkeys(peer.name for row in rows for peer in row.peers))
-    bests = [row.fastest_peer for row in rows]
+    bests = [None if row.differs else row.fastest_peer for row in rows]
     speedups = [best.ratio.inverse() if best and best.ratio else None for best in bests]
     table = Table(["case", comparison.head.label, *names], [], (0, len(names) + 3))
     for row, best, speedup in zip(rows, bests, speedups, strict=True):
@@ -159,6 +197,7 @@ def _add_peers(layout: Layout, comparison: ComparisonData) -> None:
             peer.name: Cell(
                 format_value(peer.measurement.value if peer.measurement else None, row.unit),
                 layout.mark(peer.note),
+                "bad" if peer.check is Check.DIFFERS else "",
             )
             for peer in row.peers
         }
@@ -171,7 +210,7 @@ def _add_peers(layout: Layout, comparison: ComparisonData) -> None:
         table.headers.extend(["vs fastest", "which is"])
     layout.tables.append(table)
     against_best = _mean_speedup(speedups, "the fastest peer")
-    if layout.summary and against_best:
+    if layout.summary and against_best and not any(row.differs for row in comparison.rows):
         layout.summary += ", " + against_best.removeprefix("geometric mean ")
 
 

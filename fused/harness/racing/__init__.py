@@ -1,0 +1,1 @@
+"""Races of the user's own callables. Importing this imports no torch."""

@@ -1,0 +1,105 @@
+"""The races that a user's file defines, for `fused bench FILE.py`."""
+
+import runpy
+import shutil
+import sys
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from fused.errors import FusedError, UsageError
+from fused.git import find_commit, try_git
+from fused.harness.racing.definition import Definition, chosen_peers
+from fused.harness.racing.race import DefinedRace
+from fused.harness.racing.running import Progress, run_race
+from fused.perf.comparison.comparison import Comparison
+from fused.perf.comparison.model import Side
+
+
+def file_in(pattern: str) -> tuple[Path, list[str]] | None:
+    """The file that a pattern starts with, if any, and the words after it."""
+    name, ending, words = f"{pattern.strip()} ".partition(".py ")
+    return (Path(f"{name}.py").expanduser(), words.split()) if name and ending else None
+
+
+@contextmanager
+def races_in(path: Path, words: Sequence[str]) -> Iterator[list[Definition]]:
+    """With only the cases that have every word. Meanwhile the user's modules can be imported."""
+    if not path.is_file():
+        raise UsageError(f"there is no file {path}")
+    root, module = path.resolve().parent, [path.stem]
+    while (root / "__init__.py").is_file():
+        root, module = root.parent, [root.name, *module]
+    before = list(sys.path)
+    sys.path[:0] = map(str, (root, Path.cwd(), Path.cwd() / "src"))
+    try:
+        yield _select(_load(path, ".".join(module)), path, words)
+    finally:
+        sys.path[:] = before
+
+
+def _load(path: Path, module: str) -> list[Definition]:
+    try:
+        names = runpy.run_path(str(path), run_name=module)
+    except FusedError:
+        raise
+    except Exception as error:
+        frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)]
+        line = f", line {frames[-1].lineno}" if frames else ""
+        raise UsageError(f"{path}{line}: {type(error).__name__}: {error}") from error
+    classes = dict.fromkeys(each for each in names.values() if isinstance(each, type))
+    if not (found := [each.definition for each in classes if DefinedRace in each.__bases__]):
+        raise UsageError(
+            f'{path} defines no race; add one, as in `mine = fused.define_race("mine", eager, '
+            "kernel, shapes=[(128, 768)])`"
+        )
+    return found
+
+
+def _select(definitions: list[Definition], path: Path, words: Sequence[str]) -> list[Definition]:
+    def has(name: str, word: str) -> bool:
+        # A dtype is matched whole, or float16 would select bfloat16 too.
+        return word in name.split() if word.startswith("float") else word in name
+
+    chosen = [
+        replace(each, cases=cases)
+        for each in definitions
+        if (cases := [case for case in each.cases if all(has(case.name, w) for w in words)])
+    ]
+    if not chosen:
+        raise UsageError(f"no case of {path} has all of {' '.join(words)!r}; --list names them")
+    return chosen
+
+
+def run_file(
+    path: Path, words: Sequence[str], peers: bool, seconds: float | None, progress: Progress
+) -> Comparison:
+    with races_in(path, words) as definitions:
+        tables = []
+        for done, each in enumerate(definitions):
+
+            def report(name: str, fraction: float, done: int = done) -> None:
+                progress(name, (done + fraction) / len(definitions))
+
+            each = replace(
+                each,
+                peers=chosen_peers(True) if peers else each.peers,
+                seconds=each.seconds if seconds is None else seconds,
+            )
+            tables.append(run_race(each, report, raises=False))
+    bases, heads = ({getattr(t, side).label for t in tables} for side in ("base", "head"))
+    return replace(
+        tables[-1],
+        base=Side(bases.pop() if len(bases) == 1 else "baseline"),
+        head=Side(heads.pop() if len(heads) == 1 else "challenger", _clean_commit(path.parent)),
+        rows=tuple(row for table in tables for row in table.rows),
+    )
+
+
+def _clean_commit(folder: Path) -> str | None:
+    if shutil.which("git") is None:
+        return None
+    edits = try_git(folder, "status", "--porcelain", "--untracked-files=no")
+    return find_commit(folder, "HEAD") if edits == "" else None

@@ -1,0 +1,77 @@
+"""The `%%race` cell magic, which `%load_ext fused` installs."""
+
+import ast
+import re
+from typing import Any
+
+from fused.errors import UsageError
+from fused.harness.racing.definition import Contender
+from fused.harness.racing.race import race
+from fused.harness.racing.results import is_tensor
+from fused.perf.comparison.comparison import Comparison
+
+_NAMED = re.compile(r"([A-Za-z_][\w.+-]*):\s+(.+)")
+_OPTIONS = ("seconds", "min_effect", "synchronize", "check", "tolerance")
+_NEED_TENSORS = ("dtypes", "backward", "peers", "bandwidth")
+
+
+def register(shell: Any) -> None:
+    def race_magic(line: str, cell: str) -> Comparison:
+        """Check and time each line of the cell against the first. A line may begin with `name:`.
+
+        %%race 2, backward=True, peers=True
+        eager: x * torch.sigmoid(x)
+        mine: my_silu(x)
+
+        The arguments are optional: the seconds to spend, then options of `fused.race`.
+        The tensors that the lines name are its inputs.
+        """
+        return race_cell(line, cell, shell.user_ns)
+
+    shell.register_magic_function(race_magic, "cell", "race")
+
+
+def race_cell(line: str, cell: str, namespace: dict[str, Any]) -> Comparison:
+    options = _options(line, namespace)
+    lines = []
+    for text in map(str.strip, cell.splitlines()):
+        if text and not text.startswith("#"):
+            name, code = match.groups() if (match := _NAMED.fullmatch(text)) else (text, text)
+            lines.append((name, ast.parse(code)))
+    tensors: list[str] = []
+    if any(options.get(key) for key in _NEED_TENSORS):
+        used = (node.id for _, code in lines for node in ast.walk(code) if type(node) is ast.Name)
+        tensors = [name for name in dict.fromkeys(used) if is_tensor(namespace.get(name))]
+        options["inputs"] = lambda: tuple(namespace[name] for name in tensors)
+    entries = [{name: _as_function(code, tensors, namespace)} for name, code in lines]
+    return race(*entries, **options)
+
+
+def _options(line: str, namespace: dict[str, Any]) -> dict[str, Any]:
+    def gather(seconds: float = 1, **options: Any) -> dict[str, Any]:
+        return {"seconds": float(seconds), **options}
+
+    known = (*_OPTIONS, *_NEED_TENSORS)
+    try:
+        options: dict[str, Any] = eval(f"_gather({line}\n)", namespace, {"_gather": gather})
+        if options.keys() <= set(known):
+            return options
+    except (SyntaxError, NameError, TypeError, ValueError):
+        pass
+    raise UsageError(
+        f"%%race takes a number of seconds and options, as in `%%race 2, backward=True`, "
+        f"not {line.strip()!r}; the options are {', '.join(known)}"
+    )
+
+
+def _as_function(code: ast.Module, parameters: list[str], namespace: dict[str, Any]) -> Contender:
+    """As in `%timeit`, the line is a function's body, so that `exec` itself is not timed."""
+    module = ast.parse(f"def contender({', '.join(parameters)}): pass")
+    definition = module.body[0]
+    assert isinstance(definition, ast.FunctionDef)
+    definition.body = code.body
+    if isinstance(last := code.body[-1], ast.Expr):
+        definition.body[-1] = ast.copy_location(ast.Return(last.value), last)
+    scope: dict[str, Contender] = {}
+    exec(compile(module, "<race>", "exec"), namespace, scope)
+    return scope["contender"]

@@ -1,0 +1,152 @@
+"""`fused.race`, and the same race as a definition to keep."""
+
+import importlib
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from fused.errors import FusedError, UsageError
+from fused.harness.racing.definition import (
+    Contender,
+    Definition,
+    Shapes,
+    chosen_peers,
+    grid,
+    named_contenders,
+)
+from fused.harness.racing.entrants import PreparedRace
+from fused.harness.racing.progress import showing_progress
+from fused.harness.racing.running import run_race
+from fused.measure.timing.memory import memory_use
+from fused.perf.comparison.comparison import Comparison
+from fused.perf.comparison.model import DEFAULT_MIN_EFFECT, Check
+
+
+def race(
+    *contenders: Contender | Mapping[str, Contender],
+    sizes: Iterable[Any] | None = None,
+    inputs: Callable[..., object] | None = None,
+    seconds: float = 1.0,
+    min_effect: float = DEFAULT_MIN_EFFECT,
+    synchronize: Callable[[], object] | None = None,
+    shapes: Shapes | None = None,
+    dtypes: Iterable[Any] | None = None,
+    check: bool = True,
+    tolerance: float | None = None,
+    backward: bool = False,
+    peers: bool | Iterable[str] = False,
+    bandwidth: bool = False,
+) -> Comparison:
+    """Check and time callables: the first is the base, the second the challenger, the rest peers.
+
+        race(lambda: sorted(x), lambda: np.sort(x))
+        race({"eager": f, "mine": g}, shapes={"prefill": (512, 4096)}, backward=True, peers=True)
+
+    `inputs` is called once for each size or shape, untimed, and what it returns is passed to every
+    contender, a tuple as several arguments. Without it, they get the size itself, or a random
+    tensor of the shape. Floating tensors are cast to each of `dtypes`. `seconds` is for each row.
+    `synchronize` waits for a device, and is found for you if torch is using CUDA.
+
+    A row whose results differ by over `tolerance` says so, and claims no speed-up. `backward` adds
+    rows with the gradients, `peers` the base under torch.compile and ONNX Runtime, and `bandwidth`
+    the bytes moved a second, beside those of a plain copy.
+    """
+    definition = _define(
+        *contenders,
+        sizes=sizes,
+        inputs=inputs,
+        seconds=seconds,
+        min_effect=min_effect,
+        synchronize=synchronize,
+        shapes=shapes,
+        dtypes=dtypes,
+        check=check,
+        tolerance=tolerance,
+        backward=backward,
+        peers=peers,
+        bandwidth=bandwidth,
+    )
+    with showing_progress() as progress:
+        return run_race(definition, progress)
+
+
+def _define(*contenders: Contender | Mapping[str, Contender], **given: Any) -> Definition:
+    defaults = race.__kwdefaults__ or {}
+    if unknown := given.keys() - defaults.keys():
+        raise UsageError(f"race has no option {min(unknown)!r}; there are {', '.join(defaults)}")
+    options = defaults | given
+    if options["shapes"] is not None and options["inputs"] is None:
+        importlib.import_module("torch")
+    cases = grid(*(options.pop(key) for key in ("sizes", "shapes", "dtypes", "backward")))
+    options["peers"] = chosen_peers(options["peers"])
+    return Definition(named_contenders(contenders), cases, **options)
+
+
+class DefinedRace:
+    """A subclass is one race. It is a class, since those are what asv looks for in a module."""
+
+    definition: ClassVar[Definition]
+    params: ClassVar[list[list[str]]]
+    param_names = ("case",)
+    version = "1"  # Or asv would take a change to this file for a change to the benchmark.
+    setup_per_call = False
+    timeout = 600  # A set-up may have to compile the kernel.
+
+    @classmethod
+    def run(cls) -> Comparison:
+        """The table that `fused.race` gives."""
+        with showing_progress() as progress:
+            return run_race(cls.definition, progress)
+
+    def setup(self, case: str) -> None:
+        """A wrong result fails the case, so that no commit is praised for one."""
+        if getattr(self, "_ready_for", None) == case:  # asv sets up again before every repeat.
+            return
+        definition = self.definition
+        if torch := sys.modules.get("torch"):
+            from fused.benchmarks.process import settle_allocator
+
+            settle_allocator()
+            torch.manual_seed(0)
+        prepared = PreparedRace(definition, definition.cases[self.params[0].index(case)])
+        entrant = prepared.bind(definition.head, prepared.contenders[definition.head])
+        if definition.check:
+            outcome = prepared.check(definition.head, entrant)
+            if outcome.check is Check.DIFFERS:
+                raise FusedError(outcome.why)
+        entrant.call()
+        on_cuda = torch and torch.cuda.is_initialized() and torch.cuda.synchronize
+        self._call, self._wait = entrant.call, definition.synchronize or on_cuda
+        self._ready_for = case
+
+    def time_call(self, case: str) -> None:
+        self._call()
+        if self._wait:
+            self._wait()
+
+
+def _track_peak_bytes(self: DefinedRace, case: str) -> int:
+    return memory_use(self._call).peak_bytes
+
+
+_track_peak_bytes.unit = "bytes"  # type: ignore[attr-defined]
+
+
+def define_race(
+    name: str, *contenders: Contender | Mapping[str, Contender], **options: Any
+) -> type[DefinedRace]:
+    """A race to keep, with the arguments of `race`. Nothing runs until `.run()`.
+
+    Assigned to a variable in a file, it is run by `fused bench FILE.py`. In a module of your asv
+    suite, `fused compare`, `history` and `nightly` follow its challenger from commit to commit.
+    """
+    if not (isinstance(name, str) and name.isidentifier()):
+        raise UsageError(f"define_race takes a name first, such as 'rms_norm', not {name!r}")
+    definition = _define(*contenders, **options)
+    labels = [case.name or "call" for case in definition.cases]
+    cases = [replace(case, name=f"{name} {case.name}".strip()) for case in definition.cases]
+    members = {"definition": replace(definition, cases=cases), "params": [labels]}
+    if "torch" in sys.modules:
+        members["track_peak_bytes"] = _track_peak_bytes
+    return type(name, (DefinedRace,), members)

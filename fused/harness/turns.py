@@ -1,0 +1,51 @@
+"""How `fused bench` and `fused.race` time implementations. It needs no torch."""
+
+import time
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+from fused.measure.timing.timer import Stopwatch, calls_per_turn, take_turns
+
+MIN_ROUNDS = 10
+# A call this long does not notice what ran before it, and is steady enough for fewer rounds.
+_SLOW_SECONDS = 0.1
+_SECONDS_FOR_ROUNDS, _FEWEST_ROUNDS = 6.0, 3
+
+
+class Timed(Protocol):
+    @property
+    def call(self) -> Callable[[], object]: ...
+
+    @property
+    def turn(self) -> Callable[[], AbstractContextManager[object]]:
+        """Entered around each turn of calls, off the clock."""
+
+
+def time_implementations(
+    ready: Mapping[str, Timed], seconds: float, stopwatch: Stopwatch
+) -> dict[str, list[float]]:
+    """Seconds per call for each, one value a round. Each must have been called once already."""
+    durations: list[float] = []
+
+    def turn_of(implementation: Timed) -> Callable[[], float]:
+        call = implementation.call
+        with implementation.turn():
+            # The processor's time as well, so that a stall does not pass for a slow call.
+            started = time.process_time()
+            durations.append(min(stopwatch(call, 1), time.process_time() - started))
+            is_slow = durations[-1] > _SLOW_SECONDS
+            number = 1 if is_slow else calls_per_turn(lambda number: stopwatch(call, number))
+
+        def turn() -> float:
+            with implementation.turn():
+                if not is_slow:
+                    call()  # Wakes its workers and refills the caches after the others' turns.
+                return stopwatch(call, number) / number
+
+        return turn
+
+    turns = {name: turn_of(implementation) for name, implementation in ready.items()}
+    affordable = int(_SECONDS_FOR_ROUNDS / max(sum(durations), _SLOW_SECONDS))
+    rounds = min(max(affordable, _FEWEST_ROUNDS), MIN_ROUNDS)
+    return take_turns(turns, seconds=seconds, min_rounds=rounds)

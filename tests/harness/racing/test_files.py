@@ -1,0 +1,50 @@
+import json
+
+import pytest
+
+from fused.perf import load
+from tests.measure.projects import Repo
+
+SUITE = """
+import fused
+import pkg
+
+double = fused.define_race("double", lambda n: n + n, lambda n: pkg.N * n, sizes=[1, 7])
+"""
+
+
+def test_one_definition_is_run_by_bench_and_tracked(command, tmp_path, monkeypatch):
+    monkeypatch.setenv("FUSED_CACHE_DIR", str(tmp_path / "cache"))
+    repo = Repo(tmp_path / "project", SUITE, results_dir="results")
+    repo.commit(N=3)
+    repo.commit(N=2)
+    monkeypatch.chdir(repo.path)
+    done = command("history", "HEAD", "--processes=1", "--time=0.001")
+    table = load(repo.path / "results")
+    assert table.groupby("order")["status"].agg(set).tolist() == [{"failed"}, {"ok"}], done
+    assert table["name"].iloc[-1].endswith("double.time_call(size=7)")
+
+
+def test_bench_runs_a_file(command, tmp_path):
+    (tmp_path / "kernels_under_test.py").write_text("def mine(n): return 4")
+    file = tmp_path / "my races.py"
+    file.write_text(SUITE.replace("pkg.N * n", "pkg.mine(n)").replace("[1, 7]", "[2, 7]"))
+    file.write_text(file.read_text().replace("import pkg", "import kernels_under_test as pkg"))
+    assert command("bench", file, "--list").out.split("\n")[:2] == [
+        "double size=2",
+        "double size=7",
+    ]
+    assert command("bench", file, "size=2", "--time=0.001").status == 0
+    status, out, _ = command("bench", file, "--time=0.001", "--format=json")
+    assert (status, [row["check"] for row in json.loads(out)["rows"]]) == (3, ["agrees", "differs"])
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [(None, "no file"), ("x = 1", "defines no race"), ("\n1 / 0", "line 2: ZeroDivisionError")],
+)
+def test_a_file_that_cannot_be_run_says_why(command, tmp_path, text, words):
+    if text:
+        (tmp_path / "mine.py").write_text(text)
+    status, _, err = command("bench", tmp_path / "mine.py")
+    assert (status, words in " ".join(err.split())) == (2, True)
