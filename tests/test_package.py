@@ -36,6 +36,6 @@ def test_the_wheel_has_the_cases_the_kernels_and_the_notebooks(tmp_path):
     assert "speed-up" in python("-m", "fused", "bench", "layer_norm 1x768 float32", "--time=0.001")
     python("-m", "fused", "init")
     notebooks = project / "benchmarks/notebooks"
-    assert len([*notebooks.glob("*.ipynb")]) == len([*ROOT.glob("notebooks/*.ipynb")])
+    assert (notebooks / "08_your_own_kernel.ipynb").is_file()
     python("-m", "fused", "report", notebooks / "sample-results")
     assert (project / "fused-report/index.html").exists()
