@@ -27,6 +27,11 @@ class IncompleteError(FusedError):
     """Something failed, or there was nothing to measure."""
 
 
+def summary(error: BaseException) -> str:
+    """The first line of another library's error, which may run to pages."""
+    return f"{type(error).__name__}: " + str(error).strip().partition("\n")[0]
+
+
 def require_extra(extra: str, *modules: str) -> None:
     """Raise unless the modules that an optional extra provides are installed."""
     for module in modules:

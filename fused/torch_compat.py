@@ -8,9 +8,10 @@ later ones cost nothing.
 import itertools
 import operator
 import pkgutil
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 from unittest import mock
 
@@ -191,6 +192,59 @@ def sizes_may_be_one() -> AbstractContextManager[object]:
 )
 def size_guards_wherever_called() -> AbstractContextManager[object]:
     """Export leaves them out if certain names are in the path of any file on the stack."""
+    return nullcontext()
+
+
+def _without_guards(choose: Callable[..., Any]) -> Callable[..., Any]:
+    def by_the_example(x: Any, *args: Any, **kwargs: Any) -> Any:
+        sizes = getattr(getattr(x, "fake_mode", None), "shape_env", None)
+        with sizes.suppress_guards() if sizes else nullcontext():
+            return choose(x, *args, **kwargs)
+
+    return by_the_example
+
+
+def _patch_convolution_choices(_: Any) -> Callable[[], AbstractContextManager[object]]:
+    names = ("_select_conv_backend", "_conv_determine_backend_memory_format")
+    patched: Any = {name: _without_guards(getattr(torch._C, name)) for name in names}
+    return lambda: mock.patch.multiple(torch._C, **patched)
+
+
+@_private(
+    "torch._C:_select_conv_backend",
+    "a convolutional model may need a capture for a batch of 1 and another for more",
+    _patch_convolution_choices,
+)
+def convolutions_of_any_size() -> AbstractContextManager[object]:
+    """Tracing asks which library would run a convolution, and ties the graph to the answer."""
+    return nullcontext()
+
+
+@contextmanager
+def _with_python_kernel(op: Any, stand_in: Callable[..., Any]) -> Iterator[None]:
+    composite = torch._C.DispatchKey.CompositeImplicitAutograd
+    usual = op.py_kernels.get(composite) or partial(op._op_dk, composite)
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        result = stand_in(*args, **kwargs)
+        return usual(*args, **kwargs) if result is NotImplemented else result
+
+    keys = [composite, *(key for key, held in op.py_kernels.items() if held is usual)]
+    try:
+        with mock.patch.dict(op.py_kernels, dict.fromkeys(keys, kernel)):
+            op._dispatch_cache.clear()
+            yield
+    finally:
+        op._dispatch_cache.clear()
+
+
+@_private(
+    "torch:ops.aten.linear.default._dispatch_cache",
+    "some models need a capture for a batch of 1 and another for more, or one for each length",
+    lambda _: _with_python_kernel,
+)
+def traced_through(op: Any, stand_in: Callable[..., Any]) -> AbstractContextManager[object]:
+    """Tracing takes a composite op's result from `stand_in`, unless that is NotImplemented."""
     return nullcontext()
 
 

@@ -5,9 +5,10 @@ Example: python -m tools.model_checks minilm bert
 
 import argparse
 import itertools
+import random
+import statistics
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,7 +26,6 @@ _COLUMNS = (
 )
 _OTHER_TEXT_SHAPES = ((1, 7), (3, 37), (2, 300))
 _OTHER_IMAGE_BATCHES = (2, 3)
-_SHAPES, _REPORT_EVERY = 1000, 250
 
 
 def _mebibytes(size: int) -> str:
@@ -82,32 +82,38 @@ def _row(key: str) -> list[str]:
     ]
 
 
-def _resident_bytes() -> int:
-    return int(Path("/proc/self/status").read_text().partition("VmRSS:")[2].split()[0]) << 10
-
-
-def _print_growth() -> None:
-    example = load(PRETRAINED["minilm"][0])
-    fast = fused.optimize(example.model, (), example.kwargs)
-    shapes = list(itertools.product(range(1, 11), range(2, 2 + _SHAPES // 10)))
-    for count, index in enumerate(torch.randperm(len(shapes)).tolist(), 1):
-        fast(**_padded_text(example.model, *shapes[index]))
-        if count % _REPORT_EVERY == 0:
-            print(f"minilm after {count} shapes: {_mebibytes(_resident_bytes())} resident")
+def _print_new_shapes() -> None:
+    """Other shapes come between a shape's two calls, so that both find the caches as cold."""
+    model: Any = fused.optimize_(load(PRETRAINED["minilm"][0]).model)  # type: ignore[type-var]
+    shapes = list(itertools.product(range(1, 9), range(4, 36)))
+    random.Random(0).shuffle(shapes)
+    times: dict[tuple[int, int], list[float]] = {shape: [] for shape in shapes}
+    with torch.inference_mode():
+        for shape in ((3, 37), (1, 38)):
+            model(**_padded_text(model, *shape))
+        for start in range(0, len(shapes), 4):
+            for shape in shapes[start : start + 4] * 2:
+                inputs, started = _padded_text(model, *shape), time.perf_counter()
+                model(**inputs)
+                times[shape].append(time.perf_counter() - started)
+    for name, batches in (("all batches", range(1, 9)), ("a batch of 1", [1])):
+        ratios = [first / again for shape, (first, again) in times.items() if shape[0] in batches]
+        print(f"{name}: a first call takes {statistics.median(ratios):.2f}x a repeated one")
+    print(f"{fused.runtime.usage(model).modules[0].recorded} of {len(shapes) + 2} were recorded")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", help=f"of {', '.join(PRETRAINED)}; by default all")
     parser.add_argument(
-        "--growth", action="store_true", help=f"instead, follow memory over {_SHAPES} shapes"
+        "--new-shapes", action="store_true", help="instead, time the first call at each shape"
     )
     options = parser.parse_args()
     if unknown := set(options.models) - PRETRAINED.keys():
         parser.error(f"there is no model {min(unknown)}; choose from {', '.join(PRETRAINED)}")
     torch.manual_seed(0)
-    if options.growth:
-        _print_growth()
+    if options.new_shapes:
+        _print_new_shapes()
         return
     head = [_COLUMNS, ["---", *["--:"] * (len(_COLUMNS) - 1)]]
     for row in itertools.chain(head, map(_row, options.models or PRETRAINED)):

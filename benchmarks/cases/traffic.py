@@ -42,6 +42,8 @@ def _prepare(name: str, case: Case, device: torch.device) -> PreparedStream:
         model: Any = importlib.import_module("fused.graph.loading").load(name).model
     except UsageError as error:
         raise UnavailableError(str(error).partition("\n")[0]) from None
+    if name.startswith("sentence-transformers/"):
+        model = model.base_model  # A config may name a head that these do not have.
     shapes = random.Random(0).sample(list(itertools.product(_BATCHES, _LENGTHS)), case.shape[0])
     generator = torch.Generator().manual_seed(0)
     warm_up = [_request(*shape, generator) for shape in _WARM_UP]

@@ -63,7 +63,7 @@ def explain(
 
 def _plan_arena(example: Any) -> tuple[dict[str, int] | None, str]:
     """The arena's sizes in bytes, and a line that says them or why there are none."""
-    from fused.graph.capture import summary
+    from fused.errors import summary
     from fused.runtime import optimize
     from fused.text.units import format_value
 

@@ -25,9 +25,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils import _pytree as pytree
 
 from fused import torch_compat
-from fused.errors import UsageError
+from fused.errors import UsageError, summary
 from fused.graph.driver import graphs
 from fused.graph.effects import Effects
+from fused.graph.free_sizes import free_sizes
 from fused.graph.guards import GUARD, Assumptions, install_guards, map_tensors, pack_inputs
 from fused.graph.nodes import set_example_size, value
 from fused.graph.tidy import tidy
@@ -255,7 +256,7 @@ def _export(
     for leaf in pytree.tree_leaves((args, kwargs)):
         if isinstance(leaf, torch.Tensor):
             sizes[leaf] = {axis: Dim.AUTO for axis, size in enumerate(leaf.shape) if size}
-    free = torch_compat.sizes_may_be_one() if dynamic else nullcontext()
+    free = free_sizes() if dynamic else nullcontext()
     with _quiet_if_failing(), free, TraceWatch() as watch, warnings.catch_warnings():
         # What the model writes is found, and undone, by `following`.
         warnings.filterwarnings("ignore", "The tensor attributes? .* assigned during export")
@@ -297,11 +298,6 @@ def allow_hugging_face_caches(module: nn.Module) -> None:
         from transformers.integrations.executorch import register_dynamic_cache_export_support
 
         register_dynamic_cache_export_support()
-
-
-def summary(error: BaseException) -> str:
-    """The first line of another library's error, which may run to pages."""
-    return f"{type(error).__name__}: " + str(error).strip().partition("\n")[0]
 
 
 def _cause_and_line(error: Exception) -> str:

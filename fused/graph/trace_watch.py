@@ -14,7 +14,7 @@ from fused import torch_compat
 
 _SQUEEZES = ("squeeze", "squeeze_", "squeeze_copy")
 _LAYOUT_QUESTIONS = ("is_contiguous", "stride", "dim_order", "as_strided", "as_strided_")
-_TORCH = str(Path(torch.__file__).parent)
+_TRACER = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
 
 
 class TraceWatch(TorchFunctionMode):
@@ -66,7 +66,7 @@ def _is_called_by_the_model() -> bool:
     """As opposed to the tracer, or torch's own layers, which only choose a kernel by the answer."""
     for frame, _ in traceback.walk_stack(None):
         if frame.f_code.co_name not in ("__torch_function__", "handle_torch_function", "dim_order"):
-            return not frame.f_code.co_filename.startswith(_TORCH)
+            return not frame.f_code.co_filename.startswith(_TRACER)
     return False
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from fused.benchmarks.case import FUSED, UnavailableError
 from fused.benchmarks.check import PEER_TOLERANCE, WrongOutputError, check_outputs
+from fused.errors import summary
 from fused.perf.comparison.model import Peer, Row
 from fused.perf.comparison.rows import paired_row
 from fused.text.units import format_value
@@ -37,10 +38,10 @@ def measure_stream(case: Case, stream: PreparedStream, peers: bool) -> Row:
     for name, build in stream.peers.items() if peers else ():
         try:
             ready[name] = warmed(build())
+        except (UnavailableError, WrongOutputError) as reason:
+            absent.append(Peer(name, note=f"{name}: {reason}"))
         except Exception as error:
-            known = isinstance(error, UnavailableError | WrongOutputError)
-            why = str(error) if known else f"{type(error).__name__}: {error}".partition("\n")[0]
-            absent.append(Peer(name, note=f"{name}: {why}"))
+            absent.append(Peer(name, note=f"{name}: {summary(error)}"))
     times = _in_turns(ready, stream.requests, case)
     means = {
         name: [[float(part.mean())] for part in np.array_split(each, min(_STRETCHES, len(each)))]
@@ -70,7 +71,8 @@ def _in_turns(
         for name in order.sample(list(ready), len(ready)):
             seconds, outputs[name] = _answer(ready[name], request)
             times[name].append(seconds)
-        check_outputs(outputs[FUSED], outputs[case.baseline], case.dtype)
+        # On some random tokens, eager's own MPNet is 2e-4 from its float64 answer.
+        check_outputs(outputs[FUSED], outputs[case.baseline], case.dtype, PEER_TOLERANCE)
     return times
 
 

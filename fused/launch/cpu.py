@@ -9,7 +9,7 @@ import torch
 
 from fused import torch_compat
 from fused.launch.backend import Backend, Context
-from fused.launch.build import build, find_cxx
+from fused.launch.build import SOURCES, build, find_cxx
 from fused.launch.errors import KernelUnavailableError
 from fused.launch.kernel import Kernel
 
@@ -74,3 +74,8 @@ class CpuBackend(Backend):
         context = Context.from_buffer_copy(SETTINGS)
         context.threads = torch.get_num_threads()
         return context
+
+
+def build_helper(name: str, source: str) -> Path:
+    """A library that holds no kernel, and so serves every instruction set."""
+    return build(name, SOURCES / source, find_cxx(), [*FLAGS, *SHARED_LIBRARY])

@@ -9,7 +9,6 @@ import struct
 from collections.abc import Callable, Iterable
 
 from fused.launch import cpu
-from fused.launch.build import SOURCES, build, find_cxx
 from fused.launch.errors import KernelUnavailableError
 
 _LINE = 64
@@ -19,9 +18,8 @@ _FEWEST_LINES = 200
 
 @functools.cache
 def _function() -> Callable[[bytes, int], None] | None:
-    flags = [*cpu.FLAGS, *cpu.SHARED_LIBRARY]
     try:
-        path = build("the prefetcher", SOURCES / "prefetch.cpp", find_cxx(), flags)
+        path = cpu.build_helper("the prefetcher", "prefetch.cpp")
         function = ctypes.PyDLL(str(path)).fused_prefetch
     except (KernelUnavailableError, OSError):
         return None  # It is only a hint, and the kernels report a missing compiler.

@@ -2,7 +2,9 @@
 
 from fused.graph.guards import FallbackWarning
 from fused.runtime.in_place import deoptimize_, optimize_
+from fused.runtime.mapped_weights import release_weights
 from fused.runtime.memory.planner import Block, MemoryPlan
+from fused.runtime.model_files import load, save
 from fused.runtime.optimized import HeldMemory, Optimized, optimize
 from fused.runtime.tallies import Usage, usage
 
@@ -14,7 +16,10 @@ __all__ = [
     "Optimized",
     "Usage",
     "deoptimize_",
+    "load",
     "optimize",
     "optimize_",
+    "release_weights",
+    "save",
     "usage",
 ]

@@ -1,6 +1,8 @@
 """`optimize_`: the model keeps its class and methods, and its `forward` takes the fast path."""
 
+import pickle
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import torch
@@ -14,6 +16,7 @@ from fused.graph.following.trial_run import activity
 from fused.graph.guards import GuardError, UncoveredError
 from fused.runtime.following import RuntimeFollower
 from fused.runtime.optimized import Optimized
+from fused.runtime.saved_captures import SavedCapture
 from fused.runtime.state import RuntimeState, refuse_unsupported
 
 MAX_FORMS = 8
@@ -152,8 +155,19 @@ class FastForward:
         return getattr(self.followed_model, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the model is optimised too, and makes its own captures."""
-        return FastForward, (self.module, self.replaced, self.is_part)
+        """A copy of the model is optimised too, and has the captures."""
+        forms = []
+        for form, follower in list(self.followers.items()):
+            with suppress(pickle.PicklingError, AttributeError):  # An argument of a local class.
+                forms.append((pickle.dumps(form), follower.passed_on, follower.saved()))
+        return FastForward, (self.module, self.replaced, self.is_part), forms
+
+    def __setstate__(self, forms: list[tuple[bytes, str | None, list[SavedCapture]]]) -> None:
+        for form, passed_on, captures in forms:
+            follower = _FormFollower(self)
+            follower.passed_on, follower.inherited = passed_on, list(captures)
+            with suppress(ImportError, AttributeError):  # Then no call can have that form.
+                self.followers[pickle.loads(form)] = follower
 
 
 def _tensors(given: Any) -> Iterator[Tensor]:

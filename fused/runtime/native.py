@@ -12,7 +12,6 @@ import torch
 from fused import torch_compat
 from fused.launch import cpu, settings
 from fused.launch.backend import Backend
-from fused.launch.build import SOURCES, build, find_cxx
 from fused.launch.errors import KernelUnavailableError
 from fused.runtime.schedule import Launch, View
 from fused.runtime.symbolic.sizes import Size, value_of
@@ -23,7 +22,7 @@ _CPU = torch.device("cpu")
 
 def load(name: str, source: str) -> ctypes.CDLL:
     """One of the runtime's own libraries, which hold no kernel."""
-    path = build(name, SOURCES / source, find_cxx(), [*cpu.FLAGS, *cpu.SHARED_LIBRARY])
+    path = cpu.build_helper(name, source)
     try:
         return ctypes.CDLL(str(path))
     except OSError as error:

@@ -1,5 +1,6 @@
 """`optimize`, and the module that it returns."""
 
+import io
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,7 +20,12 @@ from fused.graph.guards import guard_of, map_tensors
 from fused.runtime.call_plans import CallPlan
 from fused.runtime.following import RuntimeFollower
 from fused.runtime.memory.planner import MemoryPlan
+from fused.runtime.program import Program
+from fused.runtime.saved_captures import SavedCapture
 from fused.runtime.state import NO_AUTOCAST, NO_GRADIENTS, RuntimeState, signature
+
+_SHARED = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
+_REBUILT = ("_follower", "_call", "_states", "_compiled_call_impl")
 
 
 def optimize(model: Model, args: Arguments = (), kwargs: Keywords = None) -> "Optimized":
@@ -77,18 +83,26 @@ class Optimized(nn.Module):
         if isinstance(model, ExportedProgram) and not (args or kwargs):
             args, kwargs = model.example_inputs or ((), {})
         args, kwargs = pytree.tree_map_only(Tensor, Tensor.detach, examples(args, kwargs))
-        vars(self).update(_model=model, _follower=None, training=False)
-        if isinstance(model, nn.Module):
-            shared = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
-            vars(self).update({name: vars(model)[name] for name in shared})
+        self._stand_for(model, arena)
         if isinstance(model, ExportedProgram):
-            state = RuntimeState(model, capture(model, args, kwargs), arena)
-            vars(self).update(_call=state, _states=lambda: [state])
+            self._run_program(model, arena)
         else:
             self._follow(model, args, kwargs, arena)
         # Builds the kernels now, unless a trial run would advance the model's state.
         if any(not state.lowered.has_own_state for state in self._states()):
             self._plan_for(args, kwargs)
+
+    def _stand_for(self, model: Model, arena: bool) -> None:
+        vars(self).update(_model=model, _arena=arena, _follower=None, training=False)
+        if isinstance(model, nn.Module):
+            vars(self).update({name: vars(model)[name] for name in _SHARED})
+
+    def _run_program(self, program: ExportedProgram, arena: bool) -> None:
+        state = RuntimeState(program, Program.of(capture(program)), arena)
+        vars(self).update(_call=state, _states=lambda: [state])
+
+    def _call_through(self, follower: RuntimeFollower) -> None:
+        vars(self).update(_follower=follower, _call=follower.call, _states=follower.states)
 
     def _follow(self, model: Callable[..., Any], args: Any, kwargs: Any, arena: bool) -> None:
         modules = [model] if isinstance(model, nn.Module) else as_module(model).models
@@ -102,7 +116,7 @@ class Optimized(nn.Module):
         if found.graph is not None:
             warn_of(guard_of(found.graph).fixed_sizes)
         follower.keep(found)
-        vars(self).update(_follower=follower, _call=follower.call, _states=follower.states)
+        self._call_through(follower)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
@@ -168,10 +182,28 @@ class Optimized(nn.Module):
         else:
             super().__setattr__(name, value)
 
-    def __reduce_ex__(self, _: Any) -> NoReturn:
-        raise UsageError(
-            "an optimized model cannot be copied or pickled; save the model, and optimize it again"
-        )
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the captures too, but packs and plans for itself."""
+        state = {name: held for name, held in vars(self).items() if name not in _REBUILT}
+        if self._follower is not None:
+            return state | {"_captures": self._follower.saved()}
+        archive = io.BytesIO()
+        torch.export.save(state.pop("_model"), archive)
+        return state | {"_pt2": archive.getvalue()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        captures: list[SavedCapture] = state.pop("_captures", [])
+        if "_pt2" in state:
+            state["_model"] = torch.export.load(io.BytesIO(state.pop("_pt2")))
+        super().__setstate__(state | {"_follower": None})
+        model, arena = state["_model"], state["_arena"]
+        if isinstance(model, ExportedProgram):
+            self._run_program(model, arena)
+        else:
+            follower = RuntimeFollower(model, arena)
+            follower.inherited = list(captures)
+            self._call_through(follower)
 
 
 def _plan_in(state: RuntimeState, args: Any, kwargs: Any) -> CallPlan:

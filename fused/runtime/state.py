@@ -10,19 +10,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.fx import GraphModule
 
 from fused import torch_compat
 from fused.errors import UsageError
 from fused.graph.following.stores import is_strided
-from fused.graph.guards import UncoveredError, aliases_in, guard_of
-from fused.graph.nodes import value
+from fused.graph.guards import UncoveredError, aliases_in
 from fused.launch import tracing
 from fused.runtime import call_plans, constants
 from fused.runtime.call_plans import CallPlan, Recording
 from fused.runtime.calling import Convention
-from fused.runtime.lowering.pipeline import lower
 from fused.runtime.memory.arena import Arena
+from fused.runtime.program import Program
 from fused.runtime.recorded_values import is_plain
 from fused.runtime.symbolic.shapes import parameters_of
 from fused.runtime.symbolic.sizes import FixedShapeError
@@ -55,17 +53,14 @@ class WeightState:
 
 class RuntimeState:
     def __init__(
-        self, model: Any, captured: GraphModule, use_arena: bool, module: nn.Module | None = None
+        self, model: Any, program: Program, use_arena: bool, module: nn.Module | None = None
     ) -> None:
         owner = getattr(model, "__self__", model) if module is None else module
         function = model.forward if isinstance(model, nn.Module) else model
-        self.convention = Convention(function, captured._in_spec, captured._out_spec)  # type: ignore[arg-type]
-        self.guard = guard_of(captured)
-        self.lowered = lower(captured)
+        self.convention = Convention(function, program.inputs, program.outputs)
+        self.program, self.guard, self.lowered = program, program.guard, program.lowered
         self.weights = Weights(owner, self.lowered.attributes)
-        traced = (value(node) for node in self.lowered.graph.nodes)
-        devices = {tensor.device for tensor in traced if isinstance(tensor, Tensor)}
-        self.device = min(devices, key=lambda d: d.type == "cpu", default=torch.device("cpu"))
+        self.device = self.lowered.device
         self._use_arena = use_arena
         # Why each shape must be recorded for itself.
         self.fixed_shapes = self.lowered.obstacle_to_symbols()

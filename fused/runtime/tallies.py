@@ -77,7 +77,16 @@ class Usage:
 
 def usage(model: nn.Module) -> Usage:
     """Of what `optimize` returned, or of a model after `optimize_`."""
-    found: list[tuple[str, Tally, list[RuntimeState]]]
+    return Usage(tuple(_row(*each) for each in _served(model)), held_by(states_of(model)))
+
+
+def states_of(model: nn.Module) -> list[RuntimeState]:
+    if isinstance(model, Optimized):
+        return list(model._states())
+    return [state for *_, states in _served(model) for state in states]
+
+
+def _served(model: nn.Module) -> list[tuple[str, Tally, list[RuntimeState]]]:
     if isinstance(model, Optimized) and model._follower is not None:
         found = [("", model._follower.tally, list(model._follower.states()))]
     else:
@@ -86,9 +95,8 @@ def usage(model: nn.Module) -> Usage:
             for path, fast in (fast_forwards(model) if isinstance(model, nn.Module) else ())
         ]
     if not found:
-        raise UsageError("usage takes a module that fused.optimize or fused.optimize_ has returned")
-    rows = (_row(*each) for each in found)
-    return Usage(tuple(rows), held_by(state for *_, states in found for state in states))
+        raise UsageError("expected a module that fused.optimize or fused.optimize_ has returned")
+    return found
 
 
 def _row(path: str, tally: Tally, states: list[RuntimeState]) -> ModuleUsage:

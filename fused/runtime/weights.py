@@ -131,13 +131,13 @@ class WeightWatch:
             )
         ]
         holders = chain.from_iterable(map(weights.holders, compared))
-        self._copied = list({id(tensor): tensor for tensor in holders}.values())
+        self.copied = list({id(tensor): tensor for tensor in holders}.values())
         self._holders = {node: weights.holders(node)[0] for node in compared}
-        self._positions = {id(tensor): index for index, tensor in enumerate(self._copied)}
+        self._positions = {id(tensor): index for index, tensor in enumerate(self.copied)}
         self._values = values  # Keeps the memory alive, so that no address is used again.
-        self._has_signs = not self._copied or all(map(torch_compat.has, _SIGNS))
+        self._has_signs = not self.copied or all(map(torch_compat.has, _SIGNS))
         self._markings = self._arm()
-        self._digests = list(map(digests.of, self._copied))
+        self._digests = list(map(digests.of, self.copied))
 
     def fingerprint(self, node: Node) -> Hashable:
         """Equal for two copied weights only if they are the same memory, with the same values."""
@@ -165,7 +165,7 @@ class WeightWatch:
         # no other thread may find this quiet.
         self._markings = -1
         markings = self._arm()
-        if self._digests == list(map(digests.of, self._copied)):
+        if self._digests == list(map(digests.of, self.copied)):
             self._markings = markings
         return self._markings >= 0
 
@@ -177,15 +177,15 @@ class WeightWatch:
         )
 
     def _arm(self) -> int:
-        for tensor in self._copied:
+        for tensor in self.copied:
             # A storage that NumPy has seen is not resizable, and can change behind torch's back.
             if tensor.untyped_storage().resizable() and not torch_compat.is_copy_on_write(tensor):
                 WeightWatch._markings += 1
                 with suppress(RuntimeError):
                     torch_compat.lazy_clone(tensor.detach())
-        self._marked = [tensor for tensor in self._copied if torch_compat.is_copy_on_write(tensor)]
+        self._marked = [tensor for tensor in self.copied if torch_compat.is_copy_on_write(tensor)]
         self._sampled = [
-            tensor for tensor in self._copied if not torch_compat.is_copy_on_write(tensor)
+            tensor for tensor in self.copied if not torch_compat.is_copy_on_write(tensor)
         ]
         self._versioned = [tensor for tensor in self._sampled if not tensor.is_inference()]
         regions = (digests.region(tensor, _SAMPLES) for tensor in self._sampled)

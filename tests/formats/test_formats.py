@@ -5,7 +5,9 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
+import fused
 from fused import perf
 from fused.measure.history.result_file import ResultFile
 from fused.measure.history.store import Store
@@ -128,3 +130,12 @@ def test_a_comparison_of_pytest_benchmarks_opens_with_its_details():
 def test_a_race_keeps_its_check():
     (row,) = perf.Comparison.load(V1.parent / "checked-race/race.json").rows
     assert (row.differs, row.peers[0].check, row.speedup.estimate > 0) == (True, "agrees", True)
+
+
+@pytest.mark.parametrize("name", ["separate.pt", "in-place.pt"])
+@pytest.mark.filterwarnings("ignore:the copied or loaded model is traced again")
+def test_an_optimised_model_opens_and_is_served(name):
+    model = fused.runtime.load(V1.parent / "optimised-model" / name)
+    with torch.no_grad():
+        assert model(torch.ones(3, 2)).tolist() == [[4.0, 0.0]] * 3
+    assert fused.runtime.usage(model).served == 1

@@ -159,7 +159,7 @@ def test_generate_and_save_pretrained_still_work(tmp_path):
 def test_wrong_uses_name_the_way_out():
     with pytest.raises(fused.UsageError, match=r"give its \.model"):
         fused.optimize_(print)
-    with pytest.raises(fused.UsageError, match="usage takes"):
+    with pytest.raises(fused.UsageError, match="expected a module"):
         usage(Block())
     with pytest.raises(AttributeError, match=r"fused\.optimize_"):
         fused.optimize(Block().eval(), randn(3, 8)).encode(randn(3, 8))

@@ -180,7 +180,6 @@ def test_in_and_out_of_inference_mode():
         (lambda fast: fast(ids(2, 5) - 40), IndexError, "out of range"),
         (lambda fast: fast.train(), fused.UsageError, "computes no gradients"),
         (torch.autocast("cpu")(lambda fast: fast(ids(2, 5))), fused.UsageError, "autocast"),
-        (copy.deepcopy, fused.UsageError, "optimize it again"),
     ],
 )
 def test_a_refused_call_says_why_and_spoils_nothing(pair, call, error, message):

@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.fx import GraphModule
 from torch.utils import _pytree as pytree
 
-from fused.graph.capture import CaptureError, as_module, capture, summary
+from fused.errors import summary
+from fused.graph.capture import CaptureError, as_module, capture
 from fused.graph.following.reach import Reach, UnfollowableError
 from fused.graph.following.stores import Store
 from fused.graph.following.trial_run import Effect, Trials, difference
@@ -28,6 +29,8 @@ _CHECKPOINT = "torch/utils/checkpoint.py"
 class Examination:
     reach: Reach
     parameters: Collection[str]  # of the model's forward
+    example: tuple[tuple[Any, ...], dict[str, Any]]
+    expected: Effect | None = None  # of the model on the example
     graph: GraphModule | None = None
     # Why the model itself must answer, for as long as it stays as it is.
     refusal: str | None = None
@@ -73,13 +76,9 @@ def examine(
     With `needs_graph` there is a graph even if it is refused, or else a CaptureError.
     """
     trials = Trials(model, args, kwargs)
-    found = Examination(trials.reach, inspect.signature(as_module(model).forward).parameters)
-    found.example_order = found.key_order(args, kwargs)
+    found = _observe(trials, for_inference)
+    expected = found.expected
     with torch.set_grad_enabled(torch.is_grad_enabled() and not for_inference):
-        expected = _run_model(trials, found)
-        if for_inference:
-            found.ignored += _backward_hooks(trials.reach)
-        found.settings = list(_settings(trials, for_inference))
         if found.refusal is None or needs_graph:
             try:
                 found.graph = _capture(trials, found)
@@ -94,6 +93,25 @@ def examine(
                 found.refusal = (
                     found.refusal or "the model has a backward hook, which a graph drops"
                 )
+    return found
+
+
+def observe(
+    model: Callable[..., Any], args: Any, kwargs: Any, *, for_inference: bool
+) -> Examination:
+    """What `examine` finds before it captures."""
+    return _observe(Trials(model, args, kwargs), for_inference)
+
+
+def _observe(trials: Trials, for_inference: bool) -> Examination:
+    parameters = inspect.signature(as_module(trials.model).forward).parameters
+    found = Examination(trials.reach, parameters, (trials.args, trials.kwargs))
+    found.example_order = found.key_order(*found.example)
+    with torch.set_grad_enabled(torch.is_grad_enabled() and not for_inference):
+        found.expected = _run_model(trials, found)
+        if for_inference:
+            found.ignored += _backward_hooks(trials.reach)
+        found.settings = list(_settings(trials, for_inference))
     return found
 
 

@@ -105,8 +105,13 @@ class Follower(ABC, Generic[RunnerT]):
             runner, followed = self.prepare(found.graph)  # type: ignore[assignment]
         graph = None if self.for_inference else found.graph
         held = {*map(id, (*graph.parameters(), *graph.buffers()))} if graph else ()
-        watch = found.watch(followed, held)
-        check_order = replace(found, graph=None).check_key_order if found.example_order else None
+        return self.add(found, runner, found.watch(followed, held))
+
+    def add(
+        self, found: Examination, runner: RunnerT | None, watch: StateWatch
+    ) -> Capture[RunnerT]:
+        light = replace(found, example=((), {}), expected=None, graph=None)
+        check_order = light.check_key_order if found.example_order else None
         new = Capture(watch, runner, found.refusal, found.is_passing, check_order)
         # Refusals are cheap to come by again, and must not crowd out the graphs.
         others = sorted(self.captures, key=lambda capture: capture.runner is None)

@@ -35,10 +35,10 @@ from fused.graph.following import stores
 from fused.graph.following.stores import Kind, Store
 
 MAX_OBJECTS = 200_000
-_MEMBERS = ("_parameters", "_buffers", "_modules")
+MEMBERS = ("_parameters", "_buffers", "_modules")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 # What else every module holds concerns saving and loading, or only qualifies a hook.
-_BOOKKEEPING = vars(nn.Module()).keys() - {"training", *_MEMBERS, *_HOOKS}
+_BOOKKEEPING = vars(nn.Module()).keys() - {"training", *MEMBERS, *_HOOKS}
 _BOOKKEEPING |= {
     "__annotations__",
     "__dataclass_fields__",
@@ -72,12 +72,12 @@ class _AllBut:
         return key not in self._excluded
 
 
-def _is_framework(file: str) -> bool:
-    is_standard = file.startswith(_STANDARD) and not _is_installed(file)
+def is_framework(file: str) -> bool:
+    is_standard = file.startswith(_STANDARD) and not is_installed(file)
     return is_standard or file.startswith((_TORCH, _OURS)) or file.startswith("<eval_with_key>")
 
 
-def _is_installed(file: str) -> bool:
+def is_installed(file: str) -> bool:
     return file.startswith(_INSTALLED) or "/site-packages/" in file or "/dist-packages/" in file
 
 
@@ -87,7 +87,7 @@ def _file_of(kind: type) -> str:
 
 def _is_changeable(kind: type) -> bool:
     """A notebook's classes have no file, and neither have the built-in ones."""
-    return kind.__module__ != "builtins" and not _is_framework(_file_of(kind))
+    return kind.__module__ != "builtins" and not is_framework(_file_of(kind))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -132,6 +132,9 @@ class Reach:
         self._queue.append((path, value))
         self._drain()
 
+    def has_entered(self, value: Any) -> bool:
+        return id(value) in self._seen
+
     def store_of(self, container: Any) -> Store | None:
         """Of one that counts by value."""
         kinds = (stores.DICTIONARY, stores.SEQUENCE, stores.SET, stores.MEMBERS)
@@ -154,14 +157,14 @@ class Reach:
             self._queue += self._awaiting.pop(name, ())
         for path, function in self._awaiting.pop(code, ()):
             self._open_function(path, function)
-        if not _is_framework(file):
+        if not is_framework(file):
             self.own_names |= names
             if not _REFLECTION.isdisjoint(names) and not self._is_reflective:
                 self._is_reflective = True
                 for store in self._reflectable:
                     self._open_whole(store)
             # A library's helpers keep caches and registries, which must not be put back.
-            if self._is_of_model and (file in self._model_files or not _is_installed(file)):
+            if self._is_of_model and (file in self._model_files or not is_installed(file)):
                 self._open_globals(frame.f_globals, _globals_in(code))
         self._drain()
 
@@ -195,7 +198,7 @@ class Reach:
                 self._awaiting[value.__code__].append((path, value))
         elif isinstance(value, types.ModuleType):
             file = vars(value).get("__file__")
-            if file and not _is_framework(file) and not _is_installed(file):
+            if file and not is_framework(file) and not is_installed(file):
                 self._open_by_name(self._store(stores.NAMESPACE, value.__name__, vars(value)))
         elif isinstance(value, type):
             self._queue += (("", base) for base in value.__mro__[1:])
@@ -205,9 +208,9 @@ class Reach:
             if value is not nn.Module and (issubclass(value, nn.Module) or _is_changeable(value)):
                 store = self._store(stores.CLASS, value.__qualname__, value)
                 self._open_by_name(store)
-                if _is_changeable(value) and not _is_installed(_file_of(value)):
+                if _is_changeable(value) and not is_installed(_file_of(value)):
                     self._add_reflectable(store)
-        elif (parts := _parts_of(value)) is not None:
+        elif (parts := parts_of(value)) is not None:
             self.roots += ((path, part) for part in parts)
             self._queue += ((path, part) for part in parts)
         elif not isinstance(value, logging.Logger | io.IOBase):
@@ -261,10 +264,10 @@ class Reach:
 
     def _open_instance(self, store: Store, is_module: bool) -> None:
         if is_module:
-            for key in _MEMBERS:
+            for key in MEMBERS:
                 self._seen[id(store.saved[key])] = store.saved[key]
                 self._open(self._store(stores.MEMBERS, store.path, store.saved[key]))
-            self._names.update(_MEMBERS, _HOOKS, ["_follower"])  # The last is of our own modules.
+            self._names.update(MEMBERS, _HOOKS, ["_follower"])  # The last is of our own modules.
             for hook in store.saved["_forward_pre_hooks"].values():
                 if isinstance(hook, _DERIVING_HOOKS):
                     self.derived.add((store, getattr(hook, "name", None) or hook._tensor_name))  # type: ignore[union-attr]
@@ -296,7 +299,7 @@ class Reach:
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             if name != "__class__":
                 self._open(self._store(stores.CELL, name, cell))
-        if not _is_framework(code.co_filename) and not _is_installed(code.co_filename):
+        if not is_framework(code.co_filename) and not is_installed(code.co_filename):
             self._open(self._store(stores.FIELDS, path, function))
             self._open_by_name(self._store(stores.NAMESPACE, path, vars(function)))
 
@@ -306,7 +309,7 @@ class Reach:
         self._queue += ((name, store.saved.get(name)) for name in names)
 
 
-def _parts_of(value: Any) -> list[Any] | None:
+def parts_of(value: Any) -> list[Any] | None:
     """What a wrapper holds, or None for any other object."""
     if isinstance(value, types.MethodType):
         return [value.__self__, value.__func__]

@@ -70,6 +70,7 @@ def _strided(
     if (
         operation not in ACTIVATIONS
         and len(axes) > 1
+        and isinstance(axes[-1].size, int)  # Asking a symbol would split the shapes that it serves.
         and axes[-1].size <= _SHORT_ROW < axes[-2].size
     ):
         axes[-2:] = axes[-1], axes[-2]

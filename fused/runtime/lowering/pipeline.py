@@ -9,7 +9,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from fused.graph import rules
 from fused.graph.guards import GUARD, packs_inputs
-from fused.graph.nodes import example_size, is_tensor, op_name, value
+from fused.graph.nodes import example_size, is_tensor, op_name, shape_key, value
 from fused.graph.passes import rewrite
 from fused.graph.rules.activations import LINEAR_BIAS
 from fused.launch import tracing
@@ -25,8 +25,11 @@ from fused.runtime.lowering.channels_last import lower_channels_last
 from fused.runtime.lowering.convolutions import lower_convolutions
 from fused.runtime.lowering.products import Packer
 from fused.runtime.roles import Role, assign_roles, has_tag, is_pure, is_written, mark_written
+from fused.runtime.schedule import leaves
 
 aten = torch.ops.aten
+# In a node's meta, the shapes of its results, in integers and sympy's expressions.
+SHAPES = "fused_shapes"
 # Each of these is a view in some layouts and a copy in others.
 _MAYBE_VIEWS = ("view", "view_as", "reshape", "reshape_as", "flatten", "ravel", "contiguous")
 _VIEW_TO_RESHAPE = {
@@ -42,6 +45,7 @@ class Lowered:
     graph: Graph
     roles: dict[Node, Role]
     attributes: dict[Node, Any]  # what each get_attr node stood for when captured
+    device: torch.device
 
     def writes(self, op: str) -> bool:
         """Whether a call changes an input ("placeholder") or the model's state ("get_attr")."""
@@ -101,7 +105,19 @@ def lower(module: GraphModule) -> Lowered:
         if is_idle and not node.users:
             graph.erase_node(node)
     attributes = {node: attributes[node] for node in graph.find_nodes(op="get_attr")}
-    return Lowered(graph, assign_roles(graph, fixed, parameters), attributes)
+    traced = (value(node) for node in graph.nodes)
+    devices = {tensor.device for tensor in traced if isinstance(tensor, torch.Tensor)}
+    device = min(devices, key=lambda d: d.type == "cpu", default=torch.device("cpu"))
+    _note_shapes(graph)
+    return Lowered(graph, assign_roles(graph, fixed, parameters), attributes, device)
+
+
+def _note_shapes(graph: Graph) -> None:
+    """They are all that planning needs of the fake tensors, which cannot be saved."""
+    for node in graph.nodes:
+        results = leaves(value(node))
+        if all(isinstance(result, torch.Tensor) and not result.is_nested for result in results):
+            node.meta[SHAPES] = [shape_key(result.shape) for result in results]
 
 
 def _is_on_cpu(held: object) -> bool:

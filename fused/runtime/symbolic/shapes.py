@@ -10,9 +10,10 @@ from torch import Tensor
 from torch.fx import Node
 
 from fused.graph.following.stores import is_strided
-from fused.graph.nodes import op_name, value
+from fused.graph.nodes import op_name
 from fused.launch.layout import dense_strides, memory_order
-from fused.runtime.schedule import Layout, leaves
+from fused.runtime.lowering.pipeline import SHAPES
+from fused.runtime.schedule import Layout
 from fused.runtime.symbolic import views
 from fused.runtime.symbolic.operands import SymbolicTensor
 from fused.runtime.symbolic.sizes import FixedShapeError, Tape, settled, value_of
@@ -47,11 +48,11 @@ class Shapes:
         sizes = list(map(self._tape.parameter, given.shape))
         strides = list(map(self._tape.parameter, given.stride()))
         shape = []
-        for traced, size in zip(value(node).shape, sizes, strict=True):
-            if isinstance(traced, int) or traced.node.expr.is_number:
+        for traced, size in zip(node.meta[SHAPES][0], sizes, strict=True):
+            if isinstance(traced, int):
                 shape.append(size.fixed())
                 continue
-            known = self._symbols.setdefault(traced.node.expr, settled(size))
+            known = self._symbols.setdefault(traced, settled(size))
             shape.append(known if known == size else settled(size))
         dense = _dense_like(given, shape)
         if _fits(given, shape, dense):
@@ -93,15 +94,11 @@ class Shapes:
         return [window._replace(shape=tuple(map(settled, window.shape))) for window in windows]
 
     def _traced(self, node: Node) -> list[list[Any]]:
-        traced = leaves(value(node))
-        if not all(isinstance(result, Tensor) for result in traced):
+        if SHAPES not in node.meta:
             raise FixedShapeError(f"the shape of {node.name} was not traced")
         return [
-            [
-                size if isinstance(size, int) else settled(self._evaluate(size.node.expr))
-                for size in result.shape
-            ]
-            for result in traced
+            [size if isinstance(size, int) else settled(self._evaluate(size)) for size in shape]
+            for shape in node.meta[SHAPES]
         ]
 
     def _evaluate(self, expression: Any) -> Any:

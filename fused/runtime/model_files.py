@@ -1,0 +1,85 @@
+"""An optimised model in a file: torch.save's archive, with a label that is read first."""
+
+import json
+import os
+import zipfile
+import zlib
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from fused.errors import UsageError, summary
+from fused.files import replacing
+from fused.runtime.in_place import fast_forwards
+from fused.runtime.optimized import Optimized
+
+_FORMAT, _VERSION = "fused-model", 1
+_LABEL = "archive/fused.json"  # torch wants every member in its own folder.
+_MAX_LABEL_BYTES = 4096
+
+
+def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
+    """Write an optimised model with its weights and captures. Call it once first, to have some."""
+    if not isinstance(model, Optimized) and not (
+        isinstance(model, nn.Module) and any(fast_forwards(model))
+    ):
+        raise UsageError("save takes a module that fused.optimize or fused.optimize_ has returned")
+    try:
+        with replacing(Path(path)) as partial:
+            with partial.open("wb") as file:
+                torch.save(model, file)
+            with zipfile.ZipFile(partial, "a") as archive:
+                archive.writestr(_LABEL, json.dumps({"format": _FORMAT, "version": _VERSION}))
+    except Exception as error:  # Pickling runs the model's own code.
+        raise UsageError(f"cannot save the model to {path}: {summary(error)}") from error
+
+
+def load(path: str | os.PathLike[str]) -> nn.Module:
+    """Open what `save` wrote, with the weights mapped from the file.
+
+    It is a pickle, which can run any code: load only files that you trust.
+    """
+    _check(Path(path))
+    try:
+        with torch.inference_mode(False):
+            model: nn.Module = torch.load(path, weights_only=False, mmap=True)
+    except Exception as error:
+        raise UsageError(
+            f"cannot load {path}: {summary(error)}\n"
+            "The model's classes must be importable under the names that they were saved with."
+        ) from error
+    return model
+
+
+def _check(path: Path) -> None:
+    foreign = f"{path} was not written by fused.runtime.save"
+    if not path.is_file():
+        raise UsageError(f"there is no file {path}")
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if _LABEL not in archive.namelist():
+                raise UsageError(foreign)
+            with archive.open(_LABEL) as file:
+                label = json.loads(file.read(_MAX_LABEL_BYTES))
+            if label["format"] != _FORMAT:
+                raise UsageError(foreign)
+            if label["version"] > _VERSION:
+                raise UsageError(f"{path} is from a newer fused-bench; upgrade to open it")
+            # torch checks nothing that it maps, and a damaged weight would give wrong answers.
+            if damaged := archive.testzip():
+                raise UsageError(f"{path} is damaged, in {damaged}; save the model again")
+    except UsageError:
+        raise
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from error
+    except (
+        zipfile.BadZipFile,
+        zlib.error,
+        EOFError,
+        ValueError,
+        LookupError,
+        TypeError,
+        RuntimeError,
+    ):
+        raise UsageError(f"{foreign}, or is damaged or cut short") from None
