@@ -45,14 +45,18 @@ class Origin:
 
     example: Example
     facts: Facts
-    places: dict[Node, int] | None  # None if a tensor has no counterpart in a copy
+    places: dict[Node, int]
+    problem: str | None = None  # why no copy can take the program on
 
     @classmethod
     def of(cls, model: Callable[..., Any], example: Example, program: Program) -> "Origin":
         with torch.inference_mode(False):
             example = map_tensors(lambda x: x.detach().clone(), example)
-        # A run of its own, since a first one also imports modules and fills caches.
-        described = Description(model, observe(model, *example, for_inference=True))
+        try:
+            # A run of its own, since a first one also imports modules and fills caches.
+            described = Description(model, observe(model, *example, for_inference=True))
+        except Exception as error:  # From the model's own objects. It must cost only the copies.
+            return cls(example, Facts(), {}, f"its state cannot be described ({summary(error)})")
         numbers = {memory_of(tensor): n for n, tensor in enumerate(described.tensors)}
         storages = {t.untyped_storage() for t in described.tensors if is_strided(t)}
         places: dict[Node, int] = {}
@@ -60,7 +64,7 @@ class Origin:
             if isinstance(held, Tensor) and memory_of(held) in numbers:
                 places[node] = numbers[memory_of(held)]
             elif is_strided(held) and held.untyped_storage() in storages:
-                return cls(example, described.facts, None)
+                return cls(example, Facts(), {}, "its graph holds a view of one of its tensors")
         return cls(example, described.facts, places)
 
 
@@ -88,8 +92,8 @@ def dump(origin: Origin, program: Program) -> SavedCapture:
     saved: SavedCapture = {"environment": _environment()}
     try:
         saved["example"] = _sealed(pickle.dumps(origin.example))
-        if origin.places is None:
-            raise pickle.PicklingError("it holds a view of one of the model's tensors")
+        if origin.problem:
+            return saved | {"problem": origin.problem}
         saved["graph"] = _sealed(to_bytes(program, origin.places))
         saved["facts"] = _sealed(pickle.dumps(origin.facts))
     except Exception as error:  # Pickling runs the code of whatever types the model returns.

@@ -271,3 +271,15 @@ def test_released_weights_keep_their_values_even_if_written(tmp_path):
     release_weights(loaded)
     assert_like(loaded(x), model(x))
     assert_like(loaded.state_dict(), model.state_dict(), 0)
+
+
+class Conditional(nn.Module):
+    def forward(self, x):
+        return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
+
+
+def test_a_graph_that_cannot_be_saved_is_traced_again_on_its_example():
+    fast, x = through_pickle(fused.optimize(Conditional().eval(), randn(3, 8))), randn(5, 8)
+    with pytest.warns(CaptureWarning, match="traced again"):
+        assert_like(fast(x), Conditional()(x))
+    assert usage(fast).served == 1
