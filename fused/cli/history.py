@@ -25,7 +25,7 @@ def history(
     budget: options.Budget = None,
     threads: options.OptionalThreads = None,
     processes: options.Processes = 3,
-    time: options.Time = 0.1,
+    time: options.Time = 0.05,
     config: options.Config = None,
     pytest: options.Pytest = None,
     pytest_args: options.PytestArgs = None,

@@ -33,7 +33,7 @@ def nightly(
     budget: options.Budget = 7200,
     threads: options.OptionalThreads = None,
     processes: options.Processes = 3,
-    time: options.Time = 0.1,
+    time: options.Time = 0.05,
     config: options.Config = None,
     pytest: options.Pytest = None,
     pytest_args: options.PytestArgs = None,

@@ -10,13 +10,19 @@ from typing import Any, Literal
 from fused.errors import IncompleteError
 from fused.machine import Machine
 from fused.measure.comparing.notes import machine_of
-from fused.measure.comparing.reference import REFERENCE, Reference, open_reference
+from fused.measure.comparing.reference import (
+    REFERENCE,
+    Reference,
+    agree,
+    open_reference,
+    wants_more_turns,
+)
 from fused.measure.comparing.revisions import check_settings
 from fused.measure.comparing.sweeps import Progress
 from fused.measure.project.build import build_revision
 from fused.measure.project.config import Project, Revision
 from fused.measure.project.virtualenv import BuildError
-from fused.measure.timing.cores import idlest_cores
+from fused.measure.timing.cores import CoreChoice
 from fused.measure.workers.cases import Suite, SuiteCase
 from fused.measure.workers.connection import WorkerError
 from fused.measure.workers.handle import SkippedError, Worker
@@ -24,6 +30,10 @@ from fused.measure.workers.pair import PairSide, SideError, run_pair
 from fused.measure.workers.parents import ForkParents
 from fused.measure.workers.restarting import restart_together
 from fused.measure.workers.selection import NO_BENCHMARKS, Selection
+
+HISTORY_SECONDS = 0.05
+# For a case whose processes disagree about its ratio to the reference.
+_SPARE_PROCESSES = 2
 
 
 @dataclass
@@ -56,7 +66,7 @@ def measure_revision(
     bench: str | Sequence[str] = (),
     cases: Collection[str] | None = None,
     processes: int = 3,
-    seconds: float = 0.1,
+    seconds: float = HISTORY_SECONDS,
     threads: int | None = None,
     reference: str | None = None,
     progress: Progress | None = None,
@@ -100,13 +110,17 @@ def measure_revision(
             announce = partial(report, f"building {reference[:8]}", None)
             wanted = [result.case for result in results]
             fixed = open_reference(project, reference, wanted, parents, threads, stack, announce)
-        for sweep in range(processes if results else 0):
-            together = [*workers, fixed.worker] if fixed else workers
+        together, choice = [*workers, fixed.worker] if fixed else workers, CoreChoice(threads)
+        for sweep in range(processes + _SPARE_PROCESSES):
+            due = [
+                g for g in groups if sweep < processes or not agree(g[0].reference, g[0].samples)
+            ]
+            if not due:
+                break
             restart_together(together, modules, sweep, parents)
-            cores = idlest_cores(threads)
-            for done, group in enumerate(groups, sweep * len(groups)):
-                report(group[0].case.name, done / (processes * len(groups)))
-                _sample(group, workers, fixed, seconds, cores)
+            for done, group in enumerate(due, sweep * len(groups)):
+                report(group[0].case.name, min(done / (processes * len(groups)), 1))
+                _sample(group, workers, fixed, seconds, choice.cores())
     loaded, versions = (workers[0].loaded, workers[0].versions) if workers else ({}, {})
     unmet = workers[0].build.unmet_pins if workers else ()
     machine = machine_of(workers, threads)
@@ -153,7 +167,8 @@ def _sample(
         if reference and group[0].status == "ok":
             pair |= reference.side(group[0].case)
         try:
-            values = run_pair(pair, seconds=seconds, cores=cores)
+            wants_more = partial(wants_more_turns, group[0].case.name, seconds)
+            values = run_pair(pair, seconds=seconds, cores=cores, wants_more=wants_more)
         except SideError as error:
             if reference and error.side == REFERENCE:
                 del reference.cases[group[0].case.name]

@@ -30,7 +30,7 @@ def useful_error(base: Replicates, head: Replicates, min_effect: float) -> float
     """The standard error below which the next pair's time is better spent on another pair."""
     ratios = log_ratios(base, head)
     # A large change shows through a rough measurement.
-    error = max(min_effect / 2.5, abs(statistics.median(ratios)) / 6 if ratios else 0)
+    error = max(min_effect / 2, abs(statistics.median(ratios)) / 6 if ratios else 0)
     if len(ratios) < _PAIRS_TO_JUDGE_LUCK:
         return error
     # What the rounds do not explain is the luck of the processes, which no round averages away.

@@ -10,19 +10,22 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 from fused.errors import UsageError
+from fused.measure.comparing.precision import standard_error
 from fused.measure.project.build import build_revision
 from fused.measure.project.config import Project
 from fused.measure.project.virtualenv import BuildError
 from fused.measure.workers.cases import SuiteCase
 from fused.measure.workers.connection import WorkerError
 from fused.measure.workers.handle import Worker
-from fused.measure.workers.pair import PairSide
+from fused.measure.workers.pair import PairSide, Rounds
 from fused.measure.workers.parents import ForkParents
 from fused.measure.workers.selection import Selection
 from fused.perf.comparison.paired import Replicates, log_ratios
 
 # Its key in a round, beside the names of cases, which are never empty.
 REFERENCE = ""
+# As log ratios: of one process, and between the processes.
+_USEFUL_ERROR, _AGREEMENT = 0.02, 0.02
 
 
 @dataclass
@@ -59,6 +62,21 @@ def open_reference(
         return None
     twins = {name: found[name] for name in names if name in found}
     return Reference(worker, twins) if twins else None
+
+
+def wants_more_turns(name: str, seconds: float, values: Rounds, spent: float) -> bool:
+    """While the machine is noisy, a process goes on for up to twice its `seconds`."""
+    if REFERENCE not in values or spent >= 2 * seconds:
+        return False
+    return standard_error(values[REFERENCE], values[name]) > _USEFUL_ERROR
+
+
+def agree(reference: Replicates, own: Replicates) -> bool:
+    """Whether most of the processes are close to the ratio that they give together."""
+    if (ratio := ratio_of(reference, own)) is None:
+        return True
+    close = [abs(each - math.log(ratio)) < _AGREEMENT for each in log_ratios(reference, own)]
+    return sum(close) > len(close) / 2
 
 
 def ratio_of(reference: Replicates, own: Replicates) -> float | None:

@@ -16,7 +16,7 @@ _LEAST_PATIENCE = 5.0
 _FIRST_PAIRS = LOOKS[1]
 # A quick case is limited by the luck of each process, and a slow one by its count of rounds.
 _USUAL_SECONDS, _USUAL_ROUNDS, _LONGEST_SECONDS = 0.04, 10, 1.0
-_NOISY_SECONDS = 0.25
+_NOISY_SECONDS = 0.15
 # How far the cases that look changed may run ahead of those that do not.
 _LEAD = 3
 

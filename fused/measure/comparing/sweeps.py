@@ -16,7 +16,7 @@ from fused.measure.comparing.schedule import (
 )
 from fused.measure.comparing.tensor_memory import with_tensor_memory
 from fused.measure.project.settings import Config
-from fused.measure.timing.cores import idlest_cores
+from fused.measure.timing.cores import CoreChoice
 from fused.measure.timing.timer import TURN_SECONDS
 from fused.measure.workers.cases import SuiteCase
 from fused.measure.workers.connection import WorkerError, WorkerTimeoutError
@@ -34,8 +34,6 @@ Progress = Callable[[str, float | None], object]
 
 # Resident memory moves by this much with the kernel's batching and the allocator's mood.
 _RSS_RESOLUTION = 2**20
-# Finding the idlest core takes as long as a short pair, so the choice stands for a while.
-_CORE_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -63,7 +61,7 @@ class Sweeper:
 
     def run(self) -> list[Row]:
         self.budget.plan_for(len(self.trials))
-        restart_cost, chosen_at = 0.0, -math.inf
+        restart_cost, choice = 0.0, CoreChoice(self.workers["head"].threads)
         for sweep in itertools.count():
             chosen = next_sweep(self.trials, self.budget, self.rule, restart_cost)
             if not chosen:
@@ -71,8 +69,7 @@ class Sweeper:
             start = self.budget.clock()
             self._restart(chosen, sweep)
             restart_cost = self.budget.clock() - start
-            if start - chosen_at > _CORE_SECONDS:
-                cores, chosen_at = idlest_cores(self.workers["head"].threads), start
+            cores = choice.cores()
             for trial in self._random.sample(chosen, len(chosen)):
                 if self.budget.allows(trial.evidence.pairs, trial.last_cost):
                     self._report(trial)

@@ -4,6 +4,7 @@ from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from fused.measure.comparing.one_revision import HISTORY_SECONDS
 from fused.measure.comparing.sweeps import Progress
 from fused.measure.machines.jobs import CaseList, Job, Record
 from fused.measure.machines.series import Series
@@ -15,7 +16,7 @@ from fused.perf.comparison.comparison import Comparison
 class Settings:
     threads: int = 1
     processes: int = 3  # for each case of a history
-    seconds: float = 0.1  # of timing in each of them
+    seconds: float = HISTORY_SECONDS  # of timing in each of them
     machine: str | None = None  # names the series, in place of the hardware
 
 

@@ -1,5 +1,6 @@
 """Chooses the cores that both sides of a pair run on."""
 
+import math
 import os
 import sys
 import time
@@ -8,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 _WATCH_SECONDS = 0.05
+_KEPT_SECONDS = 2.0
 
 
 def idlest_cores(count: int) -> list[int]:
@@ -20,6 +22,19 @@ def idlest_cores(count: int) -> list[int]:
     # On a tie the highest wins, since core 0 takes most interrupts.
     allowed = sorted(os.sched_getaffinity(0), reverse=True)
     return sorted(allowed, key=lambda core: before.get(core, 0) - after.get(core, 0))[:count]
+
+
+class CoreChoice:
+    """Finding the idlest cores takes as long as a short pair, so the choice stands for a while."""
+
+    def __init__(self, count: int) -> None:
+        self._count, self._chosen_at = count, -math.inf
+        self._cores: list[int] = []
+
+    def cores(self) -> list[int]:
+        if time.monotonic() - self._chosen_at > _KEPT_SECONDS:
+            self._cores, self._chosen_at = idlest_cores(self._count), time.monotonic()
+        return self._cores
 
 
 @contextmanager

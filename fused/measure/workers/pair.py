@@ -17,6 +17,8 @@ from fused.measure.workers.handle import SkippedError, Worker
 # Sides that are this close make equally many calls a turn, and so share its fixed costs alike.
 _COMPARABLE = 4
 _BLOCK = 8
+# The side that was set up first is slower for a few rounds, which go if they can be spared.
+_SETTLING = 4
 
 Rounds = dict[str, list[float]]
 
@@ -92,7 +94,7 @@ def run_pair(
             with contextlib.suppress(WorkerError, SkippedError):
                 pair[side].worker.close(timeout(side))
         raise
-    return values
+    return {side: rounds[min(_SETTLING, len(rounds) // 6) :] for side, rounds in values.items()}
 
 
 def _agree(numbers: dict[str, int]) -> dict[str, int]:

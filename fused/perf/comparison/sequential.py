@@ -6,6 +6,7 @@ ended the cases. One that the budget stops between two looks spends the next one
 Two early looks, which only a gross change can end, take half of the last look's share.
 
 "Unchanged" is a claim about one case, and raises no alarm, so its error is split over looks only.
+Looks at the same pairs mostly err together, which leaves it room for some more between them.
 """
 
 import math
@@ -19,6 +20,7 @@ from fused.perf.comparison.rows import exact_row, pooled
 # Half as many again each time: finer looks would each get less of the error rate.
 LOOKS = (4, 6, 9, 13, 19, 28, 42, 64, 100)
 EARLY_LOOKS = (2, 3)
+UNCHANGED_LOOKS = (5, 7, 8, 11, 16, 23, 35)
 _GROSS_FACTOR = 1.5
 # Before the first look, bounds this many times apart only say that the pairs were too few.
 _WIDEST_EARLY = 10
@@ -73,6 +75,8 @@ def is_settled(evidence: Evidence, rule: Rule) -> bool:
     """Ask after each pair. Once it is true, take `assess` as final."""
     if evidence.pairs in EARLY_LOOKS:
         return evidence.pairs >= rule.pairs_for_change and _is_gross(evidence, rule)
+    if evidence.pairs in UNCHANGED_LOOKS:
+        return assess(evidence, rule).verdict is Verdict.UNCHANGED
     if evidence.pairs not in LOOKS:
         return False
     if evidence.pairs == LOOKS[-1]:

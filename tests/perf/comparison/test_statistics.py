@@ -7,10 +7,11 @@ import pytest
 
 from fused.perf.comparison.comparison import Comparison
 from fused.perf.comparison.model import Kind, Ratio, Side
-from fused.perf.comparison.paired import judge, paired_ratio, stretches, summarise
+from fused.perf.comparison.paired import half_width, judge, paired_ratio, stretches, summarise
 from fused.perf.comparison.sequential import (
     EARLY_LOOKS,
     LOOKS,
+    UNCHANGED_LOOKS,
     Evidence,
     Rule,
     assess,
@@ -36,7 +37,7 @@ def timings(rng, effect, pairs, luck="normal", rounds=8):
 
 
 def sequential(base, head, rule, **options):
-    for pairs in (look for look in EARLY_LOOKS + LOOKS if look <= len(base)):
+    for pairs in sorted(n for n in EARLY_LOOKS + LOOKS + UNCHANGED_LOOKS if n <= len(base)):
         evidence = Evidence("case", base=base[:pairs], head=head[:pairs], **options)
         if is_settled(evidence, rule):
             break
@@ -69,6 +70,16 @@ def test_a_change_of_min_effect_is_rarely_called_unchanged():
     rule = Rule(cases=20, min_effect=0.05)
     rows = [sequential(*timings(rng, 0.05, 42, rounds=4), rule) for _ in range(300)]
     assert np.mean([row.verdict == "unchanged" for row in rows]) <= 0.025
+
+
+def test_all_the_looks_for_unchanged_together_keep_its_error_rate():
+    """At worst, when the change is just `min_effect` and only that bound is in doubt."""
+    draws = np.random.default_rng(8).standard_normal((60_000, LOOKS[-1]), np.float32)
+    errs = np.zeros(len(draws), bool)
+    for pairs in LOOKS + UNCHANGED_LOOKS:
+        seen = draws[:, :pairs]
+        errs |= seen.mean(1) + seen.std(1, ddof=1) * half_width(1, pairs, Rule().own_alpha) < 0
+    assert 0.02 < errs.mean() <= 0.025
 
 
 def test_a_gross_change_is_called_within_three_pairs():

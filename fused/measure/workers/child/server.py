@@ -30,6 +30,7 @@ class Server:
         self._replies = os.fdopen(replies, "wb")
         self._speaker = os.getpid()
         self._known: set[str] = set()
+        self._modules_reported = 0
         self.options = self.receive()
         process.prepare(self.options["checkout"])
         self._imports = ImportWatch(self.options, preloaded, self._refuse)
@@ -97,6 +98,10 @@ class Server:
         os._exit(0)
 
     def _provenance(self) -> Message:
+        # In a forked child, only looking at every module copies a page for each.
+        if len(sys.modules) == self._modules_reported:
+            return {"loaded": {}, "strays": {}, "versions": {}}
+        self._modules_reported = len(sys.modules)
         return {
             "loaded": process.loaded(self.options["packages"]),
             "strays": process.loaded_from(self.options["forbidden"], self.options["build"]),
