@@ -11,6 +11,7 @@ from fused.cli import options
 from fused.cli.output import file_to_save, print_cases, show_and_save
 from fused.cli.process import exit_on_signals
 from fused.cli.progress import progress_bar
+from fused.cli.project_flags import ProjectFlags, with_project_flags
 from fused.errors import ExitStatus, UsageError
 from fused.perf.comparison.model import DEFAULT_MIN_EFFECT
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from fused.measure.project.config import Project
 
 
+@with_project_flags()
 def compare(
     base: Annotated[
         str | None,
@@ -32,19 +34,10 @@ def compare(
         typer.Argument(metavar="HEAD", help="Likewise.", show_default="the working tree"),
     ] = None,
     bench: options.Bench = None,
-    min_effect: options.MinEffect = None,
     budget: options.Budget = None,
-    threads: options.OptionalThreads = None,
     device: options.OnDevice = options.Device.CPU,
     output_format: options.OutputFormat = options.Format.TERMINAL,
     save: options.Save = None,
-    config: options.Config = None,
-    pytest: options.Pytest = None,
-    pytest_args: options.PytestArgs = None,
-    run: options.Run = None,
-    build: options.BuildCommand = None,
-    repo: options.Repo = None,
-    check_memory: options.CheckMemory = False,
     base_python: Annotated[
         str | None,
         typer.Option(metavar="PYTHON", help="Run BASE in this interpreter's environment."),
@@ -54,6 +47,8 @@ def compare(
     ] = None,
     results: options.Results = None,
     list_only: options.ListOnly = False,
+    *,
+    flags: ProjectFlags,
 ) -> None:
     """Say which benchmarks got faster or slower between two revisions.
 
@@ -72,29 +67,18 @@ def compare(
     if base and (results or _names_files(base, head)):
         if list_only:
             raise UsageError("--list names a revision's cases; for stored ones, use `fused report`")
-        if pytest or run or base_python or head_python:
+        if flags.pytest or flags.run or base_python or head_python:
             raise UsageError("stored results are not run again, so they take no suite or Python")
         from fused.perf.unpaired.sides import compare_stored
 
-        effect = min_effect or DEFAULT_MIN_EFFECT
+        effect = flags.min_effect or DEFAULT_MIN_EFFECT
         comparison = compare_stored(
             base, head, results=results, bench=bench or (), min_effect=effect
         )
     else:
         from fused.measure.comparing.revisions import compare as compare_revisions
-        from fused.measure.project.config import Project
 
-        project = Project.load(
-            config,
-            pytest=pytest,
-            pytest_args=pytest_args,
-            run=run,
-            build=build,
-            repo=repo,
-            threads=threads,
-            min_effect=min_effect,
-            check_memory=check_memory or None,
-        )
+        project = flags.load()
         if list_only:
             raise typer.Exit(_list(head, project, bench or [], output_format))
         with progress_bar(log_steps=True) as progress:
@@ -130,7 +114,8 @@ def _list(
     from fused.measure.comparing.one_revision import list_cases
     from fused.text.escape import plain_lines
 
-    names, broken = list_cases(revision, project, bench)
+    with progress_bar(log_steps=True) as progress:
+        names, broken = list_cases(revision, project, bench, progress)
     print_cases(names, output_format)
     for part, error in broken.items():
         print(plain_lines(f"error: {part}: {error}\n{error.traceback}"), file=sys.stderr)

@@ -7,9 +7,11 @@ import typer
 from fused.cli import options
 from fused.cli.process import exit_on_signals
 from fused.cli.progress import log_record, progress_bar
+from fused.cli.project_flags import ProjectFlags, with_project_flags
 from fused.errors import ExitStatus, IncompleteError
 
 
+@with_project_flags(without=("min_effect", "check_memory"))
 def history(
     commits: Annotated[
         str,
@@ -23,18 +25,13 @@ def history(
     ] = None,
     retry: Annotated[bool, typer.Option("--retry", help="Run again what failed before.")] = False,
     budget: options.Budget = None,
-    threads: options.OptionalThreads = None,
     processes: options.Processes = 3,
-    time: options.Time = 0.05,
-    config: options.Config = None,
-    pytest: options.Pytest = None,
-    pytest_args: options.PytestArgs = None,
-    run: options.Run = None,
-    build: options.BuildCommand = None,
-    repo: options.Repo = None,
+    time: options.Time = 0.04,
     results: options.Results = None,
     machine: options.Machine = None,
     scheduler: options.Scheduler = None,
+    *,
+    flags: ProjectFlags,
 ) -> None:
     """Measure the commits of a project that its results folder lacks.
 
@@ -50,21 +47,12 @@ def history(
     from fused.measure.machines.opening import open_pool
     from fused.measure.machines.pool import Settings
     from fused.measure.project.commits import coarse_to_fine, commits_in
-    from fused.measure.project.config import Project
     from fused.measure.timing.deadline import Deadline
     from fused.text.escape import plain
 
     exit_on_signals()
     deadline = Deadline(budget)
-    project = Project.load(
-        config,
-        pytest=pytest,
-        pytest_args=pytest_args,
-        run=run,
-        build=build,
-        repo=repo,
-        threads=threads,
-    )
+    project = flags.load()
     store = Store.of(project, results)
     chosen = coarse_to_fine(commits_in(project.repo, commits))[:steps]
     if not chosen:

@@ -8,6 +8,7 @@ import typer
 from fused.cli import options
 from fused.cli.process import exit_on_signals
 from fused.cli.progress import log_comparison, log_record, progress_bar
+from fused.cli.project_flags import ProjectFlags, with_project_flags
 from fused.errors import UsageError
 
 if TYPE_CHECKING:
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 _REPORT_SHARE, _REPORT_SECONDS = 0.1, 60
 
 
+@with_project_flags()
 def nightly(
     revision: Annotated[
         str, typer.Argument(metavar="BRANCH", help="The branch or commit to follow.")
@@ -29,18 +31,9 @@ def nightly(
             metavar="COMMIT", help="The baseline.", show_default="where the last run ended"
         ),
     ] = None,
-    min_effect: options.MinEffect = None,
     budget: options.Budget = 7200,
-    threads: options.OptionalThreads = None,
     processes: options.Processes = 3,
-    time: options.Time = 0.05,
-    config: options.Config = None,
-    pytest: options.Pytest = None,
-    pytest_args: options.PytestArgs = None,
-    run: options.Run = None,
-    build: options.BuildCommand = None,
-    repo: options.Repo = None,
-    check_memory: options.CheckMemory = False,
+    time: options.Time = 0.04,
     results: options.Results = None,
     machine: options.Machine = None,
     scheduler: options.Scheduler = None,
@@ -49,6 +42,8 @@ def nightly(
         typer.Option(metavar="COMMIT", help="Measure nothing: accept this commit's regression."),
     ] = None,
     reason: Annotated[str, typer.Option(metavar="TEXT", help="Why it is accepted.")] = "",
+    *,
+    flags: ProjectFlags,
 ) -> None:
     """Measure new commits, confirm and bisect what got worse, and write a report.
 
@@ -62,22 +57,11 @@ def nightly(
     from fused.measure.history.store import Store
     from fused.measure.machines.opening import open_pool
     from fused.measure.machines.pool import Settings
-    from fused.measure.project.config import Project
     from fused.measure.timing.deadline import Deadline
 
     exit_on_signals()
     deadline = Deadline(budget and budget - min(_REPORT_SHARE * budget, _REPORT_SECONDS))
-    project = Project.load(
-        config,
-        pytest=pytest,
-        pytest_args=pytest_args,
-        run=run,
-        build=build,
-        repo=repo,
-        threads=threads,
-        min_effect=min_effect,
-        check_memory=check_memory or None,
-    )
+    project = flags.load()
     effect = project.config.min_effect
     if accept is not None or reason:
         _accept(project, accept, reason)

@@ -35,9 +35,12 @@ def progress_bar(log_steps: bool = False) -> Iterator[Callable[[str, float | Non
         disable=not console.is_terminal,
     ) as bar:
         task = bar.add_task("", total=1)
+        logged = ""
 
         def report(what: str, fraction: float | None = None) -> None:
-            if log_steps and fraction is None and not console.is_terminal:
+            nonlocal logged
+            if log_steps and fraction is None and what != logged and not console.is_terminal:
+                logged = what
                 print(plain(what), file=sys.stderr)
             description = plain(what)[: max(console.width - 32, 10)]
             bar.update(task, description=description, completed=fraction, refresh=True)

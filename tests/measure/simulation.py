@@ -83,6 +83,7 @@ class SimulatedPool:
         self.now = 0
         self.measured, self.pairings = [], []
         self.weather = lambda commit: 1  # what the machine does to unpaired times
+        self.erratic = {}  # commit -> how many times noisier it is
         self.value = world.value
 
     def comparer(self, budget=None):
@@ -130,6 +131,7 @@ class SimulatedPool:
             self.now += 1
             return Row(case, Verdict.FAILED, note="it does not compile")
         evidence, noise = Evidence(case, UNITS[case]), self.noise * (case != "peak")
+        noise *= max(self.erratic.get(commit, 1) for commit in (pairing.base, pairing.head))
         while evidence.pairs + 1 <= pairs and not is_settled(evidence, rule):
             self.now += 1
             evidence.base.append([base])

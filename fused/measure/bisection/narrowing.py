@@ -21,6 +21,8 @@ class Bracket:
     def __init__(self, line: Sequence[Commit], change: Row, comparer: Comparer) -> None:
         self.line, self._change, self._comparer = list(line), change, comparer
         self.proved = self.line  # the narrowest range whose ends were seen to differ
+        self.deduced = self.line  # the same, less the halves in which nothing was seen to change
+        self._has_guessed = False
         self._broken: set[Commit] = set()
 
     def narrow(self, hints: Collection[str] = ()) -> None:
@@ -32,6 +34,8 @@ class Bracket:
                 self._broken.add(middle)
             else:
                 self.line = self.line[: at + 1] if is_early else self.line[at:]
+                if not self._has_guessed or self.line == self.proved:
+                    self.deduced, self._has_guessed = self.line, False
 
     def _next(self, hints: Collection[str]) -> Commit | None:
         inner = self.line[1:-1]
@@ -57,6 +61,7 @@ class Bracket:
             self.proved = self.line[self.line.index(middle) :]
         if late.verdict is not Verdict.INCONCLUSIVE:
             return late.verdict is not self._change.verdict
+        self._has_guessed = True
         return self._lean(early) > self._lean(late)
 
     def _probe(self, base: Commit, head: Commit, *, longer: bool) -> Row | None:

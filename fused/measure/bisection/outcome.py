@@ -1,7 +1,7 @@
 """A whole bisection, from two names to a verdict."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fused.errors import ExitStatus, UsageError
@@ -18,29 +18,38 @@ from fused.text.units import count
 @dataclass(frozen=True)
 class Bisection:
     ends: Comparison
-    culprits: tuple[Culprit, ...]  # of what got worse, oldest first
+    culprits: tuple[Culprit, ...]  # of the change that was sought, oldest first
     notes: tuple[str, ...]
     comparisons: int
     seconds: float
+    sought: Verdict = Verdict.SLOWER
 
     @property
     def exit_status(self) -> ExitStatus:
         if self.culprits:
-            return ExitStatus.REGRESSION
-        return ExitStatus.INCOMPLETE if self.ends.having(Verdict.SLOWER) else self.ends.exit_status
+            return ExitStatus.REGRESSION if self.sought is Verdict.SLOWER else ExitStatus.OK
+        if self.ends.having(self.sought):
+            return ExitStatus.INCOMPLETE
+        others = [row for row in self.ends.rows if row.verdict is not Verdict.SLOWER]
+        if self.ends.rows and not others:
+            return ExitStatus.OK
+        return replace(self.ends, rows=tuple(others)).exit_status
 
     @property
     def summary(self) -> str:
         ends = f"{self.ends.base.label} and {self.ends.head.label}"
+        found, way = (
+            ("culprit", "worse") if self.sought is Verdict.SLOWER else ("speed-up", "better")
+        )
         if self.culprits:
-            return f"{count(len(self.culprits), 'culprit')} between {ends}"
-        if self.ends.having(Verdict.SLOWER):
-            return f"No culprit: the difference between {ends} did not repeat"
-        if self.ends.exit_status is not ExitStatus.OK:
+            return f"{count(len(self.culprits), found)} between {ends}"
+        if self.ends.having(self.sought):
+            return f"No {found}: the difference between {ends} did not repeat"
+        if self.exit_status is not ExitStatus.OK:
             return f"No verdict: {ends} could not be compared on every case"
         if unclear := len(self.ends.having(Verdict.INCONCLUSIVE)):
-            return f"No culprit: nothing was shown to be worse between {ends}; {unclear} unclear"
-        return f"No culprit: nothing got worse between {ends}"
+            return f"No {found}: nothing was shown to be {way} between {ends}; {unclear} unclear"
+        return f"No {found}: nothing got {way} between {ends}"
 
 
 def resolve_ends(repo: Path, good: str, bad: str) -> tuple[str, str, list[str]]:
@@ -59,16 +68,27 @@ def resolve_ends(repo: Path, good: str, bad: str) -> tuple[str, str, list[str]]:
 
 
 def bisect(
-    repo: Path, good: str, bad: str, comparer: Comparer, bench: Sequence[str] = ()
+    repo: Path,
+    good: str,
+    bad: str,
+    comparer: Comparer,
+    bench: Sequence[str] = (),
+    *,
+    faster: bool = False,
 ) -> Bisection:
+    sought = Verdict.FASTER if faster else Verdict.SLOWER
     old, new, notes = resolve_ends(repo, good, bad)
     ends = comparer.survey(old, new, None, bench)
     # With something to follow, time is better spent on that than on the doubtful cases.
-    if not ends.having(Verdict.SLOWER):
+    if not ends.having(sought):
         ends = comparer.clarify(ends)
-    found = Search(repo, comparer).explain(having(ends, Verdict.SLOWER))
-    culprits = sorted((each for each in found if each.is_worse), key=lambda each: each.bad.time)
+    found = Search(repo, comparer, sought=sought).explain(having(ends, sought))
+    culprits = sorted(
+        (each for each in found if each.is_worse != faster), key=lambda each: each.bad.time
+    )
+    if not (culprits or faster) and (better := ends.having(Verdict.FASTER)):
+        notes.append(f"{count(len(better), 'case')} got better; --faster names the commit.")
     if comparer.ran_out:
         notes.append("The time ran out before the search was complete; raise --budget.")
     seconds = round(comparer.deadline.spent, 1)
-    return Bisection(ends, tuple(culprits), tuple(notes), comparer.comparisons, seconds)
+    return Bisection(ends, tuple(culprits), tuple(notes), comparer.comparisons, seconds, sought)

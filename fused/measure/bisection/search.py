@@ -24,10 +24,18 @@ _MOST_MISSES = 3
 
 class Search:
     def __init__(
-        self, repo: Path, comparer: Comparer, hints: Mapping[str, Collection[str]] | None = None
+        self,
+        repo: Path,
+        comparer: Comparer,
+        hints: Mapping[str, Collection[str]] | None = None,
+        sought: Verdict = Verdict.SLOWER,
     ) -> None:
-        """`hints` has, for a case, the commits that its change probably lies between."""
+        """`hints` has, for a case, the commits that its change probably lies between.
+
+        A change of the kind `sought` is followed wherever it turns up on the way.
+        """
         self._repo, self._comparer, self._hints = repo, comparer, hints or {}
+        self._sought = sought
 
     def explain(self, ends: Comparison, misses: int = 0) -> list[Culprit]:
         """The culprits of `ends`, whose rows all changed. One that does not repeat gets none."""
@@ -44,10 +52,10 @@ class Search:
             step = self._comparer.quantify(bracket.line[0].hash, bracket.line[-1].hash, names)
         except OutOfTimeError:
             others = only(ends, set(_rows(ends)) - {lead.name})
-            if bracket.line == line:
+            if bracket.deduced == line:
                 return _blame(line, ends, Unsplit.OUT_OF_TIME)
             return [
-                *_blame(bracket.line, only(ends, [lead.name]), Unsplit.OUT_OF_TIME),
+                *_blame(bracket.deduced, only(ends, [lead.name]), Unsplit.OUT_OF_TIME),
                 *_blame(line, others, Unsplit.OUT_OF_TIME),
             ]
         found = [
@@ -92,7 +100,7 @@ class Search:
             if base == head or not open_cases:
                 continue
             flank = self._comparer.settle(base, head, open_cases)
-            changed = {*_rows(_alike(flank, ends)), *_rows(having(flank, Verdict.SLOWER))}
+            changed = {*_rows(_alike(flank, ends)), *_rows(having(flank, self._sought))}
             for name in changed:
                 measured[name].append(_rows(flank)[name])
             yield from self.explain(only(flank, changed), misses)

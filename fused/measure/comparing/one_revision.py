@@ -17,7 +17,7 @@ from fused.measure.comparing.reference import (
     open_reference,
     wants_more_turns,
 )
-from fused.measure.comparing.revisions import check_settings
+from fused.measure.comparing.revisions import IMPORTING, check_settings
 from fused.measure.comparing.sweeps import Progress
 from fused.measure.project.build import build_revision
 from fused.measure.project.config import Project, Revision
@@ -31,7 +31,7 @@ from fused.measure.workers.parents import ForkParents
 from fused.measure.workers.restarting import restart_together
 from fused.measure.workers.selection import NO_BENCHMARKS, Selection
 
-HISTORY_SECONDS = 0.05
+HISTORY_SECONDS = 0.04
 # For a case whose processes disagree about its ratio to the reference.
 _SPARE_PROCESSES = 2
 
@@ -90,6 +90,7 @@ def measure_revision(
             announce = partial(report, f"building {resolved.label}", None)
             build = build_revision(project, resolved, announce)
             workers.append(stack.enter_context(Worker(build, parents, threads)))
+            report(IMPORTING, None)
             suite = workers[0].discover(selection)
         except BuildError as error:
             suite = Suite(broken={"build": WorkerError(str(error), error.log)})
@@ -130,10 +131,15 @@ def measure_revision(
 
 
 def list_cases(
-    revision: str | None, project: Project, bench: Sequence[str] = ()
+    revision: str | None,
+    project: Project,
+    bench: Sequence[str] = (),
+    progress: Progress | None = None,
 ) -> tuple[list[str], Mapping[str, WorkerError]]:
     """The names that match, and whatever failed to build or import."""
-    result = measure_revision(revision, project=project, bench=bench, processes=0)
+    result = measure_revision(
+        revision, project=project, bench=bench, processes=0, progress=progress
+    )
     if not result.cases and not result.broken:
         raise IncompleteError(NO_BENCHMARKS)
     return [case.case.name for case in result.cases], result.broken

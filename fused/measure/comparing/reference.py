@@ -25,7 +25,7 @@ from fused.perf.comparison.paired import Replicates, log_ratios
 # Its key in a round, beside the names of cases, which are never empty.
 REFERENCE = ""
 # As log ratios: of one process, and between the processes.
-_USEFUL_ERROR, _AGREEMENT = 0.02, 0.02
+_USEFUL_ERROR, _AGREEMENT = 0.025, 0.03
 
 
 @dataclass

@@ -30,6 +30,8 @@ from fused.perf.comparison.model import DEFAULT_MIN_EFFECT, Kind, Row, Side
 from fused.perf.comparison.sequential import Rule
 from fused.text.units import count
 
+IMPORTING = "importing the benchmarks"
+
 
 def compare(
     base: str | None,
@@ -143,7 +145,7 @@ def _discover(
     unwanted: set[str] = set()
     for side, worker in workers.items():
         label = worker.build.revision.label
-        progress(f"importing the benchmarks on {label}", None)
+        progress(IMPORTING, None)
         try:
             suites[side] = worker.discover(selection, unwanted)
         except WorkerError as error:

@@ -1,11 +1,11 @@
 """Gives every unsettled case one more process pair, sweep after sweep, until time runs out."""
 
 import itertools
-import math
 import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from fused.measure.comparing.advice import advice
 from fused.measure.comparing.precision import standard_error, useful_error
 from fused.measure.comparing.schedule import (
     Budget,
@@ -26,7 +26,7 @@ from fused.measure.workers.parents import ForkParents
 from fused.measure.workers.restarting import restart_together
 from fused.perf.comparison.model import Row, Verdict
 from fused.perf.comparison.rows import pooled
-from fused.perf.comparison.sequential import Evidence, Rule, assess, is_settled, pairs_to_settle
+from fused.perf.comparison.sequential import Evidence, Rule, assess, is_settled
 from fused.text.units import higher_is_better
 
 # Told what is happening and, where it is known, the fraction done.
@@ -189,17 +189,8 @@ class Sweeper:
             )
         row = assess(evidence, self.rule)
         if row.verdict is Verdict.INCONCLUSIVE:
-            return replace(row, note=self._advice(evidence))
+            return replace(row, note=advice(evidence, self.rule, self.budget))
         return row
-
-    def _advice(self, evidence: Evidence) -> str:
-        needed = pairs_to_settle(evidence, self.rule)
-        if needed is None:
-            return "too noisy so far; try a quieter machine, more --budget or a larger --min-effect"
-        minutes = self.budget.spent * needed / evidence.pairs / 60
-        # Rounded up coarsely, so that cases with like needs share a footnote.
-        minutes = 2 ** math.ceil(math.log2(max(minutes, 1)))
-        return f"about {needed} process pairs should settle it: --budget {minutes}m"
 
 
 def _no_evidence(case: SuiteCase, config: Config) -> Evidence:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from fused.measure.bisection.comparer import Comparer, commits_of
 from fused.measure.bisection.culprit import (
+    CHANGED,
     Culprit,
     Unsplit,
     having,
@@ -108,6 +109,17 @@ class NightlyChecks:
             remaining = tuple(case for case in old.remaining if case not in cured)
             self._state.swap(old, replace(old, remaining=remaining, checked=head))
             self._save()
+
+    def settle_the_rest(self) -> None:
+        """With time to spare, even the cases that looked flat get a longer run."""
+        for index, survey in enumerate(self.surveys):
+            if unclear := [row.name for row in survey.having(Verdict.INCONCLUSIVE)]:
+                again = self._comparer.compare(*commits_of(survey), unclear, longer=True)
+                settled = having(again, Verdict.UNCHANGED, Verdict.SLOWER, Verdict.FASTER)
+                rows = {row.name: row for row in (*survey.rows, *settled.rows)}
+                self.surveys[index] = replace(survey, rows=tuple(rows.values()))
+                for verdict in CHANGED:
+                    self._enter(self._search.explain(having(settled, verdict)))
 
     def _survey(self, base: int, cases: Sequence[str]) -> None:
         survey = self._comparer.survey(self._hash(base), self._hash(self._head), cases)

@@ -1,7 +1,7 @@
 """One night, from the new commits to what there is to say about them."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 
@@ -23,12 +23,13 @@ from fused.measure.nightly.state import NightlyState
 from fused.measure.nightly.timeline import Timeline
 from fused.measure.project.commits import Commit, coarse_to_fine, require_whole_history
 from fused.measure.project.config import Project
-from fused.measure.timing.deadline import OutOfTimeError
+from fused.measure.timing.deadline import Deadline, OutOfTimeError
 from fused.perf.comparison.comparison import Comparison
 from fused.perf.comparison.model import Verdict
 from fused.perf.regressions.paired_results import PairedResult
 from fused.perf.results.loading import load_quietly
 from fused.perf.thresholds import Thresholds
+from fused.text.units import count
 
 # The history gets this much of the time. Verdicts come from the paired runs, which get the rest.
 _HISTORY_SHARE = 0.4
@@ -59,6 +60,7 @@ class Night:
     dismissed: list[Comparison] = field(default_factory=list)  # steps that did not bear pairing
     surveys: list[Comparison] = field(default_factory=list)
     broken: list[Breakage] = field(default_factory=list)
+    unsettled: list[str] = field(default_factory=list)  # cases that a survey left inconclusive
     problems: list[str] = field(default_factory=list)  # each makes the night incomplete
     notes: list[str] = field(default_factory=list)
     paired: list[PairedResult] = field(default_factory=list)  # for the charts
@@ -82,6 +84,7 @@ class Nightly:
         self._accepted = read_accepted(accepted_path(project))
         self._state_path = store.private / "nightly.state"
         self._state: NightlyState | None = None
+        self._gaps: list[Commit] = []  # new commits that the history still lacks
 
     def run(
         self,
@@ -101,6 +104,10 @@ class Nightly:
                 self._work(night, bench, start, on_stored)
             except IncompleteError as error:
                 night.problems.append(f"The run stopped early: {error}")
+            rows = [row for each in night.surveys for row in each.having(Verdict.INCONCLUSIVE)]
+            night.unsettled = sorted({row.name for row in rows})
+            if self._gaps:
+                night.notes.append(self._note_on_gaps())
             night.comparisons = self._comparer.comparisons
             night.seconds = round(self._comparer.deadline.spent, 1)
             if self._state:
@@ -165,6 +172,8 @@ class Nightly:
         baseline = working[0] if statuses[start].is_broken else start
         night.baseline = commits[baseline]
         self._run_checks(night, recorder, baseline, working[-1], statuses[working[-1]].working)
+        # The verdicts are in, so the history may have whatever time they left.
+        self._fill_gaps(night, recorder, comparer.deadline, on_stored)
 
     def _record(
         self,
@@ -175,19 +184,32 @@ class Nightly:
     ) -> None:
         deadline, progress = self._comparer.deadline, self._comparer.progress
         share = deadline.share(_HISTORY_SHARE)
-        tip, *others = coarse_to_fine(commits)
+        tip, *self._gaps = coarse_to_fine(commits)
         # A failure of the tip may have been the machine's, so it gets another try each night.
         first = recorder.record([tip], deadline, retry=True, progress=progress, on_stored=on_stored)
-        rest = recorder.record(others, share, progress=progress, on_stored=on_stored)
-        night.measured += len(first.measured) + len(rest.measured)
+        night.measured += len(first.measured)
+        self._fill_gaps(night, recorder, share, on_stored)
         if first.left:
             raise OutOfTimeError
-        if rest.left:
-            night.notes.append(
-                f"There was no time to add {len(rest.left)} of the commits to the history; the "
-                f"paired runs cover them, and `fused history {commits[0].label}..{tip.label}` "
-                "fills the gaps."
-            )
+
+    def _fill_gaps(
+        self,
+        night: Night,
+        recorder: HistoryRecorder,
+        deadline: Deadline,
+        on_stored: Callable[[Commit, Record], object],
+    ) -> None:
+        progress = self._comparer.progress
+        done = recorder.record(self._gaps, deadline, progress=progress, on_stored=on_stored)
+        night.measured += len(done.measured)
+        self._gaps = done.left
+
+    def _note_on_gaps(self) -> str:
+        oldest = min(self._gaps, key=lambda commit: self._timeline.positions[commit.hash])
+        tip = self._timeline.commits[-1].label
+        commits = f"{oldest.parents[0][:8]}..{tip}" if oldest.parents else tip
+        lacking = count(len(self._gaps), "commit")
+        return f"The history still lacks {lacking}; `fused history {commits}` fills the gaps."
 
     def _run_checks(
         self,
@@ -222,8 +244,8 @@ class Nightly:
             raise OutOfTimeError
         if not any(map(is_measured, rows)):
             night.problems.append("No case could be compared with an earlier commit.")
-        if count := len({row.name for row in unclear}):
-            night.notes.append(f"Inconclusive in the paired runs: {count} of {len(cases)} cases.")
+        with suppress(OutOfTimeError):
+            checks.settle_the_rest()
 
     def _stored_results(self) -> pd.DataFrame:
         """Of this branch alone: commits that a rewrite dropped would show as steps."""

@@ -9,10 +9,11 @@ from pathlib import Path
 from markupsafe import Markup
 
 from fused.files import check_replaceable, write_text
-from fused.measure.bisection.culprit import Culprit
+from fused.measure.bisection.culprit import Culprit, having
 from fused.measure.bisection.render import culprit_data, effects, markdown_item, text_item
 from fused.measure.nightly.night import Night
 from fused.perf.comparison.comparison import Comparison
+from fused.perf.comparison.model import Verdict
 from fused.perf.report.page import page_style, page_template
 from fused.text.escape import escape_markdown, plain, plain_lines
 from fused.text.units import count
@@ -37,15 +38,17 @@ class Section:
 
 
 def headline(night: Night) -> str:
+    unsettled = [f"{count(len(night.unsettled), 'case')} unsettled"] if night.unsettled else []
+    known = [f"{len(night.known)} known"] if night.known else []
     if night.new:
-        return f"{count(len(night.new), 'new regression')}, confirmed"
+        return "; ".join([f"{count(len(night.new), 'new regression')}, confirmed", *unsettled])
     if night.problems:
-        return "Incomplete"
+        return "; ".join(["Incomplete", *unsettled])
     if night.baseline is None:
         return "No baseline yet"
-    if night.known:
-        return f"No new regression; {len(night.known)} known"
-    return "No new regression"
+    compared = {row.name for survey in night.surveys for row in survey.rows}
+    has_verdict = not unsettled or compared > set(night.unsettled)
+    return "; ".join(["No new regression" if has_verdict else "No verdict", *known, *unsettled])
 
 
 def scope(night: Night) -> str:
@@ -65,6 +68,7 @@ def sections(night: Night) -> list[Section]:
     every = [
         Section("New regressions", "worse", _items(night.new), accept),
         Section("Known regressions", "known", _items(night.known), "" if night.new else accept),
+        Section("Unsettled", "known", _unsettled(night)),
         Section("Fixed", "better", _items(night.fixed)),
         Section("Improvements", "better", _items(night.improvements)),
         Section("Commits that failed", "known", broken),
@@ -151,6 +155,11 @@ def write_night(night: Night, folder: Path, has_history: bool) -> None:
     texts = (to_page(night, has_history), to_markdown(night), to_json(night))
     for name, text in zip(_FILES, texts, strict=True):
         write_text(folder / name, text)
+
+
+def _unsettled(night: Night) -> list[Item]:
+    unclear = (having(survey, Verdict.INCONCLUSIVE) for survey in night.surveys)
+    return [Item(f"{c.base.label}..{c.head.label}", effects(c)) for c in unclear if c.rows]
 
 
 def _items(culprits: Iterable[Culprit]) -> list[Item]:

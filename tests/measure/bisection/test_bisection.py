@@ -9,9 +9,16 @@ from fused.measure.bisection.outcome import bisect
 from tests.measure.simulation import SimulatedPool
 
 
-def run(world, good=None, budget=None, bench=(), pool=None, **options):
+def run(world, good=None, budget=None, bench=(), pool=None, faster=False, **options):
     pool = pool or SimulatedPool(world, **options)
-    return bisect(world.project.repo, good or world.root, world.head, pool.comparer(budget), bench)
+    return bisect(
+        world.project.repo,
+        good or world.root,
+        world.head,
+        pool.comparer(budget),
+        bench,
+        faster=faster,
+    )
 
 
 def named(bisection):
@@ -111,6 +118,26 @@ def test_out_of_time_gives_the_range_so_far(world):
     assert culprit.unsplit is Unsplit.OUT_OF_TIME
     assert commits.index(culprit.good.hash) < 20 <= commits.index(culprit.bad.hash)
     assert pool.now <= 22
+
+
+@pytest.mark.parametrize("budget", [60, 90, 150])
+def test_out_of_time_after_a_doubtful_step_keeps_the_range_that_was_proved(world, budget):
+    commits = world.grow(8, {0: {"add": 1.03}, 1: {"add": 1.03}})
+    pool = SimulatedPool(world, noise=0.001)
+    pool.erratic[commits[0]] = 500
+    [culprit] = run(world, budget=budget, bench=["add"], pool=pool).culprits
+    assert culprit.unsplit is Unsplit.OUT_OF_TIME
+    assert (culprit.good.hash, culprit.bad.hash) == (world.root, commits[1])
+
+
+def test_speed_ups_are_found_when_asked_for_and_are_no_regression(world):
+    commits = world.grow(32, {5: {"add": 0.9}, 12: {"norm": 1.2}, 25: {"add": 0.8}})
+    bisection = run(world, faster=True)
+    assert named(bisection) == {commits[5]: {"add"}, commits[25]: {"add"}}
+    assert (bisection.exit_status, bisection.summary[:11]) == (0, "2 speed-ups")
+    none = run(world, bench=["norm"], faster=True)
+    assert (none.exit_status, none.summary[:31]) == (0, "No speed-up: nothing got better")
+    assert "--faster" in run(world, bench=["add"]).notes[0]
 
 
 def test_a_culprit_inside_a_merged_branch(world):

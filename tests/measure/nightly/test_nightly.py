@@ -155,6 +155,36 @@ def test_a_search_that_runs_out_of_time_alerts_again_once_it_names_the_commit(wo
     assert night().exit_status == 0
 
 
+def test_time_that_the_verdicts_leave_goes_to_the_history(world, pool, night):
+    night()
+    world.grow(12)
+    assert (night(budget=180).measured, len(pool.measured)) == (12, 13)
+    commits = world.grow(30)
+    [note] = night(budget=180).notes
+    lacking = [commit for commit in commits if commit not in pool.measured]
+    assert (
+        f"lacks {len(lacking)} commits; `fused history {world.parents[lacking[0]][0][:8]}.." in note
+    )
+
+
+def test_a_headline_counts_what_is_unsettled(world, pool, night):
+    night()
+    world.commit()
+    pool.noise = 0.5
+    noisy = night()
+    assert report.headline(noisy) == "No new regression; 2 cases unsettled"
+    assert "Unsettled:" in report.to_text(noisy)
+    world.commit()
+    assert report.headline(night(bench=["add"])) == "No verdict; 1 case unsettled"
+
+
+def test_spare_time_settles_a_case_that_looked_flat(world, pool, night):
+    night()
+    world.commit()
+    pool.noise = 0.025
+    assert report.headline(night()) == "No new regression"
+
+
 def test_measuring_nothing_is_incomplete_and_hides_nothing(world, night):
     assert night(budget=1).exit_status == 3
     assert report.headline(night()) == "No baseline yet"

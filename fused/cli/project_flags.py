@@ -1,0 +1,54 @@
+"""The flags that say what a project's suite is and how to run it, for every command that does."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from fused.cli import options
+
+if TYPE_CHECKING:
+    from fused.measure.project.config import Project
+
+Command = Callable[..., None]
+
+
+@dataclass(frozen=True)
+class ProjectFlags:
+    min_effect: options.MinEffect = None
+    threads: options.OptionalThreads = None
+    config: options.Config = None
+    pytest: options.Pytest = None
+    pytest_args: options.PytestArgs = None
+    run: options.Run = None
+    build: options.BuildCommand = None
+    repo: options.Repo = None
+    check_memory: options.CheckMemory = False
+
+    def load(self) -> "Project":
+        from fused.measure.project.config import Project
+
+        given = vars(self) | {"check_memory": self.check_memory or None}
+        return Project.load(given.pop("config"), **given)
+
+
+def with_project_flags(*, without: tuple[str, ...] = ()) -> Callable[[Command], Command]:
+    """Show typer the fields of `ProjectFlags` in the place of a command's parameter `flags`."""
+    fields = inspect.signature(ProjectFlags).parameters
+    names = [name for name in fields if name not in without]
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def run(**arguments: Any) -> None:
+            flags = ProjectFlags(**{name: arguments.pop(name) for name in names})
+            command(**arguments, flags=flags)
+
+        own = inspect.signature(command).parameters
+        parameters = [each for name, each in own.items() if name != "flags"]
+        parameters += [fields[name] for name in names]
+        vars(run)["__signature__"] = inspect.Signature(parameters)
+        run.__annotations__ = {each.name: each.annotation for each in parameters}
+        return run
+
+    return decorate
