@@ -74,6 +74,8 @@ class Search:
             if len(line) > 2 and (left := _unexplained(ends, found)).rows:
                 again = self._comparer.quantify(*commits_of(ends), _rows(left))
                 found += _blame(line, _alike(again, left), Unsplit.GRADUAL)
+            if self._comparer.ran_out:  # A comparison that was cut short has refuted nothing.
+                raise OutOfTimeError
         except OutOfTimeError:
             left = _unexplained(ends, found)
             if bracket.proved != line:

@@ -1,5 +1,6 @@
 """Measures one revision by itself, for a history. Only `compare` gives verdicts."""
 
+import itertools
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -28,7 +29,7 @@ from fused.measure.workers.connection import WorkerError
 from fused.measure.workers.handle import SkippedError, Worker
 from fused.measure.workers.pair import PairSide, SideError, run_pair
 from fused.measure.workers.parents import ForkParents
-from fused.measure.workers.restarting import restart_together
+from fused.measure.workers.restarting import in_new_processes
 from fused.measure.workers.selection import NO_BENCHMARKS, Selection
 
 HISTORY_SECONDS = 0.04
@@ -105,23 +106,21 @@ def measure_revision(
         if any(len(group) > 1 for group in groups):
             workers.append(stack.enter_context(Worker(build, parents, threads)))
             workers[1].steps = workers[0].steps
-        modules = sorted({result.case.module for result in results})
         fixed = None
         if reference:
             announce = partial(report, f"building {reference[:8]}", None)
             wanted = [result.case for result in results]
             fixed = open_reference(project, reference, wanted, parents, threads, stack, announce)
         together, choice = [*workers, fixed.worker] if fixed else workers, CoreChoice(threads)
-        for sweep in range(processes + _SPARE_PROCESSES):
-            due = [
-                g for g in groups if sweep < processes or not agree(g[0].reference, g[0].samples)
-            ]
-            if not due:
-                break
-            restart_together(together, modules, sweep, parents)
-            for done, group in enumerate(due, sweep * len(groups)):
-                report(group[0].case.name, min(done / (processes * len(groups)), 1))
-                _sample(group, workers, fixed, seconds, choice.cores())
+        pairs = itertools.count()
+        for sweep in range(processes + _SPARE_PROCESSES if results else 0):
+            due = {g[0].case.name: g for g in groups if sweep < processes or _wants_process(g[0])}
+            firsts = [group[0].case for group in due.values()]
+            for case in itertools.chain.from_iterable(
+                in_new_processes(together, firsts, sweep, parents)
+            ):
+                report(case.name, min(next(pairs) / (processes * len(groups)), 1))
+                _sample(due[case.name], workers, fixed, seconds, choice.cores())
     loaded, versions = (workers[0].loaded, workers[0].versions) if workers else ({}, {})
     unmet = workers[0].build.unmet_pins if workers else ()
     machine = machine_of(workers, threads)
@@ -143,6 +142,10 @@ def list_cases(
     if not result.cases and not result.broken:
         raise IncompleteError(NO_BENCHMARKS)
     return [case.case.name for case in result.cases], result.broken
+
+
+def _wants_process(result: CaseResult) -> bool:
+    return not agree(result.reference, result.samples)
 
 
 def _with_controls(results: list[CaseResult]) -> list[list[CaseResult]]:

@@ -23,7 +23,7 @@ from fused.measure.workers.connection import WorkerError, WorkerTimeoutError
 from fused.measure.workers.handle import Worker
 from fused.measure.workers.pair import PairSide, Rounds, SideError, run_pair
 from fused.measure.workers.parents import ForkParents
-from fused.measure.workers.restarting import restart_together
+from fused.measure.workers.restarting import in_new_processes
 from fused.perf.comparison.model import Row, Verdict
 from fused.perf.comparison.rows import pooled
 from fused.perf.comparison.sequential import Evidence, Rule, assess, is_settled
@@ -66,14 +66,7 @@ class Sweeper:
             chosen = next_sweep(self.trials, self.budget, self.rule, restart_cost)
             if not chosen:
                 break
-            start = self.budget.clock()
-            self._restart(chosen, sweep)
-            restart_cost = self.budget.clock() - start
-            cores = choice.cores()
-            for trial in self._random.sample(chosen, len(chosen)):
-                if self.budget.allows(trial.evidence.pairs, trial.last_cost):
-                    self._report(trial)
-                    self._run_pair(trial, cores, restart_cost / len(chosen))
+            restart_cost = self._sweep(chosen, sweep, choice)
         return [self._with_details(trial) for trial in self.trials]
 
     def _with_details(self, trial: Trial) -> Row:
@@ -94,9 +87,19 @@ class Sweeper:
     def _case(self, trial: Trial) -> SuiteCase:
         return self.entries[trial.evidence.name].case
 
-    def _restart(self, trials: Sequence[Trial], sweep: int) -> None:
-        modules = sorted({self._case(trial).module for trial in trials})
-        restart_together(list(self.workers.values()), modules, sweep, self.parents)
+    def _sweep(self, chosen: Sequence[Trial], sweep: int, choice: CoreChoice) -> float:
+        """Returns the time that went on starting processes."""
+        trials = {trial.evidence.name: trial for trial in self._random.sample(chosen, len(chosen))}
+        cases, workers = [*map(self._case, trials.values())], list(self.workers.values())
+        total, start = 0.0, self.budget.clock()
+        for group in in_new_processes(workers, cases, sweep, self.parents):
+            cost, cores = self.budget.clock() - start, choice.cores()
+            for trial in (trials[case.name] for case in group):
+                if self.budget.allows(trial.evidence.pairs, trial.last_cost):
+                    self._report(trial)
+                    self._run_pair(trial, cores, cost / len(group))
+            total, start = total + cost, self.budget.clock()
+        return total
 
     def _report(self, current: Trial) -> None:
         settled, total = sum(trial.row is not None for trial in self.trials), len(self.trials)

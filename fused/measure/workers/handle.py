@@ -17,7 +17,7 @@ from fused.measure.project.virtualenv import log_tail, remove
 from fused.measure.project.watchdog import Watchdog
 from fused.measure.workers.cases import CaseDetails, Suite, SuiteCase
 from fused.measure.workers.connection import Connection, Message, WorkerError
-from fused.measure.workers.import_plan import ImportPlan, Steps, is_worth_sharing
+from fused.measure.workers.import_plan import ImportPlan, Steps, is_worth_sharing, read_steps
 from fused.measure.workers.parents import ForkParent, ForkParents, NotSharedError, Setting
 from fused.measure.workers.selection import Selection
 from fused.measure.workers.skipping import modules_to_skip
@@ -61,6 +61,7 @@ class Worker:
         self._variables["FUSED_CHECKOUT"] = str(build.project.top)
         self.setting = Setting.of(build, self._variables)
         self.steps: Steps = ()  # the imports that a parent may make for it
+        self.case_steps: dict[str, Steps] = {}  # further ones, made by a case's setup or first call
         self._parents = parents
         self._parent: ForkParent | None = None
         self._probes_memory = probes_memory
@@ -136,8 +137,10 @@ class Worker:
 
     def open(self, case: SuiteCase, cores: list[int], timeout: float, slow: bool) -> int | None:
         """Set up and warm up. Returns the calls that suit a turn, or None for a single turn."""
-        self._begin(case, timeout, cores=cores, slow=slow)
+        is_first = self._may_share and case.name not in self.case_steps
+        self._begin(case, timeout, cores=cores, slow=slow, list_imports=is_first)
         reply = self._reply(timeout)
+        self.case_steps.setdefault(case.name, read_steps(reply["imports"]))
         # Its threads may spin while the other side is timed, so it is stopped between turns.
         self._pauses = reply["threaded"]
         if reply["threads"]:

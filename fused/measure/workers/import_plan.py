@@ -30,14 +30,16 @@ class ImportPlan:
 
     @staticmethod
     def of(report: dict[str, Any], broken: Sequence[str]) -> "ImportPlan":
-        return ImportPlan(_steps(report["steps"]), json.dumps([report["outcome"], sorted(broken)]))
+        return ImportPlan(
+            read_steps(report["steps"]), json.dumps([report["outcome"], sorted(broken)])
+        )
 
     @staticmethod
     def read(file: Path) -> "ImportPlan | None":
         """It is only a guess, which every worker checks, so a lost one costs just a little time."""
         try:
             stored = json.loads(file.read_text())
-            return ImportPlan(_steps(stored["steps"]), stored["outcome"])
+            return ImportPlan(read_steps(stored["steps"]), stored["outcome"])
         except (OSError, ValueError, KeyError, TypeError):
             return None
 
@@ -45,7 +47,7 @@ class ImportPlan:
         write_text(file, json.dumps(asdict(self)))
 
 
-def _steps(listed: Sequence[dict[str, Any]]) -> Steps:
+def read_steps(listed: Sequence[dict[str, Any]]) -> Steps:
     return tuple(
         ImportStep(tuple(s["modules"]), tuple(sorted(dict(s["variables"]).items())), s["seconds"])
         for s in listed

@@ -19,7 +19,7 @@ from fused.measure.workers.starting import start_child
 
 # Each parent has its own address layout and hash seed. A long comparison can afford more of them.
 _FIRST_PARENTS, _MOST_PARENTS, _SWEEPS_A_PARENT = 2, 4, 20
-# Revisions on either side of a change to the imports, and what those have in common.
+# For revisions on either side of a change to the imports, or for cases with imports of their own.
 _KEPT_PLANS = 3
 _OWN_VARIABLES = ("ASV_ENV_DIR", "ASV_COMMIT", "ASV_BUILD_DIR", "ASV_BUILD_CACHE_DIR")
 _IMPORT_SECONDS, _REPLY_SECONDS = 120, 30

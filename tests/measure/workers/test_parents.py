@@ -179,6 +179,28 @@ def test_forks_differ_in_layout_and_in_random_numbers(make_repo, library):
     assert len(importers()) == 3
 
 
+@pytest.mark.parametrize(
+    ("before", "level", "imports"), [("pass", 1, 3), ("os.environ['LEVEL'] = '2'", 2, 5)]
+)
+def test_what_a_case_imports_is_shared_with_that_case_alone(
+    make_repo, library, before, level, imports
+):
+    importers = library()
+    repo = make_repo(f"""
+        import os, sys
+        class Late:
+            def setup(self):
+                {before}
+                import library
+            def track_level(self): return sys.modules["library"].LEVEL
+        def track_has_it(): return "library" in sys.modules
+    """)
+    repo.commit()
+    cases = measure_revision(project=repo.path, processes=5).cases
+    assert [each.samples for each in cases] == [[[level]] * 5, [[0]] * 5]
+    assert len(importers()) == imports
+
+
 def test_sharing_can_be_turned_off(make_repo, library):
     importers, repo = library(), make_repo(SUITE)
     repo.write("pyproject.toml", "[tool.fused]\nshare-imports = false\n")

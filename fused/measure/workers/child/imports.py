@@ -15,6 +15,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.machinery import PathFinder
+from itertools import takewhile
 from types import FunctionType, ModuleType
 from typing import Any, NoReturn
 
@@ -74,7 +75,7 @@ class ImportWatch:
     ) -> None:
         """`refuse` is told how many of the `preloaded` steps were of use, if not all are."""
         self._options, self._preloaded, self._refuse = options, preloaded, refuse
-        self._is_discovery = options["discover"]
+        self._is_listing = options["discover"]
         self._shared_path = [p for p in sys.path if not p.startswith(options["build"] + os.sep)]
         self._step_of = {top_level(n): i for i, step in enumerate(preloaded) for n in step.modules}
         self._revealed = self._depth = 0
@@ -84,26 +85,50 @@ class ImportWatch:
         self._is_tampered = False
         self._sound = 0  # the modules listed when nothing was yet found tampered with
         self._settings = _process_settings()
-        self._mark()
-        self._stop = intercept(self._import)
-        self._dlopen = getattr(ctypes, "_dlopen")  # noqa: B009
-        setattr(ctypes, "_dlopen", self._open_library)  # noqa: B010
+        self._start()
 
     def finish(self) -> dict[str, Any]:
         """Call it once the suite is loaded. Returns the controller's `ImportPlan`."""
         self._stop()
-        setattr(ctypes, "_dlopen", self._dlopen)  # noqa: B010
-        self._take_stock()
-        if self._is_discovery:
+        if self._is_listing:
             if self._revealed < len(self._preloaded):
                 self._refuse(self._revealed)
             self._look_for_patches()
         self._reveal(len(self._preloaded))
+        outcome = [sorted(self._variables.items()), self._is_tampered]
+        return {"steps": self._sound_steps(), "outcome": outcome}
+
+    def watch_case(self) -> Callable[[], list[dict[str, Any]]]:
+        """In a case's own process. Returns what stops, and lists what the case has imported."""
+        loaded_with = dict(self._variables)
+        self._is_listing, self._steps, self._sound = True, [], 0
+        self._settings = _process_settings()  # It has just been pinned.
+        self._start()
+
+        def finish() -> list[dict[str, Any]]:
+            self._stop()
+            if self._steps:
+                self._look_for_patches()
+            return [*takewhile(lambda step: step["variables"] == loaded_with, self._sound_steps())]
+
+        return finish
+
+    def _start(self) -> None:
+        self._mark()
+        self._stop_intercepting = intercept(self._import)
+        self._dlopen = vars(ctypes)["_dlopen"]
+        vars(ctypes)["_dlopen"] = self._open_library
+
+    def _stop(self) -> None:
+        self._stop_intercepting()
+        vars(ctypes)["_dlopen"] = self._dlopen
+        self._take_stock()
+
+    def _sound_steps(self) -> list[dict[str, Any]]:
         room = self._sound
         for step in self._steps:
             step["modules"], room = step["modules"][:room], max(room - len(step["modules"]), 0)
-        steps = [step for step in self._steps if step["modules"]]
-        return {"steps": steps, "outcome": [sorted(self._variables.items()), self._is_tampered]}
+        return [step for step in self._steps if step["modules"]]
 
     def _import(self, name: str, proceed: Callable[[], Any]) -> Any:
         package = top_level(name)
@@ -112,7 +137,7 @@ class ImportWatch:
             if is_outermost:
                 self._take_stock()
             self._reveal(step + 1)
-        if not self._is_discovery or is_standard(name):
+        if not self._is_listing or is_standard(name):
             return proceed()
         if not is_outermost:
             self._is_tampered |= self._depth > 0 and package in self._own  # as its plugin, say
@@ -156,7 +181,7 @@ class ImportWatch:
     def _reveal(self, steps: int) -> None:
         while self._revealed < steps:
             step = self._preloaded[self._revealed]
-            if self._is_discovery:
+            if self._is_listing:
                 self._look_for_patches()
             if self._is_tampered or step.variables != self._variables or self._shadows(step):
                 self._refuse(self._revealed)

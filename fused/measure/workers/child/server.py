@@ -31,6 +31,8 @@ class Server:
         self._speaker = os.getpid()
         self._known: set[str] = set()
         self._modules_reported = 0
+        self._is_forked = False
+        self._case_imports: Callable[[], list[Message]] = list
         self.options = self.receive()
         process.prepare(self.options["checkout"])
         self._imports = ImportWatch(self.options, preloaded, self._refuse)
@@ -86,7 +88,7 @@ class Server:
                 status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
             else:
                 try:
-                    self._speaker = os.getpid()
+                    self._speaker, self._is_forked = os.getpid(), True
                     process.die_with_parent()
                     self._run_case(request)
                 finally:
@@ -122,6 +124,8 @@ class Server:
             if request.get("make_cache"):
                 self.suite.make_cache(name)
             else:
+                is_watched = request["list_imports"] and self._is_forked
+                self._case_imports = self._imports.watch_case() if is_watched else list
                 details |= self.suite.run(
                     name, lambda runner: details.update(self._take_turns(runner, request["slow"]))
                 )
@@ -134,7 +138,12 @@ class Server:
 
     def _take_turns(self, runner: Runner, slow: bool) -> Message:
         number = runner.warm_up(slow)
-        self.send(number=number, threaded=process.has_threads(), threads=process.thread_limit())
+        self.send(
+            number=number,
+            threaded=process.has_threads(),
+            threads=process.thread_limit(),
+            imports=self._case_imports(),
+        )
         while (request := self.receive())["turn"]:
             self.send(value=runner.turn(request["turn"]))
         # Whatever watches a call comes after the turns, so that it cannot slow them.
