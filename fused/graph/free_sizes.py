@@ -87,7 +87,7 @@ def _contiguous(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return Tensor.contiguous(x, *args, **kwargs)
 
 
-_STAND_INS = {
+_STAND_INS: dict[Any, Any] = {
     aten.linear.default: _linear,
     aten.reshape.default: _reshape,
     aten.adaptive_avg_pool1d.default: _adaptive_mean,

@@ -20,8 +20,8 @@ from torch.utils import _pytree as pytree
 from fused.graph.guards import Guard, guard_of
 from fused.graph.nodes import op_name
 from fused.launch.kernel_op import KernelOp
-from fused.runtime.lowering.pipeline import SHAPES, Lowered, lower
-from fused.runtime.roles import WRITTEN
+from fused.runtime.lowering.pipeline import Lowered, lower
+from fused.runtime.roles import SHAPES, WRITTEN
 
 
 @dataclass(frozen=True)
@@ -43,19 +43,25 @@ class _Result:
     name: str
 
 
+def _stand_in(node: Node) -> Any:
+    return _Result(node.name)
+
+
 def to_bytes(program: Program, places: Mapping[Node, int]) -> bytes:
     """`places` numbers the attributes that are the model's. Others are literals, and are kept."""
     lowered, nodes = program.lowered, []
     for node in lowered.graph.nodes:
         if any(isinstance(given, torch.Generator) for given in node.kwargs.values()):
             raise pickle.PicklingError(f"{op_name(node)} draws from a generator of the model's")
-        given = map_arg((node.args, node.kwargs), lambda source: _Result(source.name))
+        given = map_arg((node.args, node.kwargs), _stand_in)
         meta = {key: node.meta[key] for key in (SHAPES, WRITTEN) if key in node.meta}
         nodes.append((node.op, node.target, node.name, given, meta, lowered.roles[node]))
     attributes = {node.name: places.get(node, held) for node, held in lowered.attributes.items()}
     if not all(isinstance(held, int | Tensor) for held in attributes.values()):
         raise pickle.PicklingError("it has a sub-graph, such as a branch of torch.cond")
-    guard = vars(program.guard) | {"weights": []}  # The runtime follows these itself.
+    guard: dict[str, Any] = vars(program.guard) | {
+        "weights": []
+    }  # The runtime follows these itself.
     guard["check_sizes"] = _unwrapped(guard["check_sizes"])
     stream = io.BytesIO()
     contents = nodes, attributes, lowered.device, guard, program.inputs, program.outputs

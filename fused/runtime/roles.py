@@ -16,6 +16,8 @@ from fused.runtime.kernels.weight_formats import Packing
 from fused.runtime.schedule import leaves
 
 WRITTEN = "fused_written"
+# In a node's meta, the shapes of its results, in integers and sympy's expressions.
+SHAPES = "fused_shapes"
 _READ_ONLY_THE_SHAPE = {
     *("sym_size", "sym_numel", "zeros_like", "ones_like", "full_like"),
     *("new_zeros", "new_ones", "new_full"),

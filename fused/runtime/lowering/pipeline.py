@@ -24,12 +24,18 @@ from fused.runtime.lowering.attention import lower_attention, lower_spelled_atte
 from fused.runtime.lowering.channels_last import lower_channels_last
 from fused.runtime.lowering.convolutions import lower_convolutions
 from fused.runtime.lowering.products import Packer
-from fused.runtime.roles import Role, assign_roles, has_tag, is_pure, is_written, mark_written
+from fused.runtime.roles import (
+    SHAPES,
+    Role,
+    assign_roles,
+    has_tag,
+    is_pure,
+    is_written,
+    mark_written,
+)
 from fused.runtime.schedule import leaves
 
 aten = torch.ops.aten
-# In a node's meta, the shapes of its results, in integers and sympy's expressions.
-SHAPES = "fused_shapes"
 # Each of these is a view in some layouts and a copy in others.
 _MAYBE_VIEWS = ("view", "view_as", "reshape", "reshape_as", "flatten", "ravel", "contiguous")
 _VIEW_TO_RESHAPE = {

@@ -12,7 +12,7 @@ from torch.fx import Node
 from fused.graph.following.stores import is_strided
 from fused.graph.nodes import op_name
 from fused.launch.layout import dense_strides, memory_order
-from fused.runtime.lowering.pipeline import SHAPES
+from fused.runtime.roles import SHAPES
 from fused.runtime.schedule import Layout
 from fused.runtime.symbolic import views
 from fused.runtime.symbolic.operands import SymbolicTensor
