@@ -57,7 +57,7 @@ def keep_lasting_shifts(
         is_false = (sureness <= 1) & ((has_own & has_shared) | is_seam)
         if trusted and not is_seam:
             is_kept, is_false = is_kept & ~has_own, is_false & ~has_own
-        for column in np.flatnonzero(is_kept & (not is_seam)):
+        for column in np.flatnonzero(is_kept & (not is_seam)).tolist():
             is_kept[column] = not keeps_an_edge(*sides_of(y[:, column], start, cut.index, end))
         effects[cut.index :] -= np.select([is_kept, is_false], [shared, -own])
         for column in np.flatnonzero(is_kept & (np.abs(own + shared) > SMALL_STEP)).tolist():
