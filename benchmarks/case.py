@@ -59,6 +59,8 @@ class PreparedCase:
     flops: int
     # Timed on request.
     peers: Mapping[str, Builder] = field(default_factory=dict)
+    # Implementations that are parts or settings of ours. They are shown, but are no rivals.
+    stages: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -75,7 +75,6 @@ def test_your_results_needs_only_its_path_changed_and_exports_for_offline_use(tm
     # A rerun keeps only its second output, which must still hold plotly's script.
     rerun = f"{setup.source}\nfrom IPython.display import clear_output\nclear_output()\n"
     setup.source = f"{rerun}{setup.source}"
-    notebook.cells.append(nbformat.v4.new_code_cell("figures.history(table)"))
     execute(notebook)
     html, _ = nbconvert.HTMLExporter().from_notebook_node(notebook)
     (tmp_path / "export.html").write_text(html, encoding="utf-8")

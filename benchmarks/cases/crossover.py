@@ -43,7 +43,7 @@ def _prepare(workload: Workload, case: Case, device: torch.device) -> PreparedCa
         FUSED: fused,
         PARALLEL: partial(switching_at, 0),
     }
-    return replace(prepared, implementations=implementations, peers={})
+    return replace(prepared, implementations=implementations, peers={}, stages=(PARALLEL,))
 
 
 def _rows(elements: int) -> Shape:

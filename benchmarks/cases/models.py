@@ -142,7 +142,7 @@ def _pretrained(name: str, case: Case, device: torch.device) -> PreparedCase:
 def _ablation(
     prepare: Callable[..., PreparedCase], case: Case, device: torch.device
 ) -> PreparedCase:
-    """The stages on the way to `optimize` stand where the peers would."""
+    """The stages on the way to `optimize`, and no peers."""
     prepared = prepare(case, device)
     call: Any = prepared.implementations[EAGER]().call
     example = call.func, call.args, call.keywords
@@ -150,7 +150,8 @@ def _ablation(
         "fusion": lambda: in_torch(fused.fuse(*example), *example[1:]),
         "fusion + packing": partial(_optimized, *example, arena=False),
     }
-    return replace(prepared, implementations={**prepared.implementations, **stages}, peers={})
+    implementations = {**prepared.implementations, **stages}
+    return replace(prepared, implementations=implementations, peers={}, stages=tuple(stages))
 
 
 def users_case(name: str, inputs: Sequence[str]) -> Case:

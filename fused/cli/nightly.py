@@ -70,6 +70,7 @@ def nightly(
     from fused.measure.nightly.night import Night, Nightly
     from fused.measure.nightly.publishing import publish
     from fused.measure.nightly.report import check_output, to_text
+    from fused.measure.project.links import commit_url_of
 
     store = Store.of(project, results)
     if output.resolve().is_relative_to(store.folder.resolve()):
@@ -79,7 +80,8 @@ def nightly(
     check_output(output)
 
     def write(night: Night) -> None:
-        publish(night, output, effect, project.config.thresholds)
+        commit_url = commit_url_of(project.config, project.repo)
+        publish(night, output, effect, project.config.thresholds, commit_url)
 
     settings = Settings(project.config.threads, processes, time, machine)
     with open_pool(project, settings, scheduler) as pool, progress_bar() as progress:

@@ -48,6 +48,7 @@ def report(
 
     Example: fused report results/asv --min-effect 5%
     """
+    from fused.measure.project.links import commit_url_of
     from fused.measure.project.locating import settings_near
     from fused.measure.project.settings import Config
     from fused.perf.report import build_report, check_folder, write_report
@@ -76,7 +77,7 @@ def report(
         title or (names or ["results"])[-1],
         min_effect=min_effect or settings.min_effect,
         thresholds=settings.thresholds,
-        commit_url=commit_url,
+        commit_url=commit_url or commit_url_of(settings, repo),
     )
     page = write_report(built, output)
     print("\n".join([*to_lines(built), "", f"Open {page.resolve().as_uri()}"]))

@@ -197,7 +197,7 @@ def _measure(case: Case, prepared: PreparedCase, peers: bool, seconds: float) ->
         base=case.baseline,
         head=FUSED,
         memory=memory,
-        floors=[FLOOR],
+        floors=[FLOOR, *prepared.stages],
     )
     return _completed(row, prepared, absent)
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from fused.benchmarks.case import EAGER, FLOOR, Mode
 from fused.perf.comparison.model import Row
-from fused.text.units import count, format_speedup
+from fused.text.units import count, format_gain, format_speedup
 
 if TYPE_CHECKING:  # mypy knows that folder only by its name in a checkout.
     from benchmarks.case import Case
@@ -74,10 +74,10 @@ def summarise(outcomes: Sequence[tuple[Case, Row]]) -> Iterator[str]:
         else:
             rival = "the fastest peer" if has_peers else baseline
             lost = [result for result in worst_first if result.speedup < 1]
-            average = f"geometric mean {format_speedup(mean)} against {rival}"
+            average = f"geometric mean {format_gain(mean)} against {rival}"
             yield f"{title}: {average}, {len(lost)} lost"
             losses += [
-                f"lost: {loss.case}, {format_speedup(loss.speedup)} against {loss.rival}"
+                f"lost: {loss.case}, {format_gain(loss.speedup)} against {loss.rival}"
                 + (" (within noise)" if loss.within_noise else "")
                 for loss in lost
             ]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from itertools import cycle
 from typing import Any
 
 import plotly.graph_objects as go
@@ -16,6 +17,9 @@ PALETTE = [BETTER, "#e69f00", "#009e73", "#cc79a7", "#56b4e9", WORSE, INK]
 SYMBOLS = ["circle", "square", "diamond", "triangle-up", "x", "triangle-down", "star"]
 DIVERGING = [[0, BETTER], [0.45, "#eef2f6"], [0.55, "#f6f1ec"], [1, WORSE]]
 MUTED, GRID = "#5f6b7a", "#e8ebef"
+
+_USUAL = {"fused": BETTER, "eager": PALETTE[1], "control": PALETTE[1], "copy": NEUTRAL}
+_USUAL |= {"torch.compile": PALETTE[2], "onnxruntime": PALETTE[3]}
 
 _AXIS = {
     "gridcolor": GRID,
@@ -51,14 +55,44 @@ TEMPLATE = {
         "legend": {"orientation": "h", "x": 1, "xanchor": "right", "y": 1, "yanchor": "bottom"},
         "hoverlabel": {"bgcolor": "white", "font": {"color": INK}, "align": "left"},
         "hovermode": "closest",
+        "modebar": {"remove": ["sendChartToCloud", "select2d", "lasso2d"]},
         "margin": {"l": 20, "r": 24, "t": 92, "b": 50},
     }
 }
 
 
+# A figure cannot know the theme, so under a dark one the page turns it over. Hues are kept.
+DARK_CSS = """
+:is([data-jp-theme-light="false"], .vscode-dark) .js-plotly-plot {
+  filter: invert(0.933) hue-rotate(180deg);
+}
+"""
+
+
+class Figure(go.Figure):  # type: ignore[misc]
+    """Brings the rule for dark themes with it into a notebook."""
+
+    def _ipython_display_(self) -> None:
+        from IPython import get_ipython
+        from IPython.display import display_html
+
+        if hasattr(get_ipython(), "kernel"):
+            display_html(f"<style>{DARK_CSS}</style>", raw=True)
+        super()._ipython_display_()
+
+
+def colours_of(names: Iterable[str]) -> dict[str, str]:
+    """A colour for each series. The usual ones have theirs in every figure, whatever the order."""
+    distinct = list(dict.fromkeys(names))
+    taken = {_USUAL[name] for name in distinct if name in _USUAL}
+    free = cycle([colour for colour in PALETTE if colour not in taken] or PALETTE)
+    others = {name: next(free) for name in sorted(distinct) if name not in _USUAL}
+    return {name: _USUAL.get(name) or others[name] for name in distinct}
+
+
 def new_figure(title: str, subtitle: str = "", height: int = 440) -> go.Figure:
     heading = {"text": escape_plotly(title), "subtitle": {"text": escape_plotly(subtitle)}}
-    return go.Figure(layout={"template": TEMPLATE, "title": heading, "height": height})
+    return Figure(layout={"template": TEMPLATE, "title": heading, "height": height})
 
 
 def empty_figure(title: str, reason: str) -> go.Figure:
@@ -114,6 +148,8 @@ def log_axis(values: Iterable[float], unit: str) -> dict[str, Any]:
 
 
 def tick_text(value: float, unit: str) -> str:
+    if unit == "×" and 0 < value <= 0.1:
+        return f"1/{1 / value:,.3g}×" if value > 0.002 else f"1/{1 / value:,.0f}×"
     number, space, symbol = format_value(value, unit).partition(" ")
     if "." in number and "e" not in number:
         number = number.rstrip("0").rstrip(".")

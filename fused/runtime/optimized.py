@@ -23,6 +23,9 @@ from fused.runtime.memory.planner import MemoryPlan
 from fused.runtime.program import Program
 from fused.runtime.saved_captures import SavedCapture
 from fused.runtime.state import NO_AUTOCAST, NO_GRADIENTS, RuntimeState, signature
+from fused.text.tables.html import table_html
+from fused.text.tables.layout import Table
+from fused.text.units import format_value
 
 _SHARED = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
 _REBUILT = ("_follower", "_call", "_states", "_compiled_call_impl")
@@ -51,6 +54,11 @@ class HeldMemory:
     @property
     def total(self) -> int:
         return self.arenas + self.packed_weights + self.folded_constants
+
+    def _repr_html_(self) -> str:
+        parts = [*vars(self).items(), ("total", self.total)]
+        rows = [(name.replace("_", " "), format_value(size, "bytes")) for name, size in parts]
+        return table_html(Table.of([("held between calls", "size"), *rows]))
 
 
 def held_by(states: Iterable[RuntimeState]) -> HeldMemory:

@@ -28,6 +28,11 @@ def escape_html(text: str) -> str:
     return html.escape(plain_lines(text))
 
 
+def html_with_code(text: str) -> str:
+    """For a sentence that has a command between backticks."""
+    return re.sub(r"`([^`\n]+)`", r"<code>\1</code>", escape_html(text))
+
+
 def escape_plotly(text: str) -> str:
     """For plotly's labels, which read some HTML, `%{...}` templates and `$...$` TeX."""
     return html.escape(plain(text), quote=False).replace("%{", "&#37;{").replace("$", "&#36;")

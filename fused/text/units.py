@@ -15,6 +15,7 @@ _RATE = re.compile(
     re.IGNORECASE,
 )
 MISSING = "–"
+_LARGE_LOSS = 0.5
 
 
 def parse_fraction(value: object, limit: float = 1) -> float:
@@ -88,6 +89,19 @@ def format_change(ratio: float) -> str:
 
 def format_speedup(ratio: float) -> str:
     return f"{format_factor(ratio)}×"
+
+
+def format_gain(speedup: float, loss: str = "slower") -> str:
+    """`1.40×` and `0.85×`, but `103× slower`, which is easier to read than its inverse."""
+    if speedup < _LARGE_LOSS:
+        return f"{format_speedup(1 / speedup)} {loss}"
+    return format_speedup(speedup)
+
+
+def format_bounds(speedup: float, low: float, high: float) -> str:
+    """The interval that goes with `format_gain`."""
+    ends = (1 / high, 1 / low) if speedup < _LARGE_LOSS else (low, high)
+    return "–".join(map(format_factor, ends))
 
 
 def format_factor(ratio: float) -> str:

@@ -10,11 +10,13 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from fused.perf import change_points, load
+from tests.browser import offline_page
 from tests.perf.samples import asv_file, asv_history, hosted, noisy
 
 COMMITS, BENCHMARKS = 2000, 260
@@ -68,9 +70,31 @@ def time_report(folder):
     command = [sys.executable, "-m", "fused", "report", folder, "-o", folder / "report"]
     taken = seconds(lambda: subprocess.run(command, check=True, stdout=subprocess.DEVNULL))
     used = resource.getrusage(resource.RUSAGE_CHILDREN)
+    time_dashboard(folder / "report/index.html")
     print(
         f"a report of 2,000 benchmarks by 500 commits: {taken:.0f} s, of which "
         f"{used.ru_utime + used.ru_stime:.0f} s on the CPU, and {used.ru_maxrss / 1e3:.0f} MB"
+    )
+
+
+def time_dashboard(path):
+    """From navigating to a painted list, and from picking a commit to a painted table."""
+    painted = "new Promise(done => requestAnimationFrame(() => setTimeout(done)))"
+
+    def until_painted(action):
+        return seconds(lambda: (action(), page.evaluate(painted)))
+
+    with offline_page() as page:
+        opening = until_painted(lambda: page.goto(path.as_uri()))
+        assert page.locator("#list .row").count()
+        page.click("nav >> text=Compare two commits")
+        picks = [
+            until_painted(partial(page.select_option, "#base", index=i)) for i in (9, 250, 499)
+        ]
+        assert page.input_value("#markdown").count("| time_") > 250
+    print(
+        f"its page of {path.stat().st_size / 1e6:.0f} MB: usable after {opening:.2f} s, "
+        f"and a pick answered in at most {max(picks):.2f} s"
     )
 
 

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from fused.errors import UsageError
-from fused.perf import analyse, explore, figures, load
+from fused.perf import analyse, figures, load
 from fused.perf.comparison.comparison import Comparison
 from fused.perf.comparison.model import Kind, Memory, Side
 from fused.perf.comparison.rows import paired_row
@@ -110,18 +110,14 @@ def test_a_figure_says_why_it_is_empty(tmp_path, draw, results):
     assert figure.layout.title.subtitle.text.startswith("No")
 
 
-def test_selectors_refill_one_another(analysis, monkeypatch):
-    drawn = []
-    monkeypatch.setattr("fused.perf.notebook.explorer.display", drawn.append)
-    view = explore(analysis)
-    machine, search, benchmark, commit = (
-        each for row in view.children[:3] for each in row.children
-    )
-    assert (len(benchmark.options), commit.value) == (2, 20)
-    assert "A step: +50" in view.children[-1].value
-    commit.value = 5
-    assert drawn[-1].layout.shapes[0].x0 == 5
-    machine.value = "arm"
-    assert drawn[-1].layout.title.text == "time_flat"
-    search.value = "absent"
-    assert view.children[-1].value == "No benchmark matches."
+def test_stages_are_each_set_against_the_one_before():
+    bars = figures.stages(race()).data
+    assert [bar.name for bar in bars] == ["one worker", "parallel", "fused"]
+    assert bars[1].x[-1] == pytest.approx(0.515)
+    assert bars[2].text[-1] == "5.00 ms, -2.9% on parallel"
+
+
+def test_a_series_has_one_colour_in_every_figure():
+    lines = {each.name: each.line.color for each in figures.scaling(race()).data}
+    boxes = {each.name: each.line.color for each in figures.distributions(race()).data}
+    assert (lines, len(set(lines.values()))) == (boxes, 3)

@@ -42,7 +42,7 @@ def describe_comparison(comparison: Comparison) -> str:
 
 def effects(comparison: Comparison) -> list[str]:
     """A line for each case, the largest changes first."""
-    rows = sorted(comparison.rows, key=_size, reverse=True)
+    rows = sorted(comparison.rows, key=lambda row: row.size, reverse=True)
     lines = [f"{row.name}: {describe_effect(row)}" for row in rows[:_SHOWN_CASES]]
     more = len(rows) - _SHOWN_CASES
     return [*lines, f"and {more} more"] if more > 0 else lines
@@ -110,7 +110,3 @@ def to_json(bisection: Bisection) -> str:
 def _headline(bisection: Bisection) -> str:
     effort = f"{count(bisection.comparisons, 'paired run')}, {bisection.seconds:.0f} s"
     return f"{bisection.summary} ({effort})"
-
-
-def _size(row: Row) -> float:
-    return max(row.ratio.estimate, 1 / row.ratio.estimate) if row.ratio else float("inf")

@@ -3,10 +3,7 @@
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
-from importlib.resources import files
 from pathlib import Path
-
-from markupsafe import Markup
 
 from fused.files import check_replaceable, write_text
 from fused.measure.bisection.culprit import Culprit, having
@@ -14,19 +11,19 @@ from fused.measure.bisection.render import culprit_data, effects, markdown_item,
 from fused.measure.nightly.night import Night
 from fused.perf.comparison.comparison import Comparison
 from fused.perf.comparison.model import Verdict
-from fused.perf.report.page import page_style, page_template
 from fused.text.escape import escape_markdown, plain, plain_lines
 from fused.text.units import count
 
-_FORMAT, _VERSION = "fused-nightly", 1
+FORMAT, _VERSION = "fused-nightly", 1
 _FILES = ("index.html", "summary.md", "nightly.json")
-HISTORY_FOLDER = "history"
 
 
 @dataclass(frozen=True)
 class Item:
     title: str
     details: list[str]
+    culprit: Culprit | None = None  # the page shows it in full
+    reason: str = ""  # for which it was accepted
 
 
 @dataclass(frozen=True)
@@ -61,8 +58,8 @@ def scope(night: Night) -> str:
 
 
 def sections(night: Night) -> list[Section]:
-    accept = 'To live with one: fused nightly --accept COMMIT --reason "why"'
-    accepted = [Item(culprit.title, [reason]) for culprit, reason in night.accepted]
+    accept = 'To live with one: `fused nightly --accept COMMIT --reason "why"`'
+    accepted = [Item(each.title, [why], each, why) for each, why in night.accepted]
     dismissed = [Item(f"{c.base.label}..{c.head.label}", effects(c)) for c in night.dismissed]
     broken = [Item(str(each.commit), [each.summary]) for each in night.broken]
     every = [
@@ -89,29 +86,15 @@ def to_text(night: Night) -> str:
 
 
 def to_markdown(night: Night) -> str:
-    blocks = [f"<!-- {_FORMAT} -->\n## {headline(night)}", escape_markdown(scope(night))]
+    blocks = [f"<!-- {FORMAT} -->\n## {headline(night)}", escape_markdown(scope(night))]
     blocks += [
         f"**{escape_markdown(problem.splitlines()[0]).strip()}**" for problem in night.problems
     ]
     for section in sections(night):
         items = [line for i in section.items for line in markdown_item(i.title, i.details)]
-        blocks += [f"### {section.title}", "\n".join(items), escape_markdown(section.help)]
+        blocks += [f"### {section.title}", "\n".join(items), section.help]
     blocks += map(escape_markdown, night.notes)
     return "\n\n".join(filter(None, blocks)) + "\n"
-
-
-def to_page(night: Night, has_history: bool) -> str:
-    template = (files(__package__) / "page.html").read_text(encoding="utf-8")
-    return page_template(template).render(
-        style=page_style(),
-        format=_FORMAT,
-        night=night,
-        headline=headline(night),
-        scope=scope(night),
-        sections=sections(night),
-        surveys=[Markup(survey.to_html()) for survey in night.surveys],
-        history=f"{HISTORY_FOLDER}/index.html" if has_history else "",
-    )
 
 
 def to_json(night: Night) -> str:
@@ -119,7 +102,7 @@ def to_json(night: Night) -> str:
         return [json.loads(comparison.to_json()) for comparison in each]
 
     data = {
-        "format": _FORMAT,
+        "format": FORMAT,
         "version": _VERSION,
         "exit_status": night.exit_status,
         "summary": headline(night),
@@ -148,11 +131,11 @@ def to_json(night: Night) -> str:
 
 
 def check_output(folder: Path) -> None:
-    check_replaceable(folder, _FORMAT, _FILES)
+    check_replaceable(folder, FORMAT, _FILES)
 
 
-def write_night(night: Night, folder: Path, has_history: bool) -> None:
-    texts = (to_page(night, has_history), to_markdown(night), to_json(night))
+def write_night(night: Night, folder: Path, page: str) -> None:
+    texts = (page, to_markdown(night), to_json(night))
     for name, text in zip(_FILES, texts, strict=True):
         write_text(folder / name, text)
 
@@ -163,4 +146,4 @@ def _unsettled(night: Night) -> list[Item]:
 
 
 def _items(culprits: Iterable[Culprit]) -> list[Item]:
-    return [Item(culprit.title, effects(culprit.comparison)) for culprit in culprits]
+    return [Item(each.title, effects(each.comparison), each) for each in culprits]

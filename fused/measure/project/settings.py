@@ -18,7 +18,7 @@ from fused.text.units import parse_fraction, parse_seconds
 _LARGEST_FILE = 1 << 20
 _ASV_TYPES: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(("project", "repo", "repo_subdir", "benchmark_dir"), (str,)),
-    **dict.fromkeys(("env_dir", "results_dir", "html_dir"), (str,)),
+    **dict.fromkeys(("env_dir", "results_dir", "html_dir", "show_commit_url"), (str,)),
     **dict.fromkeys(("environment_type", "launch_method", "conda_environment_file"), (str,)),
     **dict.fromkeys(("build_command", "install_command"), (str, list)),
     **dict.fromkeys(("install_timeout", "default_benchmark_timeout"), (int, float)),
@@ -44,6 +44,7 @@ class Config:
     results_dir: str = "results"
     env_dir: str = "env"
     html_dir: str = "html"
+    show_commit_url: str = ""
 
     build_command: str | list[str] | None = None
     install_command: str | list[str] | None = None

@@ -86,7 +86,7 @@ class Peer:
     name: str
     measurement: Measurement | None = None  # None where it could not run; `note` says why
     ratio: Ratio | None = None  # head over this peer
-    floor: bool = False  # a bound such as a plain copy, which is shown but is no rival
+    floor: bool = False  # a plain copy, or a stage of head itself: shown, but no rival
     note: str = ""
     check: Check | None = None
 
@@ -117,6 +117,11 @@ class Row:
     def differs(self) -> bool:
         """Then its ratio is between unlike things, and no view may show it as a speed-up."""
         return self.check is Check.DIFFERS
+
+    @property
+    def size(self) -> float:
+        """How many times the sides lie apart, either way. Infinite where there is no ratio."""
+        return max(self.ratio.estimate, 1 / self.ratio.estimate) if self.ratio else float("inf")
 
     @property
     def has_no_interval(self) -> bool:

@@ -7,6 +7,7 @@ from fused.perf.figures.ceilings import Ceilings
 from fused.perf.figures.limits import roofline
 from fused.perf.figures.over_time import heatmap, history
 from fused.perf.figures.sizes import scaling
+from fused.perf.figures.stages import stages
 
 __all__ = [
     "Ceilings",
@@ -18,4 +19,5 @@ __all__ = [
     "roofline",
     "scaling",
     "speedups",
+    "stages",
 ]

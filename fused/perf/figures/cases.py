@@ -127,9 +127,9 @@ def _rows_figure(
     rows = rows.assign(row_=cases.map({name: i for i, name in enumerate(names)}))
     rows = rows[rows["row_"] < _MAX_ROWS].reset_index(drop=True)
     impls = rows["impl"].astype(str) if is_race else pd.Series("", rows.index)
+    colours = theme.colours_of(impls)
     groups = [
-        (str(impl), theme.PALETTE[i % len(theme.PALETTE)], group)
-        for i, (impl, group) in enumerate(rows.groupby(impls, sort=False))
+        (str(impl), colours[str(impl)], group) for impl, group in rows.groupby(impls, sort=False)
     ]
     more = f" · {_MAX_ROWS} of {len(names)} cases" if len(names) > _MAX_ROWS else ""
     names = names[:_MAX_ROWS]

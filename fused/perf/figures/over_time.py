@@ -1,6 +1,7 @@
 """Figures of results across commits."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,9 @@ from fused.text.names import short_names, split_name
 from fused.text.units import count, format_change, format_speedup, format_value, scale_for
 
 _HEATMAP_COMMITS = 600
+# The orders of the first and the last commit to show.
+Span = tuple[float, float]
+_ALL = (-math.inf, math.inf)
 
 
 def history(
@@ -39,21 +43,50 @@ def history(
     candidates = ranked(analysis, benchmark, machine)
     if not candidates:
         return theme.empty_figure("History", "There are no results to show.")
-    shown = candidates[0]
+    figure = history_of(analysis, candidates[0])
+    for i, order in enumerate(candidates[0].orders.tolist()):
+        each = analysis.commits[order]
+        if commit and (each.label == commit or (each.hash or "").startswith(commit)):
+            mark_commits(figure, {i: ""})
+    return figure
+
+
+def mark_commits(figure: go.Figure, words: dict[int, str]) -> None:
+    """A line at each position. The words face away from each other."""
+    for at, word in words.items():
+        line = {"color": theme.MUTED, "width": 1, "dash": "dot"}
+        figure.add_shape(type="line", x0=at, x1=at, yref="paper", y0=0, y1=1, line=line)
+        if word:
+            side = "right" if at == min(words) else "left"
+            place = {"x": at, "xanchor": side, "yref": "paper", "y": 0, "yanchor": "bottom"}
+            figure.add_annotation(
+                text=word, showarrow=False, bgcolor="white", opacity=0.85, **place
+            )
+
+
+def history_of(analysis: Analysis, shown: History, span: Span = _ALL) -> go.Figure:
     commits = [analysis.commits[order] for order in shown.orders.tolist()]
+    within = (span[0] <= shown.orders) & (shown.orders <= span[1])
+    if not within.any():
+        return theme.empty_figure(split_name(shown.name)[1], "It was not run in this range.")
     finite = shown.values[np.isfinite(shown.values)]
     divisor, symbol = scale_for(float(np.median(finite)) if len(finite) else 0, shown.unit)
     modules, title = split_name(shown.name)
-    about = (modules.rstrip(".:"), shown.machine, count(len(commits), "commit"))
+    about = (modules.rstrip(".:"), shown.machine, count(int(within.sum()), "commit"))
     figure = theme.new_figure(theme.shorten(title, 80), " · ".join(filter(None, about)))
+
+    def add_points(name: str, values: np.ndarray, colour: str) -> None:
+        in_range = np.where(within, values, np.nan)
+        _add_points(figure, name, in_range, commits, shown.unit, divisor, colour)
+
     for control in analysis.histories:
         if (control.name, control.machine) == (shown.control, shown.machine):
             values = pd.Series(control.values, control.orders).reindex(shown.orders).to_numpy()
-            _add_points(figure, "control", values, commits, shown.unit, divisor, theme.PALETTE[1])
-    _add_points(figure, "measured", shown.values, commits, shown.unit, divisor, theme.NEUTRAL)
+            add_points("control", values, theme.PALETTE[1])
+    add_points("measured", shown.values, theme.NEUTRAL)
     if shown.net is not None:
         name = f"net of {shown.net_of}"
-        _add_points(figure, name, shown.net, commits, shown.unit, divisor, theme.NEUTRAL)
+        add_points(name, shown.net, theme.NEUTRAL)
         _add_views(figure, name)
     line = level_line(shown, analysis.changes_of(shown))
     figure.add_scatter(
@@ -75,15 +108,13 @@ def history(
             hovertext=[theme.hover("failed", *_about(commits[i])) for i in failed],
             hoverinfo="text",
         )
-    for i, each in enumerate(commits):
-        if commit and (each.label == commit or (each.hash or "").startswith(commit)):
-            figure.add_vline(i, line={"color": theme.MUTED, "width": 1, "dash": "dot"})
     is_wide = len(finite) and finite.min() > 0 and finite.max() > 20 * finite.min()
     yaxis: dict[str, Any] = {"ticksuffix": escape_plotly(f" {symbol}")}
     if is_wide:
         yaxis = theme.log_axis(finite.tolist(), shown.unit)
         yaxis["tickvals"] = [tick / divisor for tick in yaxis["tickvals"]]
-    figure.update_layout(xaxis=_commit_axis(commits), yaxis=yaxis)
+    first, last = np.flatnonzero(within)[[0, -1]].tolist()
+    figure.update_layout(xaxis=_commit_axis(commits, first, last), yaxis=yaxis)
     return figure
 
 
@@ -99,12 +130,29 @@ def heatmap(
     A row that changes colour and stays so has a step. A vertical stripe is a slow or fast run.
     """
     analysis = source if isinstance(source, Analysis) else analyse(source)
-    candidates = [h for h in ranked(analysis, benchmark, machine) if (h.values > 0).sum() > 1]
-    if not candidates:
-        return theme.empty_figure("Benchmarks by commit", "No case has results at two commits.")
+    candidates = [h for h in ranked(analysis, benchmark, machine) if _has_two_values(h)]
     cases = [each for each in candidates if each.machine == candidates[0].machine]
+    return heatmap_of(analysis, cases, rows)[0]
+
+
+def heatmap_rows(cases: Sequence[History]) -> list[History]:
+    return [each for each in cases if _has_two_values(each)]
+
+
+def _has_two_values(history: History) -> bool:
+    return bool((history.values > 0).sum() > 1)
+
+
+def heatmap_of(
+    analysis: Analysis, cases: Sequence[History], rows: int = 40, span: Span = _ALL
+) -> tuple[go.Figure, list[int]]:
+    """And the commit at each position."""
+    cases = heatmap_rows(cases)
     shown = cases[:rows]
-    orders = np.unique(np.concatenate([each.orders for each in shown]))[-_HEATMAP_COMMITS:]
+    orders = np.unique(np.concatenate([[], *(each.orders[each.values > 0] for each in shown)]))
+    orders = orders[(span[0] <= orders) & (orders <= span[1])][-_HEATMAP_COMMITS:].astype(int)
+    if not len(orders):
+        return theme.empty_figure("Benchmarks by commit", "No case has results at two commits."), []
     commits = [analysis.commits[order] for order in orders.tolist()]
     values = np.array([pd.Series(h.values, h.orders).reindex(orders).to_numpy() for h in shown])
     values[~(values > 0)] = np.nan
@@ -143,9 +191,10 @@ def heatmap(
             for i, (each, label) in enumerate(zip(shown, labels, strict=True))
         ],
     )
-    figure.update_layout(xaxis=_commit_axis(commits), yaxis=theme.rows_axis(labels))
+    axis = _commit_axis(commits, 0, len(commits) - 1, most_ticks=4)
+    figure.update_layout(xaxis=axis, yaxis=theme.rows_axis(labels))
     figure.update_yaxes(tickfont_size=11)
-    return figure
+    return figure, orders.tolist()
 
 
 def ranked(analysis: Analysis, benchmark: str | None, machine: str | None) -> list[History]:
@@ -221,7 +270,7 @@ def _add_changes(
             x=[place_of(change, shown) - 0.5 for change in own],
             y=[change.after / divisor for change in own],
             mode="markers+text",
-            name=kind.replace("elsewhere", "not the commit"),
+            name=kind.replace("elsewhere", "another cause"),
             marker={
                 "color": colour,
                 "symbol": symbol,
@@ -251,13 +300,25 @@ def _about(commit: StoredCommit) -> tuple[str, str | None]:
     return f"{commit.label} · {commit.date[:10]}" if commit.date else commit.label, commit.subject
 
 
-def _commit_axis(commits: list[StoredCommit]) -> dict[str, object]:
-    """Commits are evenly spaced: dates bunch up, tie, and run backwards after a rebase."""
-    ticks = list(range(len(commits) - 1, -1, -math.ceil(len(commits) / 6)))[::-1]
-    labels = [(theme.shorten(commits[i].label, 18), commits[i].date or "") for i in ticks]
+def _commit_axis(
+    commits: list[StoredCommit], first: int, last: int, most_ticks: int = 6
+) -> dict[str, object]:
+    """Commits are evenly spaced: dates bunch up, tie, and run backwards after a rebase.
+
+    Plotly places the ticks, so that a zoom gets new ones, and each is named after its commit.
+    """
+    labels = [(theme.shorten(each.label, 18), each.date or "") for each in commits]
     return {
-        "tickvals": ticks,
-        "ticktext": [f"{escape_plotly(label)}<br>{date[:10]}" for label, date in labels],
+        "tickformat": "~f",
+        "labelalias": {
+            str(i): f"{escape_plotly(label)}<br>{date[:10]}"
+            for i, (label, date) in enumerate(labels)
+        }
+        | {f"{i}.5": " " for i in range(len(labels))},
+        **({"dtick": 1} if last - first < most_ticks else {"nticks": most_ticks + 1}),
+        "range": [first - 0.5, last + 0.5],
+        "minallowed": -0.5,
+        "maxallowed": len(commits) - 0.5,
         "showgrid": False,
         "showline": True,
         "tickangle": 0,

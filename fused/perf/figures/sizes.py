@@ -60,10 +60,14 @@ def scaling(
     figure = theme.new_figure(f"Scaling with {x}", where(rows) + more, 170 + 290 * lines)
     titles = short_names([panel["panel_"].iloc[0] for panel in shown])
     figure.set_subplots(lines, columns, vertical_spacing=0.26 / lines, horizontal_spacing=0.09)
+    varying = [name for name in others if any(each[name].nunique() > 1 for each in shown)]
+    # Labels are made of the same parameters in every panel, so that a series keeps its look.
+    shown = [each.assign(line_=_line_labels(each, varying)) for each in shown]
+    colours = theme.colours_of(pd.concat(shown)["line_"])
     styles: dict[str, int] = {}
     for i, (panel, title) in enumerate(zip(shown, titles, strict=True)):
         cell = {"row": i // columns + 1, "col": i % columns + 1}
-        _add_lines(figure, panel, x, others, styles, cell)
+        _add_lines(figure, panel, x, colours, styles, cell)
         axis = theme.log_axis(panel["size_"], "")
         axis["ticktext"] = [_count(tick) for tick in axis["tickvals"]]
         figure.update_xaxes(axis | {"title": escape_plotly(x)}, **cell)
@@ -108,20 +112,24 @@ def _panel(row: dict[object, object], x: str) -> str:
     return re.sub(rf"(\b{re.escape(x)}=)?\b{re.escape(str(row[x]))}\b", x, stem)
 
 
+def _line_labels(panel: pd.DataFrame, varying: list[str]) -> list[str]:
+    return [
+        ", ".join(
+            str(row[p]) if p == "impl" else f"{p}={row[p]}" for p in varying if pd.notna(row[p])
+        )
+        for row in panel.to_dict("records")
+    ]
+
+
 def _add_lines(
     figure: go.Figure,
     panel: pd.DataFrame,
     x: str,
-    others: list[str],
+    colours: dict[str, str],
     styles: dict[str, int],
     cell: dict[str, int],
 ) -> None:
-    varying = [name for name in others if panel[name].nunique() > 1]
-    labels = [
-        ", ".join(str(row[p]) if p == "impl" else f"{p}={row[p]}" for p in varying)
-        for row in panel.to_dict("records")
-    ]
-    lines = list(panel.groupby(np.array(labels), sort=False))
+    lines = list(panel.groupby("line_", sort=False))
     if len(lines) > _MAX_LINES:
         corner = {"xref": "x domain", "yref": "y domain", "x": 1, "y": 0, "showarrow": False}
         figure.add_annotation(text=f"{_MAX_LINES} of {len(lines)} lines", **corner, **cell)
@@ -134,10 +142,10 @@ def _add_lines(
             x=points["size_"],
             y=points["value"],
             mode="lines+markers",
-            name=escape_plotly(str(label)),
+            name=escape_plotly(theme.shorten(str(label), 44) or "without these"),
             legendgroup=str(style),
             showlegend=is_new,
-            line={"color": theme.PALETTE[style % _COLOURS], "width": 1.8}
+            line={"color": colours[str(label)], "width": 1.8}
             | {"dash": ("solid", "dash", "dot")[style // _COLOURS % 3]},
             marker={"symbol": theme.SYMBOLS[style % _COLOURS], "size": 6 if style else 11},
             hovertext=[

@@ -1,5 +1,6 @@
 """What the notebooks need beyond figures: selectors and offline exports."""
 
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -9,6 +10,7 @@ from plotly.offline import get_plotlyjs
 
 from fused.errors import require_extra
 from fused.perf.regressions.analysis import Analysis, analyse
+from fused.perf.theme import DARK_CSS
 
 
 class _BareHtml(MimetypeRenderer):  # type: ignore[misc]
@@ -28,12 +30,16 @@ def embed_plotly() -> None:
     pio.renderers["fused"] = _BareHtml()
     pio.renderers.default = "plotly_mimetype+fused"
     # Hiding `define` keeps the script from registering with an export's RequireJS instead.
-    display_html(f"<script>(function (define) {{{get_plotlyjs()}\n}})()</script>", raw=True)
+    script = f"<script>(function (define) {{{get_plotlyjs()}\n}})()</script>"
+    display_html(f"<style>{DARK_CSS}</style>{script}", raw=True)
 
 
-def explore(source: pd.DataFrame | Analysis) -> Any:
-    """Selectors for machine, benchmark and commit, over the history that they choose."""
-    require_extra("lab", "ipywidgets")
+def explore(source: pd.DataFrame | Analysis, repo: str | Path = ".") -> Any:
+    """Selectors for machine, benchmarks, range and two commits, over every view of the results.
+
+    If `repo` is a checkout that has the two commits, it also gives the command that measures them.
+    """
+    require_extra("lab", "ipywidgets", "anywidget")
     from fused.perf.notebook.explorer import Explorer
 
-    return Explorer(source if isinstance(source, Analysis) else analyse(source)).view
+    return Explorer(source if isinstance(source, Analysis) else analyse(source), Path(repo))

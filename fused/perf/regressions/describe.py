@@ -93,7 +93,7 @@ def range_of(item: Change | Finding, analysis: AnalysisData) -> str:
     if item.until - item.since <= 1:
         return ""
     since, until = (analysis.commits[order].label for order in (item.since, item.until))
-    return f"or nearby, in {since}..{until}"
+    return f"the cause may be any commit after {since}, up to {until}"
 
 
 def status_of(finding: Finding, analysis: AnalysisData) -> str:

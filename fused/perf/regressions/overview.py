@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
+
 from fused.perf.regressions import describe
 from fused.perf.regressions.attribution import Cause, State
 from fused.perf.regressions.findings import AnalysisData, Finding
@@ -28,14 +30,14 @@ class FindingGroup:
 _SECTIONS: list[tuple[str, str, str, Callable[[Finding], bool]]] = [
     (
         "elsewhere",
-        "Not the commit's doing",
+        "Changes with another cause",
         "Something else changed at the same point: the machine, a dependency or the benchmark.",
         lambda finding: finding.cause is not Cause.COMMIT,
     ),
     (
         "regressions",
         "Open regressions",
-        "The surest and largest first. Confirm with a paired run before reverting.",
+        "The surest and largest first. Before reverting one, confirm it with fused compare.",
         lambda finding: finding.worse and finding.state is State.OPEN,
     ),
     (
@@ -72,7 +74,11 @@ def headline(analysis: AnalysisData) -> str:
         return f"No regression found, but {count(len(failures), 'benchmark')} failed"
     judged = [history for history in analysis.current if history.smallest_change < math.inf]
     if not judged:
-        return f"Too little history to find a step, which takes {2 * MIN_RUN} commits"
+        longest = max((int(np.isfinite(each.values).sum()) for each in analysis.current), default=0)
+        return (
+            f"Too little history: a step takes {2 * MIN_RUN} results of one benchmark on one "
+            f"machine, and the most here is {longest}"
+        )
     if 2 * len(analysis.noisy) > len(judged):
         return f"Too noisy to tell: a change of {_typical_blindness(analysis)} could go unseen"
     if analysis.noisy:

@@ -26,6 +26,7 @@ class HistoryReport:
     recent: dict[str, Comparison]
     problems: tuple[str, ...] = ()
     commit_url: str | None = None  # a commit's page, less the hash
+    night_page: str | None = None  # the nightly report that it belongs to
 
     @property
     def recently_worse(self) -> int:

@@ -21,7 +21,7 @@ from fused.perf.unpaired.verdicts import CaseOnBothSides, judge_pairs
 from fused.text.escape import plain
 from fused.text.name_filter import Patterns
 
-_MEMORY = {"peak_bytes": "bytes", "allocations": "allocations", "held_bytes": "bytes"}
+MEMORY = {"peak_bytes": "bytes", "allocations": "allocations", "held_bytes": "bytes"}
 
 # A case's machine (blank where the sides need not share one) and its name.
 Key = tuple[str, str]
@@ -54,8 +54,8 @@ def compare_sides(
         row = Row(
             f"{name} on {lane}" if several else name,
             Verdict.INCONCLUSIVE,
-            _measure(before.get(key)),
-            _measure(after.get(key)),
+            measurement_of(before.get(key)),
+            measurement_of(after.get(key)),
             unit=case["unit"],
             higher_is_better=case["higher_is_better"],
             params={p: str(case[p]) for p in case if p in params and pd.notna(case[p])},
@@ -63,7 +63,9 @@ def compare_sides(
         if unmatched := _unmatched(row, before.get(key), after.get(key)):
             rows.append(unmatched)
         elif row.base and row.head:
-            controls = [_measure(side.get((lane, case["control"]))) for side in (before, after)]
+            controls = [
+                measurement_of(side.get((lane, case["control"]))) for side in (before, after)
+            ]
             levels = [math.log(each.value) for each in controls if each and each.value > 0]
             control_shift = levels[1] - levels[0] if len(levels) == 2 else None
             history = histories.get(key, np.empty(0))
@@ -74,12 +76,14 @@ def compare_sides(
             rows += _memory_rows(row.name, before[key][-1], case)
     for lane, each in pairs.items():
         rows += judge_pairs(each, _time_shifts(lane, before, after), min_effect)
-    problems = dict.fromkeys(
-        p for side in (base, head) for p in side.rows.attrs.get("problems", ())
-    )
-    notes = (*_differences(base.rows, head.rows), *(f"Left out {each}" for each in problems))
-    notes += (*{w: None for side in (base, head) for w in side.rows.attrs.get("warnings", ())},)
+    notes = (*_differences(base.rows, head.rows), *loading_notes(base.rows, head.rows))
     return Comparison(Kind.STORED, base.side, head.side, tuple(rows), None, min_effect, notes=notes)
+
+
+def loading_notes(*tables: pd.DataFrame) -> list[str]:
+    notes = [f"Left out {each}" for table in tables for each in table.attrs.get("problems", ())]
+    notes += [each for table in tables for each in table.attrs.get("warnings", ())]
+    return list(dict.fromkeys(notes))
 
 
 def _by_case(rows: pd.DataFrame) -> dict[Key, Records]:
@@ -107,7 +111,7 @@ def _matching(keys: list[Key], patterns: Patterns) -> list[Key]:
     return chosen
 
 
-def _measure(records: Records | None) -> Measurement | None:
+def measurement_of(records: Records | None) -> Measurement | None:
     good = [record for record in records or () if record["status"] == "ok"]
     if not good:
         return None
@@ -143,7 +147,7 @@ def _memory_rows(name: str, before: dict[str, Any], after: dict[str, Any]) -> li
     """`fused bench` counts memory exactly, beside each time."""
     return [
         exact_row(f"{name} {column.replace('_', ' ')}", before[column], after[column], unit)
-        for column, unit in _MEMORY.items()
+        for column, unit in MEMORY.items()
         if before["format"] == after["format"] == "fused"
         and abs(before.get(column, math.nan) - after.get(column, math.nan)) > 0
     ]

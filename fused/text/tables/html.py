@@ -1,6 +1,6 @@
 """Tables as an HTML fragment, for Jupyter and for reports. They suit light and dark themes."""
 
-from fused.text.escape import escape_html
+from fused.text.escape import escape_html, html_with_code
 from fused.text.tables.layout import Cell, Layout, Table
 
 # Inline, since GitHub and untrusted notebooks drop a style element. Blue and orange stay distinct
@@ -27,7 +27,7 @@ def to_html(layout: Layout) -> str:
 
 
 def _line(text: str, style: str) -> str:
-    return f'<div style="{style}">{escape_html(text)}</div>' if text else ""
+    return f'<div style="{style}">{html_with_code(text)}</div>' if text else ""
 
 
 def _fold(title: str, body: str) -> str:
@@ -52,5 +52,5 @@ def table_html(table: Table) -> str:
 
 
 def _cell(cell: Cell) -> str:
-    aside = f' <span style="{_FAINT}">{escape_html(cell.aside)}</span>' if cell.aside else ""
+    aside = f' <span style="{_FAINT}">{html_with_code(cell.aside)}</span>' if cell.aside else ""
     return f'<span style="{_TONES[cell.tone]}">{escape_html(cell.text)}</span>{aside}'

@@ -8,6 +8,7 @@ from fused.measure.history.store import Store
 from fused.measure.nightly import report
 from fused.measure.nightly.accepted import accept, accepted_path, read_accepted
 from fused.measure.nightly.night import Nightly
+from fused.measure.nightly.page import to_page
 from fused.measure.nightly.publishing import publish
 from fused.perf.thresholds import Thresholds
 from tests.measure.simulation import SimulatedPool
@@ -283,11 +284,12 @@ def test_the_report_keeps_text_as_text_and_spares_other_files(world, night, tmp_
     night()
     slow = world.commit(subject="<script>alert(1)</script> [x](y) \x1b[2J", add=1.1)
     tonight, folder = night(), tmp_path / "report"
-    report.write_night(tonight, folder, has_history=False)
+    report.write_night(tonight, folder, to_page(tonight, None, None))
     report.check_output(folder)
     for name in ("index.html", "summary.md"):
         text = (folder / name).read_text()
-        assert f"{slow[:8]} &lt;script&gt;" in text
+        assert slow[:8] in text
+        assert "&lt;script&gt;" in text
         assert "<script" not in text
     assert "\x1b" not in report.to_text(tonight)
     stored = json.loads((folder / "nightly.json").read_text())

@@ -22,7 +22,7 @@ def test_two_files(tmp_path):
     expected = {"slow": "slower", "fast": "faster", "slight": "inconclusive"}
     assert verdicts(comparison) == expected | {"gone": "removed", "new": "added"}
     assert comparison.exit_status == 1
-    assert "not timed in turns" in repr(comparison)
+    assert "measured in separate runs" in repr(comparison)
 
 
 def test_one_sample_a_side_is_never_a_verdict(tmp_path):

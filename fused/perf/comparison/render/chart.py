@@ -5,7 +5,7 @@ import plotly.graph_objects as go
 from fused.perf import theme
 from fused.perf.comparison.model import ComparisonData, Kind, Ratio, Row, Verdict
 from fused.text.escape import escape_plotly
-from fused.text.units import format_factor, format_speedup, format_value
+from fused.text.units import format_bounds, format_gain, format_value
 
 _COLOURS = {Verdict.FASTER: theme.BETTER, Verdict.SLOWER: theme.WORSE}
 
@@ -64,7 +64,7 @@ def speedups(comparison: ComparisonData) -> go.Figure:
     figure.update_layout(
         xaxis=theme.log_axis(extent, "×") | {"title": "← worse · speed-up · better →"},
         yaxis=theme.rows_axis([row.name for row, _ in drawn]),
-        yaxis2=theme.rows_axis([format_speedup(speedup.estimate) for _, speedup in drawn])
+        yaxis2=theme.rows_axis([format_gain(each.estimate, _loss(row)) for row, each in drawn])
         | {"overlaying": "y", "side": "right", "matches": "y", "tickmode": "array"},
         showlegend=bool(rivals),
     )
@@ -103,11 +103,15 @@ def _describe(row: Row, speedup: Ratio, base: str, head: str) -> str:
         for label, side in ((base, row.base), (head, row.head))
         if side
     ]
-    return theme.hover(row.name, f"{_interval(speedup)}, {row.verdict}", *sides)
+    return theme.hover(row.name, f"{_interval(speedup, _loss(row))}, {row.verdict}", *sides)
 
 
-def _interval(ratio: Ratio) -> str:
+def _loss(row: Row) -> str:
+    return "slower" if row.unit == "seconds" else "worse"
+
+
+def _interval(ratio: Ratio, loss: str = "slower") -> str:
+    size = format_gain(ratio.estimate, loss)
     if ratio.low and ratio.high:
-        bounds = f"{format_factor(ratio.low)}–{format_factor(ratio.high)}"
-        return f"{format_speedup(ratio.estimate)} ({bounds})"
-    return format_speedup(ratio.estimate)
+        return f"{size} ({format_bounds(ratio.estimate, ratio.low, ratio.high)})"
+    return size

@@ -6,6 +6,7 @@ from statistics import geometric_mean
 
 from fused.perf.comparison.model import (
     COPY,
+    DEFAULT_CONFIDENCE,
     Check,
     ComparisonData,
     Kind,
@@ -21,11 +22,11 @@ from fused.text.tables.layout import Cell, Layout, Table, Tone
 from fused.text.units import (
     MISSING,
     count,
+    format_bounds,
     format_change,
     format_difference,
-    format_factor,
+    format_gain,
     format_number,
-    format_speedup,
     format_value,
     scale_for,
 )
@@ -38,7 +39,11 @@ _TONES: dict[Verdict, Tone] = {
 }
 _NOT_A_TIME = {Verdict.FASTER: "better", Verdict.SLOWER: "worse"}
 _ROUTINE = (Verdict.UNCHANGED, Verdict.SKIPPED)
-_PAIRED = "Ratios are estimated from pairs of turns, so they can differ from that of the medians."
+_PAIRED = "A ratio is taken between calls made moments apart, so it can differ from the medians'."
+SEPARATE_RUNS = (
+    "The two were measured in separate runs, between which a machine's speed drifts, "
+    "so only a large change gets a verdict."
+)
 _WIDEST_SHOWN = 100  # the upper bound over the lower
 _TENSOR_COLUMNS: dict[str, tuple[Callable[[Memory], int], str]] = {
     "tensor peak": (lambda memory: memory.peak_bytes, "bytes"),
@@ -94,15 +99,19 @@ def _add_changes(layout: Layout, comparison: ComparisonData) -> None:
             f"Tensor memory grew in {count(grown, 'case')}; --check-memory makes that a regression."
         )
     if any(row.ratio and not row.exact for row in rows):
-        layout.notes.append(
-            f"Medians ± half the interquartile range; {100 * comparison.confidence:g}% intervals. "
-            "A change is corrected for the number of cases; "
-            f"unchanged means within {100 * comparison.min_effect:g}%."
-        )
+        layout.notes.append(method_note(comparison.min_effect, comparison.confidence))
     if comparison.kind is Kind.REVISIONS and any(map(_differs_from_medians, rows)):
         layout.notes.append(_PAIRED)
     if comparison.kind is Kind.STORED:
-        layout.notes.append("These results were not timed in turns, so a change needs more proof.")
+        layout.notes.append(SEPARATE_RUNS)
+
+
+def method_note(min_effect: float, confidence: float = DEFAULT_CONFIDENCE) -> str:
+    return (
+        f"Medians ± half the interquartile range; {100 * confidence:g}% intervals. "
+        "A change is corrected for the number of cases; "
+        f"unchanged means within {100 * min_effect:g}%."
+    )
 
 
 def _differs_from_medians(row: Row) -> bool:
@@ -218,15 +227,12 @@ def _mean_speedup(speedups: Sequence[Ratio | None], against: str) -> str:
     values = [speedup.estimate for speedup in speedups if speedup]
     if len(values) < 2:
         return ""
-    return f"geometric mean {format_speedup(geometric_mean(values))} against {against}"
+    return f"geometric mean {format_gain(geometric_mean(values))} against {against}"
 
 
 def _importance(row: Row) -> tuple[int, float]:
     """Regressions first and the largest at the top; other rows keep their order."""
-    size = 0.0
-    if row.verdict in _NOT_A_TIME:
-        size = max(row.ratio.estimate, 1 / row.ratio.estimate) if row.ratio else float("inf")
-    return list(Verdict).index(row.verdict), -size
+    return list(Verdict).index(row.verdict), -row.size if row.verdict in _NOT_A_TIME else 0
 
 
 def verdict_word(row: Row) -> str:
@@ -270,10 +276,9 @@ def _speedup(speedup: Ratio | None) -> Cell:
         return Cell(MISSING)
     low, high = speedup.low, speedup.high
     if low is None or high is None:
-        return Cell(format_speedup(speedup.estimate), tone="unsure")
+        return Cell(format_gain(speedup.estimate), tone="unsure")
     tone: Tone = "good" if low > 1 else "bad" if high < 1 else ""
-    bounds = f"{format_factor(low)}–{format_factor(high)}"
-    return Cell(format_speedup(speedup.estimate), bounds, tone)
+    return Cell(format_gain(speedup.estimate), format_bounds(speedup.estimate, low, high), tone)
 
 
 def _holds_more(row: Row) -> bool:

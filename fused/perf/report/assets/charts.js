@@ -1,18 +1,19 @@
-"use strict";
-// Draws histories: small on a canvas, and large with plotly. The numbers and words come from page.py.
+// Draws histories: small on a canvas, and large with plotly. The numbers and words come from chart_data.py.
 
-const data = JSON.parse(document.getElementById("data").textContent);
-
+const nameOf = (history) => history.name.join("");
+const linkTo = (history) => `#${new URLSearchParams({ benchmark: nameOf(history), machine: history.machine })}`;
 const colour = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`).trim();
 const colourOf = (change) => colour(change.kind === "elsewhere" ? "muted" : change.kind);
 const commitsOf = (history) => data.axes[history.axis].map((order) => data.commits[order]);
 
+// In the unit of its symbol.
 function valuesOf(history, isNet = false) {
-  const bytes = Uint8Array.from(atob((isNet && history.net) || history.values), (char) => char.charCodeAt(0));
-  return Array.from(new Float32Array(bytes.buffer));
+  const bytes = (packed) => Uint8Array.from(atob(packed), (char) => char.charCodeAt(0)).buffer;
+  if (isNet && history.net) return Array.from(new Float32Array(bytes(history.net)));
+  return Array.from(new Float64Array(bytes(history.values)), (value) => value / history.divisor);
 }
 
-function drawSpark(holder, history) {
+function drawSpark(holder, history, [first, last]) {
   const [width, height, scale] = [holder.clientWidth, holder.clientHeight, devicePixelRatio * 2];
   const canvas = Object.assign(document.createElement("canvas"), { width: width * scale, height: height * scale });
   holder.replaceChildren(canvas);
@@ -20,10 +21,10 @@ function drawSpark(holder, history) {
   pen.scale(scale, scale);
 
   // The frame fits the levels and the bulk of the points, so that an outlier cannot flatten a step.
-  const values = valuesOf(history, true);
+  const values = valuesOf(history, true).slice(first, last + 1);
   const sorted = values.filter(Number.isFinite).sort((a, b) => a - b);
   const trim = Math.floor(sorted.length / 12);
-  const kept = [sorted[trim], sorted.at(-1 - trim), sorted.length && values.findLast(Number.isFinite), ...history.line.map(([, level]) => level)];
+  const kept = [sorted[trim], sorted.at(-1 - trim), sorted.length && values.findLast(Number.isFinite), ...levelsWithin(history.line, first, last)];
   const [low, high] = [Math.min(...kept), Math.max(...kept)];
   const span = Math.max(high - low, Math.abs(high) * 0.05) || 1;
   const x = (i) => 4 + ((i + 0.5) / values.length) * (width - 8);
@@ -40,13 +41,15 @@ function drawSpark(holder, history) {
   pen.globalAlpha = 1;
   pen.strokeStyle = colour("ink");
   pen.beginPath();
-  for (const [place, level] of values.length > 1 ? history.line : []) pen.lineTo(x(place), y(level));
+  for (const [place, level] of values.length > 1 ? history.line : []) pen.lineTo(x(place - first), y(level));
   pen.stroke();
   for (const change of history.changes) {
     pen.fillStyle = colourOf(change);
-    dot(change.at - 0.5, change.after, 3);
+    dot(change.at - first - 0.5, change.after, 3);
   }
 }
+
+const levelsWithin = (line, first, last) => line.filter(([place]) => place >= first - 0.5 && place <= last + 0.5).map(([, level]) => level);
 
 // Plotly reads some HTML and templates in its labels.
 const asLabel = (text) => text.replace(/[&<>%$]/g, (char) => `&#${char.charCodeAt(0)};`);
@@ -70,17 +73,40 @@ function controlValues(history, control) {
   return data.axes[history.axis].map((order) => (byOrder.get(order) * control.divisor) / history.divisor);
 }
 
-function drawChart(holder, history, control, isNet) {
+// Each tick carries its own unit: 500 ns, 1 µs, 2 µs.
+function logAxis(low, high, { divisor, unit }) {
+  const [from, to] = [low * divisor, high * divisor];
+  const radix = unit === "bytes" ? 4 : 10;
+  const multiples = unit === "bytes" || to > 300 * from ? [1] : [1, 2, 5];
+  const ticks = [];
+  for (let power = Math.floor(Math.log(from) / Math.log(radix)); radix ** (power - 1) < to; power++) ticks.push(...multiples.map((each) => each * radix ** power));
+  const text = (tick) => asLabel(formatValue(tick, unit).replace(/\.0+(?= |$)/, ""));
+  return { type: "log", tickvals: ticks.map((tick) => tick / divisor), ticktext: ticks.map(text), ticksuffix: "" };
+}
+
+// On the page the heading is the title. A picture needs one of its own.
+function download(holder, history) {
+  const title = { text: asLabel(history.name[0] + history.title), subtitle: { text: asLabel(history.machine) } };
+  const layout = { ...holder.layout, title, margin: { t: 110, b: 44 } };
+  const filename = `${history.title} on ${history.machine}`.replace(/[^\p{L}\p{N}_=.-]+/gu, "-").slice(0, 150);
+  return Plotly.downloadImage({ data: holder.data, layout }, { format: "png", width: 1200, height: 560, scale: 2, filename });
+}
+
+// `span` is the first and last position to show, and `marked` the order of a commit to point at.
+function drawChart(holder, history, { control, isNet, span, marked }) {
   if (!window.Plotly) {
     const code = document.getElementById("plotly").textContent;
     document.head.append(Object.assign(document.createElement("script"), { textContent: code }));
   }
   const [values, commits] = [valuesOf(history, isNet), commitsOf(history)];
-  const finite = values.filter(Number.isFinite).sort((a, b) => a - b);
-  const { changes, line, failed, symbol } = history;
+  const [first, last] = span ?? [0, commits.length - 1];
+  const within = (each) => each.map((value, i) => (i >= first && i <= last ? value : NaN));
+  const finite = within(values).filter(Number.isFinite).sort((a, b) => a - b);
+  const { line, failed, symbol } = history;
+  const changes = history.changes.filter((change) => change.at >= first && change.at <= last);
   const traces = [
-    control && !isNet && pointsTrace("control", controlValues(history, control), commits, symbol, "control"),
-    pointsTrace(isNet ? `net of ${history.netOf}` : "measured", values, commits, symbol, "dot"),
+    control && !isNet && pointsTrace("control", within(controlValues(history, control)), commits, symbol, "control"),
+    pointsTrace(isNet ? `net of ${history.netOf}` : "measured", within(values), commits, symbol, "dot"),
     {
       name: history.net && !isNet ? `level, net of ${history.netOf}` : "level",
       x: line.map(([place]) => place),
@@ -118,9 +144,8 @@ function drawChart(holder, history, control, isNet) {
       showlegend: false,
     },
   ];
-  const count = Math.max(2, Math.floor(holder.clientWidth / 150));
-  const stride = Math.ceil(commits.length / count);
-  const ticks = commits.map((_, i) => i).filter((i) => (commits.length - 1 - i) % stride === 0);
+  const at = data.axes[history.axis].findIndex((order) => order >= marked);
+  const ticks = Math.max(2, Math.floor(holder.clientWidth / 150));
   const isWide = finite[0] > 0 && finite.at(-1) > 20 * finite[0];
   const layout = {
     template: data.template,
@@ -129,16 +154,24 @@ function drawChart(holder, history, control, isNet) {
     font: { color: colour("ink") },
     modebar: { bgcolor: colour("card"), color: colour("dot"), activecolor: colour("ink") },
     margin: { t: 36, b: 44 },
+    shapes: at < 0 ? [] : [{ type: "line", x0: at, x1: at, yref: "paper", y0: 0, y1: 1, line: { color: colour("worse"), width: 1, dash: "dot" } }],
     legend: { x: 0, xanchor: "left" },
     xaxis: {
-      tickvals: ticks,
-      ticktext: ticks.map((i) => `${asLabel(commits[i][0].slice(0, 18))}<br>${commits[i][1]}`),
+      // Plotly places the ticks, so that a zoom gets new ones, and each shows its commit.
+      tickformat: "~f",
+      labelalias: Object.fromEntries(commits.flatMap(([label, date], i) => [[i, `${asLabel(label.slice(0, 18))}<br>${date}`], [i + 0.5, " "]])),
+      ...(last - first < ticks ? { dtick: 1 } : { nticks: ticks + 1 }),
+      tickangle: 0,
+      range: [first - 0.5, last + 0.5],
+      minallowed: -0.5,
+      maxallowed: commits.length - 0.5,
       showgrid: false,
       showline: true,
       ticks: "outside",
     },
-    yaxis: { ticksuffix: asLabel(` ${symbol}`), gridcolor: colour("line"), exponentformat: "none", ...(isWide && { type: "log", dtick: "D2", minorloglabels: "complete" }) },
+    yaxis: { ticksuffix: asLabel(` ${symbol}`), gridcolor: colour("line"), exponentformat: "none", ...(isWide && logAxis(finite[0], finite.at(-1), history)) },
   };
-  const modeBarButtons = [["toImage", "zoom2d", "pan2d", "resetScale2d"]];
+  const save = { name: "download", title: "Download as a picture", icon: Plotly.Icons.camera, click: () => download(holder, history) };
+  const modeBarButtons = [[save, "zoom2d", "pan2d", "resetScale2d"]];
   return Plotly.newPlot(holder, traces.filter(Boolean), layout, { responsive: true, displaylogo: false, modeBarButtons });
 }

@@ -1,34 +1,33 @@
-// Search, the list of benchmarks, and each benchmark's own view. Users' text only ever becomes text nodes.
+// The filters, the list of benchmarks, and each benchmark's own view.
 
 const PAGE_SIZE = 50;
-const byId = (id) => document.getElementById(id);
-const all = (selector, root = document) => [...root.querySelectorAll(selector)];
-const nameOf = (history) => history.name.join("");
-const linkTo = (history) => `#${new URLSearchParams({ benchmark: nameOf(history), machine: history.machine })}`;
-
-function element(tag, properties, ...children) {
-  const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children);
-  return made;
-}
+const MOST_COMMITS = 20;
 
 const byName = new Map();
 for (const history of data.histories) {
   byName.set(nameOf(history), [...(byName.get(nameOf(history)) ?? []), history]);
-  history.text = `${nameOf(history)} ${history.machine}`.toLowerCase();
+  history.text = `${nameOf(history)} ${history.title} ${history.machine}`.toLowerCase();
 }
 
 function historyAt(hash) {
   const query = new URLSearchParams(hash.slice(1));
   const machines = byName.get(query.get("benchmark")) ?? [];
-  return machines.find((history) => history.machine === query.get("machine")) ?? machines[0];
+  return machines.find((history) => [history.machine, null].includes(query.get("machine")));
+}
+
+// The first and last position within the range of dates, if there is any.
+function spanOf(history, from = chosen("from"), to = chosen("to")) {
+  const isShown = (order) => isInRange(data.commits[order][1], from, to);
+  const axis = data.axes[history.axis];
+  return axis.some(isShown) ? [axis.findIndex(isShown), axis.findLastIndex(isShown)] : null;
 }
 
 const sparks = new IntersectionObserver(
   (entries) => {
     for (const { target } of entries.filter((entry) => entry.isIntersecting)) {
       sparks.unobserve(target);
-      drawSpark(target, historyAt(target.hash));
+      const history = historyAt(target.hash);
+      drawSpark(target, history, spanOf(history) ?? [0, -1]);
     }
   },
   { rootMargin: "400px" },
@@ -39,7 +38,7 @@ const sparks = new IntersectionObserver(
 let matches = [];
 
 function listRow(history) {
-  const [modules, rest] = history.name;
+  const [modules] = history.name;
   const href = linkTo(history);
   const spark = element("a", { className: "spark", href, tabIndex: -1, ariaHidden: "true" });
   sparks.observe(spark);
@@ -49,7 +48,7 @@ function listRow(history) {
   return element(
     "div",
     { className: "row" },
-    element("div", { className: "name" }, element("a", { className: "case", href, title: nameOf(history) }, rest), element("small", {}, where)),
+    element("div", { className: "name" }, element("a", { className: "case", href, title: nameOf(history) }, ...breakable(history.title)), element("small", {}, where)),
     element("div", { className: "number" }, history.overall, element("small", {}, note)),
     element("div", { className: "number levels" }, history.latest),
     spark,
@@ -62,34 +61,70 @@ function showMore() {
   byId("more").hidden = 2 * shown + PAGE_SIZE >= matches.length;
 }
 
+function showList(has) {
+  const sign = { name: 0, worse: -1, better: 1 }[byId("sort").value];
+  const names = new Intl.Collator("en", { numeric: true });
+  const [on, from, to] = ["on", "from", "to"].map(chosen);
+  matches = data.histories.filter((history) => has(history.text) && (!on || on === history.machine) && spanOf(history, from, to));
+  matches.sort((a, b) => sign * (a.badness - b.badness) || names.compare(a.text, b.text));
+  const found = new Set(matches.map(nameOf)).size;
+  const some = found < byName.size ? `${fixed(found, 0)} of ` : "";
+  byId("matches").textContent = `${some}${fixed(byName.size, 0)}${matches.length > found ? ", with a row for each machine" : ""}`;
+  byId("list").replaceChildren(matches.length ? "" : element("p", { className: "note" }, "No benchmark matches the search and the filters."));
+  showMore();
+}
+
 // Search: every word must be in the row, or in its card's commit.
 
 const startedOpen = new Set(all("main details[open]"));
+const folds = all("main details:not(#compare)");
 
 function filterFindings(has, isSearching) {
+  const isFiltered = isSearching || ["on", "from", "to"].some(chosen);
   for (const card of all("article.card")) {
-    const rows = all(".row", card);
-    for (const row of rows) row.hidden = !has(`${card.dataset.search} ${row.dataset.search}`.toLowerCase());
+    const [rows, isShown] = [all(".row", card), isInRange(card.dataset.date)];
+    for (const row of rows) row.hidden = !(isShown && isOnMachine(row.dataset.machine) && has(`${card.dataset.search} ${row.dataset.search}`.toLowerCase()));
     card.hidden = rows.every((row) => row.hidden);
   }
-  for (const fold of all("main details")) {
-    fold.hidden = isSearching && !fold.querySelector(".row:not([hidden])");
+  for (const fold of folds) {
+    const isEmpty = fold.querySelector(".row") ? !fold.querySelector(".row:not([hidden])") : isSearching || !isOnMachine(fold.dataset.machine ?? chosen("on"));
+    fold.hidden = isFiltered && isEmpty;
     fold.open = isSearching || startedOpen.has(fold);
   }
 }
 
-function refreshList() {
-  const words = byId("search").value.toLowerCase().split(/\s+/).filter(Boolean);
-  const has = (text) => words.every((word) => text.includes(word));
-  const sign = { name: 0, worse: -1, better: 1 }[byId("sort").value];
-  const names = new Intl.Collator("en", { numeric: true });
-  matches = data.histories.filter((history) => has(history.text));
-  matches.sort((a, b) => sign * (a.badness - b.badness) || names.compare(a.text, b.text));
-  const total = data.histories.length.toLocaleString("en");
-  byId("matches").textContent = words.length ? `${matches.length.toLocaleString("en")} of ${total}` : total;
-  byId("list").replaceChildren(matches.length ? "" : element("p", { className: "note" }, "No benchmark's name or machine matches."));
-  showMore();
-  return [has, words.length > 0];
+function commitRow(order) {
+  const [where, subject] = aboutCommit(data.commits[order]);
+  const link = (text, choices) => element("a", { className: "action", href: `#${new URLSearchParams({ q: "", ...choices })}` }, text);
+  const previous = previousOf(order);
+  const links = [
+    previous === undefined ? "" : link("Compare with the one before", { base: labelOf(previous), head: labelOf(order) }),
+    link("Use as before", { base: labelOf(order) }),
+    link("Use as after", { head: labelOf(order) }),
+  ];
+  const about = element("div", {}, element("span", { className: "hash" }, where), " ", subject, element("small", {}, `measured on ${machinesWith(order).join(", ")}`));
+  return element("div", { className: "commit" }, about, element("nav", {}, ...links));
+}
+
+function showCommits(has, isSearching) {
+  const isFound = (order) => has(data.commits[order].join(" ").toLowerCase()) && isInRange(data.commits[order][1]) && machinesWith(order).length;
+  const found = isSearching ? allOrders.filter(isFound) : [];
+  byId("commits").hidden = !found.length;
+  byId("commit-count").textContent = found.length > MOST_COMMITS ? `the newest ${MOST_COMMITS} of ${found.length}` : found.length;
+  byId("commit-list").replaceChildren(...found.slice(0, MOST_COMMITS).map(commitRow));
+}
+
+const searchWords = () => chosen("q").toLowerCase().split(/\s+/).filter(Boolean);
+const matcher = (words = searchWords()) => (text) => words.every((word) => text.includes(word));
+const refreshComparison = () => byId("compare").open && showComparison(matcher());
+
+function refresh() {
+  const isSearching = searchWords().length > 0;
+  filterFindings(matcher(), isSearching);
+  showCommits(matcher(), isSearching);
+  showList(matcher());
+  refreshComparison();
+  all("article .spark").forEach((spark) => sparks.observe(spark));
 }
 
 // One benchmark
@@ -106,15 +141,20 @@ function stepRow(change, commits) {
   );
 }
 
-function showDetail(history) {
-  byId("detail-modules").textContent = history.name[0].replace(/[.:]+$/, "");
-  byId("detail-name").textContent = history.name[1];
+function showDetail(others, history) {
+  byId("detail-modules").textContent = others[0].name[0].replace(/[.:]+$/, "");
+  byId("detail-name").replaceChildren(...breakable(others[0].title));
   const tab = (other) => element("a", { href: linkTo(other), ariaCurrent: other === history ? "true" : null }, other.machine);
-  byId("machines").replaceChildren(...byName.get(nameOf(history)).map(tab));
+  byId("machines").replaceChildren(...others.map(tab));
+  byId("chart").hidden = byId("views").hidden = !history;
+  if (!byId("detail").open) byId("detail").showModal();
+  if (!history) {
+    const gone = `This report has no results of it on ${chosen("machine")}. It has them on the machines above.`;
+    return byId("steps").replaceChildren(element("p", { className: "note" }, gone));
+  }
   const commits = commitsOf(history);
   const steps = history.changes.map((change) => stepRow(change, commits));
   byId("steps").replaceChildren(...steps, element("small", {}, `${steps.length ? "" : "No step found. "}This history ${history.sensitivity}.`));
-  if (!byId("detail").open) byId("detail").showModal();
   showView(history, Boolean(history.net));
 }
 
@@ -123,33 +163,75 @@ function showView(history, isNet) {
   byId("views").replaceChildren(...(history.net ? [button(`Net of ${history.netOf}`, true), button("As measured", false)] : []));
   const control = byName.get(history.control)?.find((other) => other.machine === history.machine);
   // After a paint, so that the words show while plotly starts.
-  requestAnimationFrame(() => setTimeout(drawChart, 0, byId("chart"), history, control, isNet));
+  requestAnimationFrame(() => setTimeout(drawChart, 0, byId("chart"), history, { control, isNet, span: spanOf(history) }));
+}
+
+// From the address to the page
+
+const FILTERS = { q: "search", on: "machine", from: "from", to: "to" };
+let shown = null; // the choices that the page behind the chart was made for
+
+function reveal(section) {
+  if (section?.matches("details")) section.open = true;
+  section?.scrollIntoView();
 }
 
 function route() {
-  const history = historyAt(location.hash);
-  if (history) return showDetail(history);
-  byId("detail").close();
-  const missing = new URLSearchParams(location.hash.slice(1)).get("benchmark");
-  if (missing) {
-    byId("search").value = missing;
-    filterFindings(...refreshList());
+  const others = byName.get(chosen("benchmark"));
+  const gone = [
+    chosen("benchmark") && !others && `no benchmark ${chosen("benchmark")}`,
+    chosen("on") && !Object.hasOwn(data.runs, chosen("on")) && `no machine ${chosen("on")}`,
+  ].filter(Boolean);
+  byId("notice").hidden = !gone.length;
+  byId("notice").textContent = `This report has ${gone.join(" and ")}.`;
+  const choices = JSON.stringify([...Object.keys(FILTERS), "base", "head"].map(chosen));
+  if (choices !== shown) {
+    shown = choices;
+    for (const [key, id] of Object.entries(FILTERS)) if (byId(id).value !== chosen(key)) byId(id).value = chosen(key);
+    refresh();
   }
-  const section = byId(location.hash.slice(1));
-  if (section?.matches("details")) section.open = true;
+  if (others) showDetail(others, historyAt(location.hash));
+  else byId("detail").close();
 }
 
-byId("search").addEventListener("input", () => {
-  filterFindings(...refreshList());
-  scrollTo(0, Math.min(scrollY, document.querySelector(".masthead").offsetHeight));
+function arrive(isLoading) {
+  const isComparing = chosen("base") || chosen("head");
+  byId("compare").open ||= Boolean(isComparing);
+  route();
+  if (!byId("detail").open && isLoading) reveal(isComparing ? byId("compare") : byId(location.hash.slice(1)));
+}
+
+// A link within the page changes only the choices that it names.
+addEventListener("click", (event) => {
+  const target = event.target.closest?.("a[href^='#']")?.hash.slice(1);
+  if (!target || event.ctrlKey || event.metaKey || event.shiftKey) return;
+  event.preventDefault();
+  if (!target.includes("=")) return reveal(byId(target));
+  const choices = Object.fromEntries(new URLSearchParams(target));
+  choose(choices, "benchmark" in choices && !byId("detail").open);
+  route();
+  if (!("benchmark" in choices)) reveal(byId("compare"));
 });
-byId("sort").addEventListener("change", refreshList);
+for (const [key, id] of Object.entries(FILTERS)) {
+  byId(id).addEventListener("input", () => {
+    choose({ [key]: byId(id).value, benchmark: "", machine: "" });
+    route();
+    if (key === "q") scrollTo(0, Math.min(scrollY, document.querySelector(".masthead").offsetHeight));
+  });
+}
+for (const id of ["base", "head"]) {
+  byId(id).addEventListener("change", () => {
+    choose({ base: byId("base").value, head: byId("head").value });
+    route();
+  });
+}
+byId("compare").addEventListener("toggle", refreshComparison);
+byId("sort").addEventListener("change", () => showList(matcher()));
 byId("more").addEventListener("click", showMore);
 byId("close").addEventListener("click", () => byId("detail").close());
 byId("detail").addEventListener("click", (event) => event.target === byId("detail") && byId("detail").close());
 byId("detail").addEventListener("close", () => {
-  // An empty fragment would scroll to the top.
-  if (!byId("detail").open && historyAt(location.hash)) location.hash = "/";
+  if (!byId("detail").open && byName.has(chosen("benchmark"))) choose({ benchmark: "", machine: "" });
 });
 addEventListener("keydown", (event) => {
   if (event.key === "/" && event.target !== byId("search") && !byId("detail").open) {
@@ -157,8 +239,5 @@ addEventListener("keydown", (event) => {
     byId("search").focus();
   }
 });
-addEventListener("hashchange", route);
-addEventListener("DOMContentLoaded", route);
-
-all(".spark").forEach((spark) => sparks.observe(spark));
-refreshList();
+addEventListener("hashchange", () => arrive(false));
+addEventListener("DOMContentLoaded", () => arrive(true));
