@@ -92,6 +92,7 @@ def _history(history: History, analysis: Analysis) -> dict[str, Any]:
         "net": None if history.net is None else packed(history.net / divisor, "<f4"),
         "netOf": history.net_of,
         "sensitivity": describe.sensitivity_of(history),
+        "isLongEnough": bool(np.isfinite(history.smallest_change)),
         "failed": np.flatnonzero(history.failed).tolist(),
         "divisor": divisor,
         "line": [[place, level / divisor] for place, level in level_line(history, changes)],

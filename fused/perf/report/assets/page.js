@@ -154,7 +154,7 @@ function showDetail(others, history) {
   }
   const commits = commitsOf(history);
   const steps = history.changes.map((change) => stepRow(change, commits));
-  byId("steps").replaceChildren(...steps, element("small", {}, `${steps.length ? "" : "No step found. "}This history ${history.sensitivity}.`));
+  byId("steps").replaceChildren(...steps, element("small", {}, `${!steps.length && history.isLongEnough ? "No step found. " : ""}This history ${history.sensitivity}.`));
   showView(history, Boolean(history.net));
 }
 
