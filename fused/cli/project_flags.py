@@ -29,7 +29,7 @@ class ProjectFlags:
     def load(self) -> "Project":
         from fused.measure.project.config import Project
 
-        given = vars(self) | {"check_memory": self.check_memory or None}
+        given: dict[str, Any] = vars(self) | {"check_memory": self.check_memory or None}
         return Project.load(given.pop("config"), **given)
 
 

@@ -232,10 +232,8 @@ class Worker:
                     suite.cases |= {c["name"]: SuiteCase(**c) for c in message.get("cases", ())}
                     suite.benchmarks |= {b["name"]: b for b in message.get("benchmarks", ())}
             except WorkerError as error:
-                if isinstance(error, _FatalError) or module in (
-                    None,
-                    self.build.project.suite.name,
-                ):
+                is_whole_suite = module in (None, self.build.project.suite.name)
+                if is_whole_suite or isinstance(error, _FatalError):
                     raise
                 suite.broken[str(module)] = error
             else:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fused.files import write_text
+from fused.measure.project.repository import digest
 
 # Quicker imports are simply made again, which also gives every sweep a wholly new layout.
 _WORTH_SECONDS = 0.4
@@ -30,9 +31,7 @@ class ImportPlan:
 
     @staticmethod
     def of(report: dict[str, Any], broken: Sequence[str]) -> "ImportPlan":
-        return ImportPlan(
-            read_steps(report["steps"]), json.dumps([report["outcome"], sorted(broken)])
-        )
+        return ImportPlan(read_steps(report["steps"]), digest(report["outcome"], sorted(broken)))
 
     @staticmethod
     def read(file: Path) -> "ImportPlan | None":
@@ -44,7 +43,9 @@ class ImportPlan:
             return None
 
     def write(self, file: Path) -> None:
-        write_text(file, json.dumps(asdict(self)))
+        """Not if the project sets variables of its own, since they may hold secrets."""
+        if all(name.startswith("PYTEST_") for step in self.steps for name, _ in step.variables):
+            write_text(file, json.dumps(asdict(self)))
 
 
 def read_steps(listed: Sequence[dict[str, Any]]) -> Steps:

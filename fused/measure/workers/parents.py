@@ -45,7 +45,9 @@ class Setting:
     @staticmethod
     def of(build: Build, variables: Mapping[str, str]) -> "Setting":
         environment = build.environment
-        shared = {k: v for k, v in (variables | build.variables).items() if k not in _OWN_VARIABLES}
+        shared = {
+            k: v for k, v in {**variables, **build.variables}.items() if k not in _OWN_VARIABLES
+        }
         entry_points = sorted(environment.packages.glob("*-info/entry_points.txt"))
         return Setting(
             environment.interpreter.executable,

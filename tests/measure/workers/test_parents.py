@@ -12,6 +12,7 @@ import pytest
 
 from fused.measure.comparing.one_revision import measure_revision
 from fused.measure.comparing.revisions import compare
+from fused.measure.machines import lingering
 from fused.measure.project.config import Project
 from fused.measure.workers import import_plan
 from fused.measure.workers.parents import ForkParents
@@ -67,6 +68,13 @@ def is_alive(pid):
         return "zombie" not in status.read_text()
     except OSError:
         return False
+
+
+def wait_until(is_done):
+    deadline = time.monotonic() + 30
+    while not is_done():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
 
 
 def test_comparisons_share_their_imports_and_each_side_is_its_own_revision(make_repo, library):
@@ -140,6 +148,7 @@ def test_sides_that_set_different_variables_each_get_their_own(make_repo, librar
     base, head = (commit(repo, f"import os; os.environ['LEVEL'] = '{n}'") for n in (2, 3))
     (row,) = compare(base, head, project=repo.path).rows
     assert (row.base.value, row.head.value, row.exact) == (2, 3, True)
+    assert not any(Project.load(repo.path).cache.glob("imports/*"))  # A value may be a secret.
 
 
 def test_a_library_that_imports_the_project_gets_each_revision(make_repo, library):
@@ -201,6 +210,19 @@ def test_what_a_case_imports_is_shared_with_that_case_alone(
     assert len(importers()) == imports
 
 
+def test_a_cluster_worker_keeps_its_parents_between_tasks_until_it_is_idle(
+    make_repo, library, monkeypatch
+):
+    importers, repo = library(), make_repo(SUITE)
+    tip = repo.commit()
+    for idle_seconds in (600, 0):
+        monkeypatch.setattr(lingering, "_IDLE_SECONDS", idle_seconds)
+        with lingering.lingering_parents() as parents:
+            assert levels(repo, [tip], parents) == [{1}]
+    assert len(importers()) == 3
+    wait_until(lambda: not any(map(is_alive, importers())))
+
+
 def test_sharing_can_be_turned_off(make_repo, library):
     importers, repo = library(), make_repo(SUITE)
     repo.write("pyproject.toml", "[tool.fused]\nshare-imports = false\n")
@@ -231,7 +253,4 @@ def test_no_process_outlives_the_command(make_repo, library, tmp_path, number):
             time.sleep(0.05)
         command.send_signal(number)
     assert len(importers()) == 6
-    deadline = time.monotonic() + 30
-    while any(map(is_alive, importers())) or any(scratch.iterdir()):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
+    wait_until(lambda: not any(map(is_alive, importers())) and not any(scratch.iterdir()))

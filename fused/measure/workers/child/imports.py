@@ -45,7 +45,8 @@ def intercept(handler: Callable[[str, Callable[[], Any]], Any]) -> Callable[[], 
 
 def changes(before: Mapping[str, str]) -> Variables:
     now = dict(os.environ)
-    return {name: now.get(name) for name in {*before, *now} if before.get(name) != now.get(name)}
+    names = {*before, *now} - {"PYTEST_CURRENT_TEST"}
+    return {name: now.get(name) for name in names if before.get(name) != now.get(name)}
 
 
 def apply(variables: Mapping[str, str | None]) -> None:

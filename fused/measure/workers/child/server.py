@@ -37,7 +37,7 @@ class Server:
         process.prepare(self.options["checkout"])
         self._imports = ImportWatch(self.options, preloaded, self._refuse)
 
-    def load(self) -> NoReturn:
+    def load(self) -> None:
         kind = importlib.import_module(f"{__package__}.suites.{self.options['kind']}")
         self.suite: Suite = kind.SUITE(self.options)
         self.suite.load(self)
