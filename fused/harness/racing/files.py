@@ -49,8 +49,10 @@ def _load(path: Path, module: str) -> list[Definition]:
         frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)]
         line = f", line {frames[-1].lineno}" if frames else ""
         raise UsageError(f"{path}{line}: {type(error).__name__}: {error}") from error
-    classes = dict.fromkeys(each for each in names.values() if isinstance(each, type))
-    if not (found := [each.definition for each in classes if DefinedRace in each.__bases__]):
+    races: dict[type[DefinedRace], None] = dict.fromkeys(
+        each for each in names.values() if isinstance(each, type) and DefinedRace in each.__bases__
+    )
+    if not (found := [each.definition for each in races]):
         raise UsageError(
             f'{path} defines no race; add one, as in `mine = fused.define_race("mine", eager, '
             "kernel, shapes=[(128, 768)])`"

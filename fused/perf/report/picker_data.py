@@ -106,7 +106,7 @@ class _RowFacts:
 def _rounding_alike(spreads: np.ndarray) -> np.ndarray:
     """Keeps each clear of a half per cent, which single precision could put it across."""
     percent = np.round(100 * spreads)
-    return np.clip(spreads, (percent - 0.4999) / 100, (percent + 0.4999) / 100)
+    return np.asarray(np.clip(spreads, (percent - 0.4999) / 100, (percent + 0.4999) / 100))
 
 
 def _circumstances(table: pd.DataFrame) -> dict[str, Any]:
