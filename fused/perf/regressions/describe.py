@@ -57,7 +57,7 @@ def sensitivity_of(history: History) -> str:
     smallest = history.smallest_change
     if smallest == math.inf:
         return "is too short to show a step"
-    return f"could show a step of {amount(smallest)} or more" if smallest else "has no noise"
+    return f"can miss a step under {amount(smallest)}" if smallest else "has no noise"
 
 
 def confirmation(finding: Finding, analysis: AnalysisData) -> str:

@@ -13,7 +13,7 @@ from fused.perf.regressions.histories import History, HistoryKey, StoredCommit
 
 @dataclass(frozen=True)
 class Finding:
-    """The changes that went one way at one commit, for one cause. Largest first."""
+    """The changes that went one way at one commit, for one cause. Largest first, doubtful last."""
 
     order: int
     since: int  # the cause probably lies after this commit,

@@ -33,7 +33,8 @@ def group(changes: list[Change], histories: list[History]) -> list[Finding]:
         # The widest range, so that confirming it leaves out no member's cause.
         since, until = min(c.since for c in members), max(c.until for c in members)
         placed = []
-        for change in sorted(members, key=lambda change: -change.size):
+        # The first gives the finding its figure, so a doubtful one does not lead.
+        for change in sorted(members, key=lambda c: (c.confidence is Confidence.LOW, -c.size)):
             if (back := change.recovered_at) is not None:
                 back = moved_to.get((change.key, back), back)
             placed.append(replace(change, order=order, since=since, until=until, recovered_at=back))

@@ -1,7 +1,11 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from fused.perf import analyse, load
+from fused.perf.regressions.attribution import Confidence
+from fused.perf.regressions.grouping import group
 from tests.perf.samples import DAY_MS, START_MS, asv_history, noisy, write
 
 SLOWER = noisy(steps=[(20, 1.3)])
@@ -23,6 +27,14 @@ def test_cases_that_move_at_one_commit_are_one_regression(tmp_path):
     assert frame["name"].tolist() == ["time_b", "time_a"]
     assert frame["change"].tolist() == pytest.approx([0.3, 0.1], abs=0.01)
     assert len(analyse(analysis.table, min_effect=0.2).to_frame()) == 1
+
+
+def test_a_doubtful_change_does_not_give_a_finding_its_figure(tmp_path):
+    series = {"time_a": noisy(steps=[(20, 1.1)], seed=1), "time_b": SLOWER}
+    analysis = analyse(load(asv_history(tmp_path, series)))
+    large, small = analysis.regressions[0].changes
+    (finding,) = group([replace(large, confidence=Confidence.LOW), small], analysis.histories)
+    assert [change.name for change in finding.changes] == ["time_a", "time_b"]
 
 
 @pytest.mark.parametrize(("back", "state"), [(1 / 1.3, "recovered"), (0.9, "open")])
