@@ -33,8 +33,7 @@ from fused.measure.workers.restarting import in_new_processes
 from fused.measure.workers.selection import NO_BENCHMARKS, Selection
 
 HISTORY_SECONDS = 0.04
-# For a case whose processes disagree about its ratio to the reference. Alignment alone can make a
-# copy 14 times slower in nearly half of them, and the median must outvote those.
+# For a case whose processes disagree about its ratio to the reference.
 _SPARE_PROCESSES = 8
 
 

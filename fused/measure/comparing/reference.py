@@ -26,6 +26,8 @@ from fused.perf.comparison.paired import Replicates, log_ratios
 REFERENCE = ""
 # As log ratios: of one process, and between the processes.
 _USEFUL_ERROR, _AGREEMENT = 0.025, 0.03
+# A pair this far from the ratio of each side's fastest process is luck, and more are then run.
+_UNFAIR, _ENOUGH_FAIR = math.log(2.5), 3
 
 
 @dataclass
@@ -75,12 +77,23 @@ def agree(reference: Replicates, own: Replicates) -> bool:
     """Whether most of the processes are close to the ratio that they give together."""
     if (ratio := ratio_of(reference, own)) is None:
         return True
-    close = [abs(each - math.log(ratio)) < _AGREEMENT for each in log_ratios(reference, own)]
-    return sum(close) > len(close) / 2
+    close = [abs(each - math.log(ratio)) < _AGREEMENT for each in _fair_ratios(reference, own)]
+    return sum(close) > len(close) / 2 and len(close) >= min(len(own), _ENOUGH_FAIR)
 
 
 def ratio_of(reference: Replicates, own: Replicates) -> float | None:
     """The median over the processes, since one of them may have had a lucky layout."""
     if not own or len(reference) != len(own):
         return None
-    return math.exp(statistics.median(log_ratios(reference, own)))
+    return math.exp(statistics.median(_fair_ratios(reference, own)))
+
+
+def _fair_ratios(reference: Replicates, own: Replicates) -> list[float]:
+    """The log ratios, but for pairs in which only one side drew a very slow layout.
+
+    On some processors, alignment alone makes a copy 14 times slower in half of all processes.
+    """
+    ratios = log_ratios(reference, own)
+    fastest = [[[min(map(statistics.median, side))]] for side in (reference, own)]
+    (at_best,) = log_ratios(*fastest)
+    return [each for each in ratios if abs(each - at_best) < _UNFAIR] or ratios

@@ -5,7 +5,7 @@ import pytest
 
 from fused.measure.comparing.one_revision import measure_revision
 from fused.measure.comparing.precision import standard_error, useful_error
-from fused.measure.comparing.reference import ratio_of
+from fused.measure.comparing.reference import agree, ratio_of
 from fused.perf.comparison.paired import log_ratios
 
 
@@ -27,6 +27,17 @@ def test_rounds_are_not_spent_on_the_luck_of_a_process():
     assert useful_error(*pairs(20, 0.05, luck=0.1), min_effect=0.02) > 0.03
 
 
+def test_a_ratio_leaves_out_pairs_in_which_one_side_drew_a_slow_layout():
+    def sides(*times):
+        return [[[pair[side]] * 8 for pair in times] for side in (0, 1)]
+
+    unlucky = [(1, 15.4), (1, 15.4), (1, 15.4), (1, 15.4), (14, 15.4), (1, 1.1)]
+    assert ratio_of(*sides(*unlucky)) == pytest.approx(1.1)
+    assert not agree(*sides(*unlucky))
+    assert agree(*sides(*unlucky, (1, 1.1)))
+    assert ratio_of(*sides((1, 14), (1, 14), (1, 14))) == pytest.approx(14)
+
+
 def test_a_history_adds_processes_where_they_disagree(make_repo, tmp_path):
     repo = make_repo(f"""
         import os
@@ -37,7 +48,7 @@ def test_a_history_adds_processes_where_they_disagree(make_repo, tmp_path):
                 self.luck = 1
                 if pkg.N == 2:
                     with open({str(tmp_path / "count")!r}, "a") as count:
-                        self.luck = [14, 13, 1, 15, 1, 1, 1][count.tell()]
+                        self.luck = [1.3, 1.2, 1, 1.4, 1, 1, 1][count.tell()]
                         count.write("x")
             def time_it(self): pkg.spend(100 * pkg.N * self.luck)
     """)
