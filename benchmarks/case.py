@@ -71,6 +71,8 @@ class PreparedStream:
     peers: Mapping[str, Builder]
     warm_up: Sequence[Mapping[str, torch.Tensor]]
     requests: Sequence[Mapping[str, torch.Tensor]]
+    # The baseline in float64, which settles a request on which ours and the baseline differ.
+    exact: Builder | None = None
 
 
 @dataclass(frozen=True)

@@ -55,6 +55,7 @@ def _prepare(name: str, case: Case, device: torch.device) -> PreparedStream:
         ModelPeers(model, (), warm_up[0]).for_any_shape(),
         warm_up,
         [_request(*shape, generator) for shape in shapes],
+        exact=lambda: in_torch(copy.deepcopy(model).double(), (), {}),
     )
 
 

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import random
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from fused.benchmarks.case import FUSED, UnavailableError
-from fused.benchmarks.check import PEER_TOLERANCE, WrongOutputError, check_outputs
+from fused.benchmarks.check import (
+    PEER_TOLERANCE,
+    WrongOutputError,
+    check_against_exact,
+    check_outputs,
+)
 from fused.errors import summary
 from fused.perf.comparison.model import Peer, Row
 from fused.perf.comparison.rows import paired_row
@@ -42,7 +48,18 @@ def measure_stream(case: Case, stream: PreparedStream, peers: bool) -> Row:
             absent.append(Peer(name, note=f"{name}: {reason}"))
         except Exception as error:
             absent.append(Peer(name, note=f"{name}: {summary(error)}"))
-    times = _in_turns(ready, stream.requests, case)
+    exact = stream.exact and functools.cache(stream.exact)
+
+    def check(request: Mapping[str, Any], outputs: Mapping[str, Any]) -> None:
+        ours, baseline = outputs[FUSED], outputs[case.baseline]
+        try:
+            check_outputs(ours, baseline, case.dtype)
+        except WrongOutputError:
+            if exact is None:
+                raise
+            check_against_exact(ours, baseline, _answer(exact(), request)[1])
+
+    times = _in_turns(ready, stream.requests, check)
     means = {
         name: [[float(part.mean())] for part in np.array_split(each, min(_STRETCHES, len(each)))]
         for name, each in times.items()
@@ -62,7 +79,9 @@ def _answer(implementation: Implementation, request: Mapping[str, Any]) -> tuple
 
 
 def _in_turns(
-    ready: Mapping[str, Implementation], requests: Sequence[Mapping[str, Any]], case: Case
+    ready: Mapping[str, Implementation],
+    requests: Sequence[Mapping[str, Any]],
+    check: Callable[[Mapping[str, Any], Mapping[str, Any]], None],
 ) -> dict[str, list[float]]:
     times: dict[str, list[float]] = {name: [] for name in ready}
     order = random.Random(0)
@@ -71,8 +90,7 @@ def _in_turns(
         for name in order.sample(list(ready), len(ready)):
             seconds, outputs[name] = _answer(ready[name], request)
             times[name].append(seconds)
-        # On some random tokens, eager's own MPNet is 2e-4 from its float64 answer.
-        check_outputs(outputs[FUSED], outputs[case.baseline], case.dtype, PEER_TOLERANCE)
+        check(request, outputs)
     return times
 
 
