@@ -47,6 +47,15 @@ def test_threads_that_share_a_product_compute_all_of_it(pack):
     assert all(torch.equal(result, results[0]) for result in results)
 
 
+def test_many_rows_on_a_small_weight(pack):
+    for columns, activation in [(3, "relu6"), (24, "scale"), (70, "gelu"), (96, "relu")]:
+        x, weight, bias = randn(2, 11, 13, 3) * 2, randn(columns, 3, 2, 3), randn(columns)
+        x[1, 4, 5, 0] = torch.nan
+        args = (x, pack(weight.movedim(1, -1).flatten(1)), bias, columns, activation)
+        wanted = activate(F.conv2d(x.movedim(-1, 1), weight, bias).movedim(1, -1), activation)
+        assert_like(CONVOLUTION(*args, [2, 3], [1, 1]), wanted, 1e-5)
+
+
 def test_linear_on_scattered_rows(pack):
     weight = randn(5, 4)
     for x in (randn(4, 3, 2, 4).transpose(0, 2), randn(4, 6).T, randn(4).expand(3, 4)):

@@ -13,6 +13,7 @@ namespace {
 constexpr int64_t kBlockTiles = 40, kBlockDepth = 384;
 // With fewer tiles in a group, reading the weight again for each costs more than an idle thread.
 constexpr int64_t kFewestTiles = 8, kItemsPerThread = 8;
+constexpr int64_t kSmallWeight = 6 << 10;        // floats
 constexpr int64_t kParallelThreshold = 1 << 17;  // multiplications
 
 // Some tiles of rows, against one panel.
@@ -27,6 +28,7 @@ void multiply_strip(const Args& args, const EvenParts& tiles, const EvenParts& b
   constexpr int64_t kLinesPerUnroll = divide_up(kUnroll * kPanel * sizeof(float), kCacheLine);
   const int64_t column = strip.panel * kPanel, first_row = tiles.begin(strip.first_tile);
   const int64_t count = strip.end_tile - strip.first_tile;
+  const Epilogue epilogue(args.activation);
   TileProduct tile;
   tile.panel = args.packed + column * args.segments * args.run;
   tile.width = min(kPanel, args.columns - column);
@@ -37,6 +39,7 @@ void multiply_strip(const Args& args, const EvenParts& tiles, const EvenParts& b
       const bool is_last = segment == args.segments - 1 && block == blocks.parts - 1;
       const int64_t offset = segment * args.x_segment + blocks.begin(block);
       tile.depth = blocks.size(block);
+      tile.ceiling = is_last ? epilogue.ceiling : 0;
       tile.ahead = uintptr_t(tile.panel + tile.depth * kPanel);
       int64_t owed = count - 1;  // in lines, times count
       for (int64_t index = strip.first_tile; index < strip.end_tile; ++index) {
@@ -56,12 +59,41 @@ void multiply_strip(const Args& args, const EvenParts& tiles, const EvenParts& b
         }
         multiply(tile, rows);
         tile.ahead += tile.streams * tile.stream_bytes();
-        if (is_last && args.activation != kScale) {
-          kActivations[args.activation](tile.out, tile.out, rows, tile.width, args.columns);
-        }
+        if (is_last) epilogue.after_storing(tile.out, rows, tile.width, args.columns);
       }
     }
   }
+}
+
+// A weight that stays in the first-level cache needs no fetching, and its tiles are so short that
+// setting one up costs as much as its arithmetic. So a tile of rows meets every panel in turn,
+// which also writes the result front to back.
+template <int rows>
+FUSED_HOT void multiply_by_small_weight(const Args& args, const float* const* starts, float* out) {
+  const Epilogue epilogue(args.activation);
+  TileProduct tile{};
+  const float* row[rows];
+  for (int r = 0; r < rows; ++r) row[r] = starts[r];
+  tile.out_stride = args.columns;
+  tile.ceiling = epilogue.ceiling;
+  const float* panel = args.packed;
+  const int64_t segments = args.segments, run = args.run, next_segment = args.x_segment;
+  for (int64_t column = 0; column < tile.out_stride; column += kPanel) {
+    tile.width = min(kPanel, tile.out_stride - column);
+    tile.start = args.bias ? args.bias + column : nullptr;
+    tile.out = out + column;
+    with_tile_size<1>(1, tile.width, [&](auto, auto vectors) {
+      Vec sums[rows][vectors()] = {};
+      for (int64_t segment = 0; segment < segments; ++segment) {
+        const int64_t first = segment * next_segment;
+#pragma GCC unroll 2
+        for (int64_t k = first; k < first + run; ++k, panel += kPanel)
+          add_step(sums, row, k, panel);
+      }
+      finish_tile(tile, sums);
+    });
+  }
+  epilogue.after_storing(out, 1, rows * args.columns, 0);
 }
 
 void find_rows(const Args& args, int64_t begin, int64_t end, const float** rows) {
@@ -89,6 +121,22 @@ FUSED_EXPORT const char* fused_run(const Args* shared, const Context* context) {
   const int64_t panels = divide_up(args.columns, kPanel);
   const int64_t work = kTileRows * kPanel * args.segments * args.run;
   const Workers workers(*context, kParallelThreshold);
+  if (panels * work / kTileRows <= kSmallWeight && tiles.parts >= 2 * kFewestTiles) {
+    const EvenParts groups(tiles.parts, kFewestTiles);
+    for_items(workers, groups.parts, groups.size(0) * panels * work, [&](int64_t group, bool) {
+      const int64_t first = groups.begin(group), end = first + groups.size(group);
+      const float* rows[kFewestTiles * kTileRows];
+      find_rows(args, tiles.begin(first), tiles.begin(end), rows);
+      for (int64_t index = first; index < end; ++index) {
+        const int64_t row = tiles.begin(index);
+        with_tile_size<kTileRows, 1>(tiles.size(index), kLanes, [&](auto count, auto) {
+          multiply_by_small_weight<count()>(args, rows + (row - tiles.begin(first)),
+                                            args.out + row * args.columns);
+        });
+      }
+    });
+    return nullptr;
+  }
   // An item is a group of tiles against one panel, numbered by group and then panel. So threads
   // share out the weight when rows are few, and the rows when they are many.
   const int64_t threads = workers.threads_for(tiles.parts * panels, work);

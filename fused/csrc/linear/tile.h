@@ -22,6 +22,7 @@ struct TileProduct {
   int64_t start_stride;
   float* out;
   int64_t out_stride;
+  float ceiling;  // if positive, the result is held between zero and this
   // Memory to fetch meanwhile: this many adjacent streams, a line of each for each kUnroll of
   // depth. One core reads several streams at once a fifth faster than one.
   uintptr_t ahead;
@@ -54,6 +55,13 @@ FUSED_INLINE void finish_tile(const TileProduct& tile, Vec (&sums)[rows][vectors
 #pragma GCC unroll 4
       for (int v = 0; v < kLast; ++v) sums[r][v] += load_all(start + v * kLanes);
       sums[r][kLast] += load(start + kLast * kLanes, last);
+    }
+  }
+  if (const float ceiling = tile.ceiling; ceiling > 0) {
+#pragma GCC unroll 8
+    for (int r = 0; r < rows; ++r) {
+#pragma GCC unroll 4
+      for (int v = 0; v < vectors; ++v) sums[r][v] = between_zero_and(ceiling, sums[r][v]);
     }
   }
   float* out = tile.out;
