@@ -74,11 +74,11 @@ def wants_more_turns(name: str, seconds: float, values: Rounds, spent: float) ->
 
 
 def agree(reference: Replicates, own: Replicates) -> bool:
-    """Whether most of the processes are close to the ratio that they give together."""
+    """Whether three in four of the processes are close to the ratio that they give together."""
     if (ratio := ratio_of(reference, own)) is None:
         return True
     close = [abs(each - math.log(ratio)) < _AGREEMENT for each in _fair_ratios(reference, own)]
-    return sum(close) > len(close) / 2 and len(close) >= min(len(own), _ENOUGH_FAIR)
+    return sum(close) >= 0.75 * len(close) and len(close) >= min(len(own), _ENOUGH_FAIR)
 
 
 def ratio_of(reference: Replicates, own: Replicates) -> float | None:

@@ -48,11 +48,11 @@ def test_a_history_adds_processes_where_they_disagree(make_repo, tmp_path):
                 self.luck = 1
                 if pkg.N == 2:
                     with open({str(tmp_path / "count")!r}, "a") as count:
-                        self.luck = [1.3, 1.2, 1, 1.4, 1, 1, 1][count.tell()]
+                        self.luck = [1.3, 1.2, 1, 1, 1, 1, 1, 1][count.tell()]
                         count.write("x")
             def time_it(self): pkg.spend(100 * pkg.N * self.luck)
     """)
     reference, commit = repo.commit(N=1), repo.commit(N=2)
     result = measure_revision(commit, project=repo.path, reference=reference, seconds=0.001)
     found = {len(each.samples): ratio_of(each.reference, each.samples) for each in result.cases}
-    assert found == pytest.approx({3: 2, 7: 2})
+    assert found == pytest.approx({3: 2, 8: 2})
