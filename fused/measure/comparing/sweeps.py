@@ -34,6 +34,7 @@ Progress = Callable[[str, float | None], object]
 
 # Resident memory moves by this much with the kernel's batching and the allocator's mood.
 _RSS_RESOLUTION = 2**20
+_SIDES = ("base", "head")
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ class Sweeper:
         self.trials = [Trial(_no_evidence(entry.case, self.config)) for entry in entries]
         self.rule, self.parents = rule, parents
         self._random = random.Random()
+        self._orders = {name: self._random.sample(_SIDES, 2) for name in self.entries}
 
     def run(self) -> list[Row]:
         self.budget.plan_for(len(self.trials))
@@ -122,6 +124,8 @@ class Sweeper:
                 cores=cores,
                 patience=patience,
                 slow=slow,
+                # By chance alone, one side might go first in all of four pairs and look changed.
+                first=self._orders[case.name][evidence.pairs % 2],
                 wants_more=wants_more,
             )
         except SideError as error:

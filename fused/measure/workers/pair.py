@@ -44,14 +44,15 @@ def run_pair(
     cores: list[int],
     patience: float = math.inf,
     slow: bool = False,
+    first: str | None = None,
     wants_more: Callable[[Rounds, float], bool] = lambda values, spent: False,
 ) -> Rounds:
     """Each side's value in each round. `patience` caps the benchmark's own timeouts.
 
     After `seconds`, the turns go on for as long as `wants_more(values, seconds so far)`.
+    The side that is set up `first` gets different memory. By default that is left to chance.
     """
-    # Whoever sets up first gets different memory, so that too is left to chance.
-    sides = random.SystemRandom().sample(list(pair), len(pair))
+    sides = sorted(random.SystemRandom().sample(list(pair), len(pair)), key=lambda s: s != first)
 
     def timeout(side: str, own: float | None = None) -> float:
         worker, case = pair[side].worker, pair[side].case
