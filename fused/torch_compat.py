@@ -93,6 +93,11 @@ def are_transforms_active() -> bool:
     return False
 
 
+@_private("torch.autograd:_profiler_enabled", "torch.profiler does not see the native loop")
+def is_profiling() -> bool:
+    return False
+
+
 @_private("torch._C:_functorch.is_legacy_batchedtensor")
 def is_batched_gradient(tensor: Tensor) -> bool:
     try:

@@ -2,6 +2,7 @@
 //
 // A program is 64-bit words, written by runtime/native.py, and is never changed, so threads can
 // share it. For each launch it holds a Launch, the words of its Args, and then its Relocations.
+#include <chrono>
 #include <cstring>
 
 #include "abi.h"
@@ -23,11 +24,9 @@ struct Relocation {
 
 thread_local const char* last_complaint;
 
-}  // namespace
-
-// Returns 0, or the number (from 1) of the launch that refused its data.
-FUSED_EXPORT int64_t fused_execute(const int64_t* program, const int64_t* bases, int64_t threads,
-                                   const Context* settings) {
+template <typename Done>
+int64_t execute(const int64_t* program, const int64_t* bases, int64_t threads,
+                const Context* settings, Done on_launch_done) {
   Context context = *settings;
   context.threads = threads;
   for (int64_t number = 1;; ++number) {
@@ -46,7 +45,29 @@ FUSED_EXPORT int64_t fused_execute(const int64_t* program, const int64_t* bases,
       last_complaint = complaint;
       return number;
     }
+    on_launch_done();
   }
+}
+
+}  // namespace
+
+// Returns 0, or the number (from 1) of the launch that refused its data.
+FUSED_EXPORT int64_t fused_execute(const int64_t* program, const int64_t* bases, int64_t threads,
+                                   const Context* settings) {
+  return execute(program, bases, threads, settings, [] {});
+}
+
+// The same, and writes how long each launch took.
+FUSED_EXPORT int64_t fused_execute_timed(const int64_t* program, const int64_t* bases,
+                                         int64_t threads, const Context* settings,
+                                         double* seconds) {
+  using Clock = std::chrono::steady_clock;
+  auto last = Clock::now();
+  return execute(program, bases, threads, settings, [&] {
+    const auto now = Clock::now();
+    *seconds++ = std::chrono::duration<double>(now - last).count();
+    last = now;
+  });
 }
 
 FUSED_EXPORT const char* fused_complaint() { return last_complaint; }

@@ -15,6 +15,7 @@ from fused.runtime.memory.verifier import verify
 from fused.runtime.recorded_values import ObservedValues, SymbolicValues
 from fused.runtime.recorder import Recorder
 from fused.runtime.schedule import Buffer, Home, TorchCall, used_by
+from fused.runtime.step_labels import label_steps
 from fused.runtime.symbolic.shapes import parameters_of
 from fused.runtime.symbolic.sizes import Tape, value_of
 
@@ -91,8 +92,9 @@ def record(
     folded += sum(buffer.layout.span for buffer in used if buffer.home is Home.FOLDED)
     blocks = [(b.name, b.size, b.first, b.last, b.offset) for b in memory.blocks]
     figures = size, folded, (blocks, memory.without_reuse)
+    labels = label_steps(schedule.steps, lowered.graph, device)
     recording = Recording(
-        compile_schedule(schedule, offsets, tape, *figures, join_launches=arena),
+        compile_schedule(schedule, labels, offsets, tape, *figures, join_launches=arena),
         tuple(step.name for step in schedule.steps if isinstance(step, TorchCall)),
     )
     plan = recording.plan_for(parameters_of(inputs) if symbolic else ())

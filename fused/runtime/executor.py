@@ -11,6 +11,8 @@ For a model that has only launches, the whole source is:
                 refuse(errors, failed)
             return [v2]
         return run, ...
+
+Each call in it also has a form for when the steps are watched, which is left out here.
 """
 
 import ctypes
@@ -40,6 +42,8 @@ from fused.runtime.schedule import (
     leaves,
     used_by,
 )
+from fused.runtime.step_labels import StepLabel
+from fused.runtime.step_times import watcher
 from fused.runtime.symbolic.sizes import Tape
 
 _KEPT_BY_THE_PLAN = (Home.FOLDED, Home.CONSTANT)
@@ -78,6 +82,7 @@ def owned(value: Any, constants: frozenset[Any]) -> Any:
 
 def compile_schedule(
     schedule: Schedule,
+    labels: Sequence[StepLabel],
     offsets: Mapping[Buffer, int],
     tape: Tape,
     arena_size: int,
@@ -89,7 +94,7 @@ def compile_schedule(
     """A function of the tape's parameters. Unless the tape refuses them, it returns a function of
     an arena and the inputs, the two sizes, and a function that works out the figures.
     """
-    writer = _Writer(offsets, tape)
+    writer = _Writer(offsets, tape, dict(zip(map(id, schedule.steps), labels, strict=True)))
     writer.set_up(schedule.setup)
     parameters = [writer.name(home or Variable("unused")) for home in schedule.inputs]
     groups = list(_groups(schedule.steps, join_launches))
@@ -115,6 +120,7 @@ def compile_schedule(
         *tape.lines,
         *writer.setup,
         f"def run(arena, {', '.join(parameters)}):",
+        f"    watch = {writer.literal(watcher)}()",
         *(f"    {line}" for line in (*writer.lines, f"return [{', '.join(outputs)}]")),
         f"return run, {results}",
     ]
@@ -141,8 +147,10 @@ def _groups(steps: Sequence[Step], join_launches: bool) -> Iterator[list[Step]]:
 class _Writer:
     """`setup` is run once for each shape, and `lines` on every call."""
 
-    def __init__(self, offsets: Mapping[Buffer, int], tape: Tape) -> None:
-        self._offsets, self.literal = offsets, tape.literal
+    def __init__(
+        self, offsets: Mapping[Buffer, int], tape: Tape, labels: Mapping[int, StepLabel]
+    ) -> None:
+        self._offsets, self.literal, self._labels = offsets, tape.literal, labels
         self._names: dict[Buffer | Variable, str] = {}
         self._is_setting_up = False
         self.setup: list[str] = []
@@ -216,7 +224,14 @@ class _Writer:
             self._execute([step for step in group if isinstance(step, Launch)])
         else:
             operands = ", ".join(map(self.expression, first.operands))
-            self.lines.append(f"{self.literal(_launch)}({self.literal(first)}, {operands})")
+            self.lines.append(f"{self._watched(first, _launch)}({self.literal(first)}, {operands})")
+
+    def _watched(self, step: Step, function: Callable[..., Any]) -> str:
+        plain: str = self.literal(function)
+        if self._is_setting_up:
+            return plain
+        label = self.literal(self._labels[id(step)])
+        return f"(watch.call({label}, {plain}) if watch else {plain})"
 
     def _allocate(self, buffer: Buffer) -> None:
         empty = self._once(self._allocator(buffer.layout, buffer.device))
@@ -226,7 +241,7 @@ class _Writer:
         args, kwargs = step.operands
         given = [*map(self.expression, args)]
         given += (f"**{{{self.literal(k)}: {self.expression(v)}}}" for k, v in kwargs.items())
-        call = f"{self.literal(step.function)}({', '.join(given)})"
+        call = f"{self._watched(step, step.function)}({', '.join(given)})"
         if isinstance(step.results, tuple):
             targets = "".join(f"{self.name(buffer)}, " for buffer in step.results)
         else:
@@ -256,7 +271,9 @@ class _Writer:
         addresses = f"{self.literal(struct.Struct(f'{len(bases)}q').pack)}({', '.join(bases)})"
         context = f"{self.literal(torch.get_num_threads)}(), {ctypes.addressof(cpu.SETTINGS)}"
         errors = self.literal([step.error for step in launches])
+        labels = self.literal([self._labels[id(step)] for step in launches])
+        given = f"{program}, {addresses}, {context}"
         self.lines += [
-            f"if failed := {execute}({program}, {addresses}, {context}):",
+            f"if failed := watch.execute({labels}, {given}) if watch else {execute}({given}):",
             f"    {self.literal(_refuse)}({errors}, failed)",
         ]

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,7 @@ def load(name: str, source: str) -> ctypes.CDLL:
 def library() -> ctypes.CDLL:
     loaded, words = load("the executor", "executor.cpp"), ctypes.c_char_p
     loaded.fused_execute.argtypes = (words, words, ctypes.c_int64, ctypes.c_void_p)
+    loaded.fused_execute_timed.argtypes = (*loaded.fused_execute.argtypes, ctypes.c_void_p)
     loaded.fused_complaint.restype = ctypes.c_char_p
     return loaded
 
@@ -78,6 +79,15 @@ def program(launches: Sequence[Launch], locate: Callable[[View], tuple[int, int]
         run = ctypes.cast(launch.backend.library(launch.plan.kernel).run, ctypes.c_void_p)
         words += [run.value or 0, len(args), len(relocations) // 2, *args, *relocations]
     return [*words, 0, 0, 0]
+
+
+def single_launches(encoded: bytes) -> Iterator[bytes]:
+    """An encoded program, cut into programs of one launch each."""
+    start = 0
+    while (header := struct.unpack_from("3q", encoded, start))[0]:
+        end = start + 8 * (3 + header[1] + 2 * header[2])
+        yield encoded[start:end] + encode([0, 0, 0])
+        start = end
 
 
 class ProgramTemplate:

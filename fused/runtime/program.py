@@ -23,6 +23,8 @@ from fused.launch.kernel_op import KernelOp
 from fused.runtime.lowering.pipeline import Lowered, lower
 from fused.runtime.roles import SHAPES, WRITTEN
 
+_SAVED_META = (SHAPES, WRITTEN, "nn_module_stack")
+
 
 @dataclass(frozen=True)
 class Program:
@@ -54,7 +56,7 @@ def to_bytes(program: Program, places: Mapping[Node, int]) -> bytes:
         if any(isinstance(given, torch.Generator) for given in node.kwargs.values()):
             raise pickle.PicklingError(f"{op_name(node)} draws from a generator of the model's")
         given = map_arg((node.args, node.kwargs), _stand_in)
-        meta = {key: node.meta[key] for key in (SHAPES, WRITTEN) if key in node.meta}
+        meta = {key: node.meta[key] for key in _SAVED_META if key in node.meta}
         nodes.append((node.op, node.target, node.name, given, meta, lowered.roles[node]))
     attributes = {node.name: places.get(node, held) for node, held in lowered.attributes.items()}
     if not all(isinstance(held, int | Tensor) for held in attributes.values()):
