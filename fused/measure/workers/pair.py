@@ -87,7 +87,9 @@ def run_pair(
             while not once and wants_more(values, time.monotonic() - start):
                 more = take_turns(turns, seconds=seconds / 2, min_rounds=2, block=_BLOCK)
                 values = {side: values[side] + more[side] for side in values}
-        for side in sides:
+        # In one order, whoever went first. The pages that are freed last go to the next side to be
+        # set up, and a side that kept getting its own back would have the same luck in every pair.
+        for side in pair:
             with _blaming(side):
                 pair[side].worker.close(timeout(side))
     except SideError:

@@ -2,14 +2,16 @@ from fused.measure.comparing.revisions import compare
 from fused.measure.workers.handle import Worker
 
 
-def test_the_sides_are_set_up_first_in_turn(make_repo, monkeypatch):
+def test_the_sides_are_set_up_first_in_turn_and_always_end_in_one_order(make_repo, monkeypatch):
     repo = make_repo("def track_n(): return pkg.N")
-    commits, opened, real = [repo.commit(N=1), repo.commit(N=2)], [], Worker.open
+    commits, seen = [repo.commit(N=1), repo.commit(N=2)], {"open": [], "close": []}
+    for name, order in seen.items():
 
-    def note(worker, *arguments):
-        opened.append(worker.build.revision.commit)
-        return real(worker, *arguments)
+        def note(worker, *arguments, order=order, real=getattr(Worker, name)):  # noqa: B008
+            order.append(worker.build.revision.commit)
+            return real(worker, *arguments)
 
-    monkeypatch.setattr(Worker, "open", note)
+        monkeypatch.setattr(Worker, name, note)
     compare(*commits, project=repo.path)
-    assert opened[::2] in (commits * 2, commits[::-1] * 2)
+    assert seen["open"][::2] in (commits * 2, commits[::-1] * 2)
+    assert seen["close"] == commits * 4
