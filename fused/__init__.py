@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from fused.graph import explain as explain
     from fused.graph import export_onnx as export_onnx
     from fused.graph import fuse as fuse
+    from fused.harness.profiling.callables import profile as profile
     from fused.harness.racing.race import define_race as define_race
     from fused.harness.racing.race import race as race
     from fused.harness.runner import bench as bench
@@ -41,6 +42,7 @@ _EXPORTS: dict[str, str] = {
     "optimize": "fused.runtime.optimized",
     "optimize_": "fused.runtime",
     "deoptimize_": "fused.runtime",
+    "profile": "fused.harness.profiling.callables",
     "race": "fused.harness.racing.race",
     "define_race": "fused.harness.racing.race",
 }

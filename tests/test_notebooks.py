@@ -22,9 +22,9 @@ def briefly(cases, device, run=runner.run_cases, **options):
 runner.run_cases = briefly
 """
 
-each_notebook = pytest.mark.parametrize(
-    "path", sorted(FOLDER.glob("*.ipynb")), ids=lambda p: p.stem
-)
+NOTEBOOKS = sorted(FOLDER.glob("*.ipynb"))
+# It builds, times and profiles two revisions.
+WHY_SLOWER = FOLDER / "09_why_slower.ipynb"
 
 
 def code_cells(notebook):
@@ -42,7 +42,7 @@ def execute(notebook):
     return outputs
 
 
-@each_notebook
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_is_stored_without_outputs_and_defines_no_logic(path):
     notebook = nbformat.read(path, 4)
     nbformat.validate(notebook)
@@ -55,7 +55,18 @@ def test_is_stored_without_outputs_and_defines_no_logic(path):
         assert [getattr(node, "name", node) for node in logic] in ([], ["my_mish"]), cell.source
 
 
-@each_notebook
+@pytest.mark.exhaustive
+def test_why_slower_finds_the_cause_that_it_plants(tmp_path, monkeypatch):
+    monkeypatch.setenv("FUSED_CACHE_DIR", str(tmp_path))
+    outputs = execute(nbformat.read(WHY_SLOWER, 4))
+    pages = [each.get("data", {}).get("text/html", "") for each in outputs]
+    revisions, _, modules = (page for page in pages if "fused-flame" in page)
+    assert "aten::clone" in revisions
+    assert "tiny.layers.rescale" in revisions
+    assert "layers.*.self_attn" in modules
+
+
+@pytest.mark.parametrize("path", [p for p in NOTEBOOKS if p != WHY_SLOWER], ids=lambda p: p.stem)
 def test_runs_and_draws(path):
     notebook = nbformat.read(path, 4)
     if any("fused.bench(" in cell.source for cell in code_cells(notebook)):

@@ -21,6 +21,7 @@ def bisect(
     budget: options.Budget = None,
     output_format: options.OutputFormat = options.Format.TERMINAL,
     scheduler: options.Scheduler = None,
+    profile: options.Profile = True,
     *,
     flags: ProjectFlags,
 ) -> None:
@@ -48,7 +49,13 @@ def bisect(
         progress_bar(log_steps=True) as progress,
     ):
         comparer = Comparer(
-            pool, project.config.min_effect, deadline, progress, log_comparison, log_culprit
+            pool,
+            project.config.min_effect,
+            deadline,
+            progress,
+            log_comparison,
+            log_culprit,
+            profile,
         )
         bisection = outcome.bisect(project.repo, good, bad, comparer, bench or (), faster=faster)
     if output_format is options.Format.TERMINAL:

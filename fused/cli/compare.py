@@ -47,6 +47,7 @@ def compare(
     ] = None,
     results: options.Results = None,
     list_only: options.ListOnly = False,
+    profile: options.Profile = False,
     *,
     flags: ProjectFlags,
 ) -> None:
@@ -67,6 +68,8 @@ def compare(
     if base and (results or _names_files(base, head)):
         if list_only:
             raise UsageError("--list names a revision's cases; for stored ones, use `fused report`")
+        if profile:
+            raise UsageError("--profile runs both revisions, which stored results cannot do")
         if flags.pytest or flags.run or base_python or head_python:
             raise UsageError("stored results are not run again, so they take no suite or Python")
         from fused.perf.unpaired.sides import compare_stored
@@ -92,6 +95,7 @@ def compare(
                 progress=progress,
                 base_python=base_python,
                 head_python=head_python,
+                profile=profile,
             )
     show_and_save(comparison, output_format, path)
     raise typer.Exit(comparison.exit_status)

@@ -1,4 +1,4 @@
-"""`fused explain`: what the graph passes do to a model."""
+"""`fused explain`: what the graph passes and the runtime do to a model."""
 
 import json
 import shutil
@@ -6,13 +6,16 @@ import sys
 import textwrap
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from fused.cli import options
 from fused.errors import UsageError
 from fused.files import write_text
+
+if TYPE_CHECKING:
+    from fused.harness.profiling.steps import StepProfile
 
 
 def explain(
@@ -30,10 +33,11 @@ def explain(
         ),
     ] = None,
     arena: Annotated[
-        bool, typer.Option(help="Plan memory as fused.optimize does. This runs the model once.")
+        bool,
+        typer.Option(help="Also say what fused.optimize does. This runs the model a few times."),
     ] = True,
 ) -> None:
-    """List what fuses in a model, what is declined and why, and how large its arena is.
+    """List what fuses in a model, what is declined and why, and where optimize's time goes.
 
     Loading a model can run its code, so name only models that you trust.
 
@@ -50,28 +54,35 @@ def explain(
     with redirect_stdout(sys.stderr):  # The model's own code may print.
         example = loading.load(model, inputs or ())
         found = report.explain(example.model, example.args, example.kwargs)
-        sizes, line = _plan_arena(example) if arena else (None, "")
+        sizes, line, steps = _optimise(example) if arena else (None, "", None)
     width = max(shutil.get_terminal_size().columns, 40)
-    text = plain_lines("\n".join([found.to_text(width), *textwrap.wrap(line, width)]))
+    lines = [found.to_text(width), *textwrap.wrap(line, width)]
+    text = plain_lines("\n".join([*lines, "", *steps.to_lines(width)] if steps else lines))
     if output_format is options.Format.JSON:
-        print(json.dumps(json.loads(found.to_json()) | {"arena": sizes}, indent=2))
+        more = {"arena": sizes, "steps": steps and steps.to_data()}
+        print(json.dumps(json.loads(found.to_json()) | more, indent=2))
     else:
         print(markdown_block(text) if output_format is options.Format.MARKDOWN else text)
     if picture is not None:
         write_text(picture, found.picture(block).svg)
 
 
-def _plan_arena(example: Any) -> tuple[dict[str, int] | None, str]:
-    """The arena's sizes in bytes, and a line that says them or why there are none."""
+def _optimise(example: Any) -> tuple[dict[str, int] | None, str, "StepProfile | None"]:
+    """The arena's sizes in bytes, a line that says them or why there are none, and the steps."""
+    import torch
+
     from fused.errors import summary
+    from fused.harness.profiling.steps import StepProfile
     from fused.runtime import optimize
     from fused.text.units import format_value
 
     try:
         fast = optimize(example.model, example.args, example.kwargs)
         plan = fast.memory_plan(*example.args, **example.kwargs)
+        with torch.no_grad():
+            steps = StepProfile.of(lambda: fast(*example.args, **example.kwargs))
     except Exception as error:  # A model that was captured may still not run on these inputs.
-        return None, f"no arena was planned: {summary(error)}"
+        return None, f"no arena was planned: {summary(error)}", None
     sizes = {name: getattr(plan, name) for name in ("size", "lower_bound", "without_reuse")}
     size, bound, total = (format_value(count, "bytes") for count in sizes.values())
-    return sizes, f"arena {size} (lower bound {bound}, without reuse {total})"
+    return sizes, f"arena {size} (lower bound {bound}, without reuse {total})", steps

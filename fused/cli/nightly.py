@@ -37,6 +37,7 @@ def nightly(
     results: options.Results = None,
     machine: options.Machine = None,
     scheduler: options.Scheduler = None,
+    profile: options.Profile = True,
     accept: Annotated[
         str | None,
         typer.Option(metavar="COMMIT", help="Measure nothing: accept this commit's regression."),
@@ -85,7 +86,7 @@ def nightly(
 
     settings = Settings(project.config.threads, processes, time, machine)
     with open_pool(project, settings, scheduler) as pool, progress_bar() as progress:
-        comparer = Comparer(pool, effect, deadline, progress, log_comparison)
+        comparer = Comparer(pool, effect, deadline, progress, log_comparison, profiles=profile)
         night = Nightly(project, store, comparer, revision).run(
             write, bench=bench or (), since=since, on_stored=log_record
         )

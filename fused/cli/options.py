@@ -160,6 +160,12 @@ Repo = Annotated[
 CheckMemory = Annotated[
     bool, typer.Option("--check-memory", help="More tensor memory is a regression in any case.")
 ]
+Profile = Annotated[
+    bool,
+    typer.Option(
+        "--profile/--no-profile", help="Say which functions and torch ops account for a change."
+    ),
+]
 Results = Annotated[
     Path | None, typer.Option("--results", metavar="FOLDER", help="Where results are stored.")
 ]

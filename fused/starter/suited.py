@@ -7,7 +7,7 @@ from itertools import islice
 from pathlib import Path
 
 _FOR_RESULTS = ("02_history.ipynb", "03_your_results.ipynb")
-_FOR_MODELS = ("05_explain.ipynb", "06_optimize.ipynb")
+_FOR_MODELS = ("05_explain.ipynb", "06_optimize.ipynb", "09_why_slower.ipynb")
 _FOR_KERNELS = ("08_your_own_kernel.ipynb",)
 _TORCH = re.compile(rb"^\s*(import|from) torch\b|^\s*torch\b|[\"']torch[\"'<>=~! ]", re.MULTILINE)
 _IMPORT = re.compile(rb"^(import|from) \w", re.MULTILINE)

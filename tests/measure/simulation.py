@@ -3,6 +3,7 @@
 import json
 import math
 import random
+from dataclasses import replace
 from functools import cache
 
 from fused.machine import Machine
@@ -15,6 +16,7 @@ from fused.measure.workers.cases import SuiteCase
 from fused.perf.comparison.comparison import Comparison
 from fused.perf.comparison.model import Kind, Row, Side, Verdict
 from fused.perf.comparison.sequential import Evidence, Rule, assess, is_settled
+from fused.perf.profiles.breakdown import without_profile
 from tests.measure.projects import Repo
 
 UNITS = {"add": "seconds", "norm": "seconds", "peak": "bytes"}
@@ -81,7 +83,7 @@ class SimulatedPool:
         self.world, self.noise, self.machine = world, noise, machine
         self.chance = random.Random(seed)
         self.now = 0
-        self.measured, self.pairings = [], []
+        self.measured, self.pairings, self.profiled = [], [], []
         self.weather = lambda commit: 1  # what the machine does to unpaired times
         self.erratic = {}  # commit -> how many times noisier it is
         self.value = world.value
@@ -124,6 +126,13 @@ class SimulatedPool:
         sides = [Side(commit[:8], commit) for commit in (pairing.base, pairing.head)]
         machine = Machine(self.machine, 2, "x86_64", "Linux", "3.11")
         return Comparison(Kind.REVISIONS, *sides, rows, machine, pairing.min_effect)
+
+    def profile(self, comparison, deadline, progress):
+        self.now += 5
+        deadline.check()
+        self.profiled.append((comparison.head.commit, [row.name for row in comparison.rows]))
+        rows = tuple(without_profile(row, "it is simulated") for row in comparison.rows)
+        return replace(comparison, rows=rows)
 
     def _row(self, pairing, case, rule, pairs):
         base, head = (self.value(commit, case) for commit in (pairing.base, pairing.head))

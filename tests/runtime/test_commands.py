@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 import torch
@@ -35,6 +36,7 @@ def test_explain_shows_the_arena_beside_its_bound(model):
         json.loads(run("explain", model, "--input", "4x16", "--format=json"))["arena"]["size"]
         == 1024
     )
+    assert re.search(r"optimize runs \d+ steps in .*\n\nop +steps +time +share\nfused::", text)
     assert "arena" not in run("explain", model, "--input", "4x16", "--no-arena")
 
 

@@ -11,8 +11,10 @@ import typer
 
 from fused.machine import describe_machine
 from tools.drills import losses, verdicts
+from tools.drills.distortion import distortion
 from tools.drills.history import history
 from tools.drills.overhead import overhead
+from tools.drills.profiles import profiles
 from tools.drills.scratch import Scratch
 from tools.neighbour import busy_neighbour
 
@@ -24,12 +26,15 @@ class Drill(StrEnum):
     KILLS = "kills"
     OVERHEAD = "overhead"
     CLUSTER = "cluster"
+    PROFILE = "profile"
+    DISTORTION = "distortion"
 
 
 def main(
     drill: Drill,
     trials: Annotated[
-        int | None, typer.Option(min=1, help="Bisections or histories (10), or kills (20).")
+        int | None,
+        typer.Option(min=1, help="Bisections or histories (10), or kills or plants (20)."),
     ] = None,
     seed: Annotated[int | None, typer.Option(help="Decides where the faults go.")] = None,
     neighbour: Annotated[bool, typer.Option(help="Saturate memory beside the timings.")] = True,
@@ -60,6 +65,11 @@ def main(
                 passed = overhead(folder)
             case Drill.CLUSTER:
                 passed = losses.cluster(Scratch(folder))
+            case Drill.PROFILE:
+                with surroundings():
+                    passed = profiles(Scratch(folder), chance, trials or 20)
+            case Drill.DISTORTION:
+                passed = distortion()
     print(("passed" if passed else "FAILED") + (f"; see {folder}" if keep else ""))
     raise typer.Exit(not passed)
 

@@ -76,7 +76,11 @@ class Report:
         return json.dumps({**_FORMAT, **sizes, "fused": fused, "declined": declined}, indent=2)
 
     def to_text(self, width: int = 80) -> str:
-        lines = table_lines(self._counts()) if self.fused or self.declined else ["No rule applies."]
+        lines = (
+            table_lines(self._counts())
+            if self.fused or self.declined
+            else ["No fusion rule applies."]
+        )
         for title, entries in (("Fused", self._fused()), ("Declined", self._declined())):
             lines += ["", title] if entries else []
             for rule, paths, detail in entries:

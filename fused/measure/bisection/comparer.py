@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 
+from fused.errors import FusedError
 from fused.measure.bisection.culprit import Culprit, is_measured
 from fused.measure.comparing.sweeps import Progress
 from fused.measure.machines.pool import MachinePool, Pairing, silent
@@ -19,6 +20,8 @@ _PLENTY = 10
 # The rest of the time left is for building, and for the pair that is under way at the end.
 _USABLE = 0.8
 _PAIRS_TO_QUOTE = 9
+# The cases of one culprit mostly have one cause.
+_PROFILED_CASES = 3
 
 
 @dataclass
@@ -29,6 +32,7 @@ class Comparer:
     progress: Progress = silent
     on_compared: Callable[[Comparison], object] = lambda comparison: None
     on_found: Callable[[Culprit], object] = lambda culprit: None
+    profiles: bool = False  # whether culprits are profiled
     comparisons: int = field(default=0, init=False)
     ran_out: bool = field(default=False, init=False)
 
@@ -77,6 +81,21 @@ class Comparer:
             return first
         better = {row.name: row for row in second.rows if is_measured(row)}
         return replace(first, rows=tuple(better.get(row.name, row) for row in first.rows))
+
+    def profiled(self, culprit: Culprit) -> Culprit:
+        """With profiles of its largest changes. If they cannot be had, it comes back as it is."""
+        comparison = culprit.comparison
+        largest = sorted(comparison.rows, key=lambda row: -row.size)[:_PROFILED_CASES]
+        due = tuple(row for row in largest if row.breakdown is None)
+        if not (self.profiles and due) or self.deadline.left <= 0:
+            return culprit
+        try:
+            done = self.pool.profile(replace(comparison, rows=due), self.deadline, self.progress)
+        except FusedError:  # The time ran out, or the cluster went away.
+            return culprit
+        newer = {row.name: row for row in done.rows}
+        rows = tuple(newer.get(row.name, row) for row in comparison.rows)
+        return replace(culprit, comparison=replace(comparison, rows=rows))
 
     def _budget(self, cases: int | None, effort: int, share: float) -> float | None:
         """None leaves it to `compare`."""

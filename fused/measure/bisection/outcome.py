@@ -86,6 +86,7 @@ def bisect(
     culprits = sorted(
         (each for each in found if each.is_worse != faster), key=lambda each: each.bad.time
     )
+    culprits = [*map(comparer.profiled, culprits)]
     if not (culprits or faster) and (better := ends.having(Verdict.FASTER)):
         notes.append(f"{count(len(better), 'case')} got better; --faster names the commit.")
     if comparer.ran_out:

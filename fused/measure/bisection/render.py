@@ -10,11 +10,13 @@ from fused.measure.bisection.outcome import Bisection
 from fused.perf.comparison.comparison import Comparison
 from fused.perf.comparison.model import Row
 from fused.perf.comparison.render.layout import verdict_word
+from fused.perf.comparison.render.profile import profile_lines
 from fused.text.escape import escape_markdown, plain
 from fused.text.units import count, format_change, format_value
 
 _FORMAT, _VERSION = "fused-bisection", 1
 _SHOWN_CASES = 10
+_INDENT = "  "
 
 
 def describe_effect(row: Row) -> str:
@@ -41,9 +43,12 @@ def describe_comparison(comparison: Comparison) -> str:
 
 
 def effects(comparison: Comparison) -> list[str]:
-    """A line for each case, the largest changes first."""
+    """A line for each case, the largest changes first, and those of its profile indented."""
     rows = sorted(comparison.rows, key=lambda row: row.size, reverse=True)
-    lines = [f"{row.name}: {describe_effect(row)}" for row in rows[:_SHOWN_CASES]]
+    lines = []
+    for row in rows[:_SHOWN_CASES]:
+        lines.append(f"{row.name}: {describe_effect(row)}")
+        lines += (f"{_INDENT}{line}" for line in profile_lines(row))
     more = len(rows) - _SHOWN_CASES
     return [*lines, f"and {more} more"] if more > 0 else lines
 
@@ -53,10 +58,11 @@ def text_item(title: str, details: Sequence[str]) -> list[str]:
 
 
 def markdown_item(title: str, details: Sequence[str]) -> list[str]:
-    return [
-        f"- **{escape_markdown(title).strip()}**",
-        *(f"  - {escape_markdown(d)}" for d in details),
-    ]
+    lines = [f"- **{escape_markdown(title).strip()}**"]
+    for detail in details:
+        margin = _INDENT if detail.startswith(_INDENT) else ""
+        lines.append(f"  {margin}- {escape_markdown(detail.removeprefix(margin))}")
+    return lines
 
 
 def culprit_data(culprit: Culprit) -> dict[str, Any]:

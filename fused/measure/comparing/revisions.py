@@ -26,7 +26,7 @@ from fused.measure.workers.handle import Worker
 from fused.measure.workers.parents import ForkParents
 from fused.measure.workers.selection import NO_BENCHMARKS, NoMatchError, Selection
 from fused.perf.comparison.comparison import Comparison
-from fused.perf.comparison.model import DEFAULT_MIN_EFFECT, Kind, Row, Side
+from fused.perf.comparison.model import DEFAULT_MIN_EFFECT, Kind, Row, Side, Verdict
 from fused.perf.comparison.sequential import Rule
 from fused.text.units import count
 
@@ -49,6 +49,7 @@ def compare(
     base_python: str | Path | None = None,
     head_python: str | Path | None = None,
     parents: ForkParents | None = None,
+    profile: bool = False,
 ) -> Comparison:
     """Run today's benchmarks against two revisions in turns; `head=None` is the working tree.
 
@@ -62,6 +63,7 @@ def compare(
     `device="cuda"` runs the cases whose parameter `device` is cuda, instead of the others.
     `base_python` and `head_python` run a side in that interpreter's environment.
     `parents` lets several comparisons share their imports.
+    `profile` says why each case that changed did, once all have their verdicts.
     """
     project = Project.of(project)
     min_effect = project.config.min_effect if min_effect is None else min_effect
@@ -86,6 +88,9 @@ def compare(
             notes += _own_thresholds(entries, project.config)
             rule = Rule(len(entries), min_effect, pairs_for_change=pairs_for_change)
             rows += Sweeper(workers, entries, Budget(budget), rule, report, parents).run()
+            changed = [row for row in rows if row.verdict in (Verdict.SLOWER, Verdict.FASTER)]
+            if profile and changed:
+                rows = _merged(rows, _profiled(changed, suites, workers, parents, report))
     sides = [
         Side(revision.label, revision.commit, workers[key].loaded if key in workers else {})
         for key, revision in revisions.items()
@@ -101,6 +106,45 @@ def compare(
         notes=(*notes_on(workers), *notes),
         date=datetime.now(UTC).isoformat(timespec="seconds"),
     )
+
+
+def add_profiles(
+    comparison: Comparison,
+    cases: Collection[str],
+    project: Project,
+    threads: int,
+    progress: Progress,
+    parents: ForkParents | None = None,
+) -> Comparison:
+    """Profile these cases of an earlier comparison of two commits, whatever their verdicts."""
+    sides = {"base": comparison.base, "head": comparison.head}
+    revisions = {key: project.revision(side.commit) for key, side in sides.items()}
+    rows = [row for row in comparison.rows if row.name in cases]
+    with ExitStack() as stack:
+        parents = parents or stack.enter_context(ForkParents())
+        workers, failed = _start(project, revisions, {}, parents, threads, stack, progress)
+        suites = {} if failed else _discover(workers, Selection((), cases), progress)[0]
+        profiled = _profiled(rows, suites, workers, parents, progress)
+    return replace(comparison, rows=tuple(_merged(comparison.rows, profiled)))
+
+
+def _profiled(
+    rows: Sequence[Row],
+    suites: Mapping[str, Suite],
+    workers: Mapping[str, Worker],
+    parents: ForkParents,
+    progress: Progress,
+) -> list[Row]:
+    from fused.measure.comparing.profiling import profile_rows  # Only then, for its imports' sake.
+
+    base, head = (suites.get(side, Suite()).cases for side in ("base", "head"))
+    cases = {name: case for name, case in head.items() if name in base}
+    return profile_rows(rows, cases, workers, parents, progress)
+
+
+def _merged(rows: Sequence[Row], newer: Sequence[Row]) -> list[Row]:
+    by_name = {row.name: row for row in newer}
+    return [by_name.get(row.name, row) for row in rows]
 
 
 def check_settings(

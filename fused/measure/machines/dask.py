@@ -79,6 +79,10 @@ class DaskPool:
         progress("on the cluster", None)
         return self._call(_compare, pairing, deadline)
 
+    def profile(self, comparison: Comparison, deadline: Deadline, progress: Progress) -> Comparison:
+        progress("profiling on the cluster", None)
+        return self._call(_profile, comparison, deadline)
+
     def measure(
         self, jobs: Iterator[Job], deadline: Deadline, progress: Progress
     ) -> Generator[Record]:
@@ -188,6 +192,10 @@ def _discover(pool: LocalPool, commit: str, deadline: Deadline) -> CaseList:
 def _measure(pool: LocalPool, job: Job, deadline: Deadline) -> Record:
     [record] = pool.measure(iter([job]), deadline, silent)
     return record
+
+
+def _profile(pool: LocalPool, comparison: Comparison, deadline: Deadline) -> Comparison:
+    return pool.profile(comparison, deadline, silent)
 
 
 def _compare(pool: LocalPool, pairing: Pairing, deadline: Deadline) -> Comparison:

@@ -10,7 +10,7 @@ from filelock import FileLock, Timeout
 from fused.errors import IncompleteError, UsageError
 from fused.files import cache_dir
 from fused.measure.comparing.one_revision import RevisionResult, measure_revision
-from fused.measure.comparing.revisions import compare
+from fused.measure.comparing.revisions import add_profiles, compare
 from fused.measure.comparing.sweeps import Progress
 from fused.measure.machines.jobs import CaseList, Job, Record, absent, outcomes_of
 from fused.measure.machines.pool import Pairing, Settings
@@ -76,6 +76,13 @@ class LocalPool:
             )
         _check_disk([row.note + row.traceback for row in comparison.rows])
         return comparison
+
+    def profile(self, comparison: Comparison, deadline: Deadline, progress: Progress) -> Comparison:
+        cases, report = [row.name for row in comparison.rows], _watching(deadline, progress)
+        with _whole_machine(deadline, progress):
+            return add_profiles(
+                comparison, cases, self._project, self._settings.threads, report, self._parents
+            )
 
     def _measure(self, job: Job, progress: Progress) -> Record:
         settings, started_at, start = self._settings, time.time(), time.monotonic()

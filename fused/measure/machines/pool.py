@@ -47,6 +47,9 @@ class MachinePool(Protocol):
     def compare(self, pairing: Pairing, deadline: Deadline, progress: Progress) -> Comparison:
         """Both sides run on one machine."""
 
+    def profile(self, comparison: Comparison, deadline: Deadline, progress: Progress) -> Comparison:
+        """The same comparison, with a profile of each row."""
+
 
 def silent(what: str, fraction: float | None) -> None:
     """The `Progress` that shows nothing."""

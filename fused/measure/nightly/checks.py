@@ -121,6 +121,14 @@ class NightlyChecks:
                 for verdict in CHANGED:
                     self._enter(self._search.explain(having(settled, verdict)))
 
+    def profile_culprits(self, skip: Callable[[Culprit], object]) -> None:
+        """A profile is saved with its regression. One that finds no time is made another night."""
+        for old in sorted(self._open(), key=lambda each: each.alerted):
+            if not skip(old.culprit):
+                self._state.swap(old, replace(old, culprit=self._comparer.profiled(old.culprit)))
+                self._save()
+        self.improvements[:] = map(self._comparer.profiled, self.improvements)
+
     def _survey(self, base: int, cases: Sequence[str]) -> None:
         survey = self._comparer.survey(self._hash(base), self._hash(self._head), cases)
         self.surveys.append(survey)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from functools import partial
 
 import pandas as pd
 from filelock import Timeout
@@ -236,7 +237,9 @@ class Nightly:
         existing = {slot.case.name for slot in recorder.case_list.slots}
         if recorder.case_list.broken:  # Its cases are not gone for good.
             existing.update(case for old in self._state.regressions for case in old.remaining)
-        checks.look_for_fixes(lambda culprit: reason_for(culprit, self._accepted), existing)
+        is_accepted = partial(reason_for, accepted=self._accepted)
+        checks.look_for_fixes(is_accepted, existing)
+        checks.profile_culprits(is_accepted)
 
         rows = [row for survey in checks.surveys for row in survey.rows]
         unclear = [row for row in rows if row.verdict is Verdict.INCONCLUSIVE]
@@ -246,6 +249,7 @@ class Nightly:
             night.problems.append("No case could be compared with an earlier commit.")
         with suppress(OutOfTimeError):
             checks.settle_the_rest()
+        checks.profile_culprits(is_accepted)
 
     def _stored_results(self) -> pd.DataFrame:
         """Of this branch alone: commits that a rewrite dropped would show as steps."""

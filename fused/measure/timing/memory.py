@@ -55,18 +55,22 @@ def memory_use(call: Callable[[], object]) -> MemoryUse:
 
 def recording_allocations() -> AbstractContextManager[list[int]]:
     """Gives a list, which afterwards holds the size of each allocation and, negated, each free."""
-    torch = importlib.import_module("torch")
     try:
-        # It is deprecated, but the public profiler is slower and logs to stderr on every use.
-        legacy = importlib.import_module("torch.autograd.profiler_legacy")
-        settings = legacy.profile(profile_memory=True).config()
-        start, stop = (
-            torch.autograd._enable_profiler_legacy,
-            torch.autograd._disable_profiler_legacy,
-        )
+        return _by_legacy_profiler(*legacy_profiler())
     except (ImportError, AttributeError):
-        return _by_public_profiler(torch)
-    return _by_legacy_profiler(lambda: start(settings), stop)
+        return _by_public_profiler(importlib.import_module("torch"))
+
+
+def legacy_profiler(**options: bool) -> tuple[Callable[[], None], Callable[[], Any]]:
+    """What starts it, and what stops it and returns each thread's events.
+
+    It is deprecated, but the public profiler is slower and logs to stderr on every use.
+    """
+    autograd = importlib.import_module("torch.autograd")
+    legacy = importlib.import_module("torch.autograd.profiler_legacy")
+    settings = legacy.profile(profile_memory=True, **options).config()
+    start = autograd._enable_profiler_legacy
+    return lambda: start(settings), autograd._disable_profiler_legacy
 
 
 @contextmanager

@@ -150,11 +150,13 @@ class Worker:
         return number
 
     def turn(self, number: int, timeout: float) -> float:
-        self._pause(signal.SIGCONT)
-        self._link.send(turn=number)
-        value: float = self._reply(timeout)["value"]
-        self._pause(signal.SIGSTOP)
+        value: float = self._ask(timeout, turn=number)["value"]
         return value
+
+    def watch(self, view: str, calls: int, timeout: float) -> Message:
+        """A turn under a profiler."""
+        seen: Message = self._ask(timeout, turn=calls, view=view)["seen"]
+        return seen
 
     def close(self, timeout: float) -> None:
         """Tear down the open case, if any, and check whose code it ran."""
@@ -306,6 +308,13 @@ class Worker:
         self._link.send(case=case.name, folder=str(folder), **request)
         self._link.active_pid = self._reply(timeout)["pid"]
         self._in_case = True
+
+    def _ask(self, timeout: float, **request: object) -> Message:
+        self._pause(signal.SIGCONT)
+        self._link.send(**request)
+        reply = self._reply(timeout)
+        self._pause(signal.SIGSTOP)
+        return reply
 
     def _reply(self, timeout: float) -> Message:
         was_in_case, self._in_case = self._in_case, False

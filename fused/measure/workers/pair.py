@@ -55,9 +55,7 @@ def run_pair(
     sides = sorted(random.SystemRandom().sample(list(pair), len(pair)), key=lambda s: s != first)
 
     def timeout(side: str, own: float | None = None) -> float:
-        worker, case = pair[side].worker, pair[side].case
-        default: float = worker.build.project.config.default_benchmark_timeout
-        return min(own or case.timeout or default, patience)
+        return min(timeout_of(pair[side].worker, pair[side].case, own), patience)
 
     def turn(side: str, number: int) -> float:
         with _blaming(side):
@@ -98,6 +96,11 @@ def run_pair(
                 pair[side].worker.close(timeout(side))
         raise
     return {side: rounds[min(_SETTLING, len(rounds) // 6) :] for side, rounds in values.items()}
+
+
+def timeout_of(worker: Worker, case: SuiteCase, own: float | None = None) -> float:
+    default: float = worker.build.project.config.default_benchmark_timeout
+    return own or case.timeout or default
 
 
 def _agree(numbers: dict[str, int]) -> dict[str, int]:

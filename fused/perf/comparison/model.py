@@ -7,6 +7,7 @@ from enum import StrEnum
 
 from fused.errors import ExitStatus
 from fused.machine import Machine
+from fused.perf.comparison.profile_model import Breakdown, FunctionChange
 
 DEFAULT_MIN_EFFECT = 0.02
 DEFAULT_CONFIDENCE = 0.95
@@ -112,6 +113,8 @@ class Row:
     traceback: str = ""
     out_of_time: bool = False  # the budget ended before both sides had been measured once
     check: Check | None = None  # of head in a race, unless that was turned off; `note` says more
+    profile: tuple[FunctionChange, ...] = ()  # what stands out, the largest change first
+    breakdown: Breakdown | None = None  # the rest of the profile, if one was asked for
 
     @property
     def differs(self) -> bool:

@@ -1,7 +1,7 @@
 """Tables as an HTML fragment, for Jupyter and for reports. They suit light and dark themes."""
 
 from fused.text.escape import escape_html, html_with_code
-from fused.text.tables.layout import Cell, Layout, Table
+from fused.text.tables.layout import Cell, Detail, Layout, Table
 
 # Inline, since GitHub and untrusted notebooks drop a style element. Blue and orange stay distinct
 # under colour blindness.
@@ -18,6 +18,8 @@ def to_html(layout: Layout) -> str:
     parts = [_line(layout.summary, "font-weight:600"), _line("; ".join(layout.heading), _FAINT)]
     for table in layout.tables:
         parts.append(_fold(table.folded, table_html(table)) if table.folded else table_html(table))
+    for place, (name, detail) in enumerate(layout.details.items()):
+        parts.append(_fold(f"Profile of {name}", _detail(detail), is_open=not place))
     parts += [_line(f"[{i}] {note}", "") for i, note in enumerate(layout.footnotes, 1)]
     for title, text in layout.tracebacks.items():
         parts.append(_fold(title, f"<pre>{escape_html(text)}</pre>"))
@@ -30,8 +32,14 @@ def _line(text: str, style: str) -> str:
     return f'<div style="{style}">{html_with_code(text)}</div>' if text else ""
 
 
-def _fold(title: str, body: str) -> str:
-    return f"<details><summary>{escape_html(title)}</summary>{body}</details>"
+def _fold(title: str, body: str, is_open: bool = False) -> str:
+    start = "<details open>" if is_open else "<details>"
+    return f"{start}<summary>{escape_html(title)}</summary>{body}</details>"
+
+
+def _detail(detail: Detail) -> str:
+    remarks = _line(" ".join(detail.remarks), "margin:.4em 0")
+    return remarks + "".join(map(table_html, detail.tables)) + detail.figure
 
 
 def table_html(table: Table) -> str:

@@ -28,6 +28,16 @@ class Table:
         return Table(list(headers), [[Cell(text) for text in row] for row in body], words)
 
 
+@dataclass(frozen=True)
+class Detail:
+    """More about one row: as `lines` in text, and as all the rest on a page."""
+
+    lines: list[str]
+    tables: list[Table]
+    remarks: list[str]
+    figure: str = ""  # HTML, in which users' text is escaped already
+
+
 @dataclass
 class Layout:
     """Tables, and the lines that go above and below them."""
@@ -38,6 +48,7 @@ class Layout:
     footnotes: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     tracebacks: dict[str, str] = field(default_factory=dict)  # title -> text
+    details: dict[str, Detail] = field(default_factory=dict)  # by the text of a row's first cell
 
     def mark(self, note: str) -> str:
         """The mark of a footnote, which rows that have the same note share."""

@@ -16,6 +16,9 @@ def to_markdown(layout: Layout) -> str:
         blocks.append(
             _fold(table.folded, _abridged(table)) if table.folded else table_markdown(table)
         )
+        for name in (row[0].text for row in table.rows if row[0].text in layout.details):
+            items = (f"  - {escape_markdown(line)}" for line in layout.details[name].lines)
+            blocks.append("\n".join([f"- **{escape_markdown(name).strip()}**", *items]))
     blocks += [escape_markdown(f"[{i}] {note}") for i, note in enumerate(layout.footnotes, 1)]
     blocks += [_fold(title, markdown_block(text)) for title, text in layout.tracebacks.items()]
     blocks += [f"<sub>{escape_markdown(note)}</sub>" for note in layout.notes]

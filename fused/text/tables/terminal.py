@@ -2,6 +2,8 @@
 
 import io
 import itertools
+import textwrap
+from collections.abc import Mapping
 from dataclasses import replace
 
 from rich.cells import cell_len
@@ -9,7 +11,7 @@ from rich.console import Console
 from rich.text import Text
 
 from fused.text.escape import plain, plain_lines
-from fused.text.tables.layout import Cell, Layout, Table
+from fused.text.tables.layout import Cell, Detail, Layout, Table
 
 _STYLES = {"": "", "good": "bold green", "bad": "bold red", "unsure": "yellow"}
 _UNLIMITED = 10_000
@@ -34,7 +36,7 @@ def to_text(layout: Layout) -> str:
 
 def table_lines(table: Table) -> list[str]:
     """One table as plain lines, however wide they come out."""
-    return [line.plain.rstrip() for line in _table(table, _UNLIMITED)]
+    return [line.plain.rstrip() for line in _table(table, _UNLIMITED, {})]
 
 
 def _lines(layout: Layout, width: int) -> list[Text]:
@@ -47,7 +49,7 @@ def _lines(layout: Layout, width: int) -> list[Text]:
         else:
             tables.append(table)
     for table in tables:
-        lines += [Text(), *_table(table, width)]
+        lines += [Text(), *_table(table, width, layout.details)]
     for title, text in layout.tracebacks.items():
         lines += [Text(), Text(plain(title), "bold red"), Text(plain_lines(text).rstrip())]
     lines.append(Text())
@@ -59,7 +61,7 @@ def _lines(layout: Layout, width: int) -> list[Text]:
     return lines + [part for text in closing for part in text.wrap(wrapper, width)]
 
 
-def _table(table: Table, width: int) -> list[Text]:
+def _table(table: Table, width: int, details: Mapping[str, Detail]) -> list[Text]:
     # A narrow terminal costs first the wide gaps, then the spreads, and then, if the names will
     # not fit whatever goes, only as much of those as the numbers alone need.
     choices = itertools.product((True, False), ((2, True), (1, True), (2, False), (1, False)))
@@ -74,14 +76,29 @@ def _table(table: Table, width: int) -> list[Text]:
     rests = [Text(" " * gap).join(cells) for cells in zip(*others, strict=True)]
     room = min(names[0].cell_len, max(width - rests[0].cell_len - gap, 0))
     lines = []
-    for name, rest in zip(names, rests, strict=True):
+    extras = [None, *(details.get(row[0].text) for row in table.rows)]
+    for name, rest, detail in zip(names, rests, extras, strict=True):
         name.rstrip()
         # A name that does not fit gets a line to itself, so that it can still be copied whole.
         if name.cell_len > room:
             lines.append(name)
             name = Text()
         lines.append(Text.assemble(name, " " * (room - name.cell_len + gap), rest))
+        for line in detail.lines if detail else ():
+            lines += map(Text, _indented(plain(line), width))
     return lines
+
+
+def _indented(line: str, width: int) -> list[str]:
+    """Names and paths stay whole, so that they can be copied."""
+    return textwrap.wrap(
+        line,
+        width,
+        initial_indent=" " * 4,
+        subsequent_indent=" " * 8,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
 
 
 def _column(header: str, cells: list[Cell], left: bool, spreads: bool) -> list[Text]:

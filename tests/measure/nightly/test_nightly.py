@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -297,3 +298,16 @@ def test_the_report_keeps_text_as_text_and_spares_other_files(world, night, tmp_
     (folder / "index.html").write_text("<h1>Our site</h1>")
     with pytest.raises(UsageError, match="not from an earlier run"):
         report.check_output(folder)
+
+
+def test_a_culprit_is_profiled_once_and_keeps_its_profile(world, pool):
+    def night():
+        comparer = replace(pool.comparer(), profiles=True)
+        return Nightly(world.project, Store.of(world.project), comparer, world.head).run(id)
+
+    night()
+    culprit = world.grow(4, {2: {"add": 1.2}})[2]
+    assert "  No profile: it is simulated" in report.to_text(night())
+    world.grow(1)
+    assert "    - No profile: it is simulated" in report.to_markdown(night())
+    assert pool.profiled == [(culprit, ["add"])]

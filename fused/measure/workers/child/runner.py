@@ -33,6 +33,12 @@ class Runner(ABC):
         call = self.fresh_call() if "torch" in sys.modules else None
         return memory_use(call) if call else None
 
+    def watcher(self) -> Callable[[str, int], dict[str, Any]]:
+        """What profiles further calls, given a view and their number."""
+        from ...timing.profilers.watcher import CallWatcher  # Most workers never need it.
+
+        return CallWatcher(self.fresh_call).watch
+
 
 class CallTimer(Runner):
     """Times a callable. `renew` runs, untimed, before each call that uses up what it made."""

@@ -6,6 +6,7 @@ The child takes over the pipes until the case is closed. The worker then reports
 
 from __future__ import annotations
 
+import functools
 import gc
 import importlib
 import json
@@ -144,8 +145,12 @@ class Server:
             threads=process.thread_limit(),
             imports=self._case_imports(),
         )
+        watcher = functools.cache(runner.watcher)
         while (request := self.receive())["turn"]:
-            self.send(value=runner.turn(request["turn"]))
+            if "view" in request:
+                self.send(seen=watcher()(request["view"], request["turn"]))
+            else:
+                self.send(value=runner.turn(request["turn"]))
         # Whatever watches a call comes after the turns, so that it cannot slow them.
         if request.get("memory"):
             try:

@@ -18,6 +18,7 @@ from fused.perf.comparison.model import (
     Side,
     Verdict,
 )
+from fused.perf.comparison.render.profile import profile_detail
 from fused.text.tables.layout import Cell, Layout, Table, Tone
 from fused.text.units import (
     MISSING,
@@ -58,6 +59,7 @@ def lay_out(comparison: ComparisonData) -> Layout:
         _add_peers(layout, comparison)
     else:
         _add_changes(layout, comparison)
+    layout.details = {row.name: profile_detail(row) for row in comparison.rows if row.breakdown}
     layout.notes += comparison.notes
     failures: dict[str, list[str]] = {}
     for row in comparison.rows:

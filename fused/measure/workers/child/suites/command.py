@@ -7,6 +7,7 @@ import math
 import os
 import re
 import statistics
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
@@ -65,13 +66,29 @@ class CommandSuite(Suite):
         """From one more run, in which each Python that imports torch reports when it ends."""
         report = self._scratch / "tensors"
         report.write_text("")
-        path = [str(Path(__file__).with_name("command_probe")), os.environ.get("PYTHONPATH", "")]
-        variables = {"PYTHONPATH": os.pathsep.join(filter(None, path))}
-        self.execute(command, {**variables, "FUSED_TENSOR_REPORT": str(report)})
+        self.execute(command, {**_on_the_path("command_probe"), "FUSED_TENSOR_REPORT": str(report)})
         uses = [MemoryUse(*json.loads(line)) for line in report.read_text().splitlines()]
         if not uses:
             return None
         return MemoryUse(max(u.peak_bytes for u in uses), sum(u.allocations for u in uses))
+
+    def watch(self, command: str, view: str) -> Message:
+        """From one more run. Of several Pythons in it, the one that ran the most functions."""
+        if view in ("sites", "ops"):
+            return {view: [], "functions": {}}
+        with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
+            order = {
+                "view": view,
+                "folder": folder,
+                "support": str(Path(__file__).parents[5]),
+                "watcher": f"{__name__.partition('.')[0]}.measure.timing.profilers.watcher",
+            }
+            variables = {**_on_the_path("command_profiler"), "FUSED_PROFILE": json.dumps(order)}
+            self.execute(command, variables)
+            reports: list[Message] = [json.loads(p.read_bytes()) for p in Path(folder).iterdir()]
+        if not reports:
+            raise FailureError("the command ran no Python that could be profiled")
+        return max(reports, key=lambda report: len(report["functions"]))
 
     def _describe(self, command: str, numbers: dict[str, Message]) -> list[CaseDescription]:
         kinds: dict[str | None, Message] = {
@@ -116,6 +133,9 @@ class _CommandRunner(Runner):
             return None
         return self._suite.tensor_memory(self._command)
 
+    def watcher(self) -> Callable[[str, int], Message]:
+        return lambda view, calls: self._suite.watch(self._command, view)
+
     def _read(self, run: Finished) -> float:
         if self._quantity is None:
             return run.seconds
@@ -124,6 +144,11 @@ class _CommandRunner(Runner):
         if (number := _numbers(run.output).get(self._quantity)) is None:
             raise DeclinedError(f"one run did not report {self._quantity}")
         return float(number["value"])
+
+
+def _on_the_path(folder: str) -> dict[str, str]:
+    path = [str(Path(__file__).with_name(folder)), os.environ.get("PYTHONPATH", "")]
+    return {"PYTHONPATH": os.pathsep.join(filter(None, path))}
 
 
 def _numbers(output: str) -> dict[str, Message]:

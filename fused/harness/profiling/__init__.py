@@ -1,0 +1,1 @@
+"""`fused.profile`, and where an optimised model's time goes."""

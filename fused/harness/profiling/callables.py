@@ -1,0 +1,110 @@
+"""`fused.profile`: two callables, timed and then profiled in turns."""
+
+import math
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any
+
+from fused.errors import UsageError
+from fused.machine import describe_machine
+from fused.measure.timing.profilers.watcher import CallWatcher
+from fused.measure.timing.timer import Call, time_in_turns, wall_clock
+from fused.perf.comparison.comparison import Comparison
+from fused.perf.comparison.model import DEFAULT_MIN_EFFECT, Kind, Row, Side
+from fused.perf.comparison.paired import judge, paired_ratio, stretches, summarise
+from fused.perf.profiles.breakdown import with_profile
+from fused.perf.profiles.samples import Samples
+from fused.perf.profiles.turns import Watcher, watch_in_turns
+
+_REPLICATES, _TIMING_SHARE = 8, 0.25
+
+
+def profile(
+    before: Callable[..., object],
+    after: Callable[..., object],
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    seconds: float = 3.0,
+    by: str | None = None,
+) -> Comparison:
+    """Say where `after` spends more or less time than `before`, when both get these arguments.
+
+    `by` is "function", which lists torch ops too, or "module". The default is by module if either
+    runs an optimised model. Results are not compared; `fused.race` does that.
+
+    >>> fused.profile(model, fused.optimize(model, (x,)), (x,))  # doctest: +SKIP
+    """
+    _check(before, after, args, seconds, by)
+    calls: dict[str, Call] = {
+        side: partial(function, *args, **kwargs or {})
+        for side, function in (("base", before), ("head", after))
+    }
+    with ExitStack() as stack:
+        torch = sys.modules.get("torch")
+        if torch and any(isinstance(each, torch.nn.Module) for each in (before, after)):
+            stack.enter_context(torch.no_grad())
+        for call in calls.values():
+            call()
+        row = _timed(_name(before, after), calls, _TIMING_SHARE * seconds)
+        watchers, by = _watchers(calls, by)
+        samples = {side: Samples() for side in calls}
+        for replicate in range(_REPLICATES):
+            ordered = dict(sorted(watchers.items(), reverse=replicate % 2 == 1))
+            watch_in_turns(ordered, samples, seconds / 2 / _REPLICATES, "seconds")
+    row = with_profile(row, samples["base"], samples["head"], by=by)
+    return Comparison(
+        Kind.IMPLEMENTATIONS,
+        Side("before"),
+        Side("after"),
+        (row,),
+        describe_machine(threads=torch.get_num_threads() if torch else None),
+        date=datetime.now(UTC).isoformat(timespec="seconds"),
+    )
+
+
+def _check(before: object, after: object, args: object, seconds: float, by: str | None) -> None:
+    for given in (before, after):
+        if not callable(given):
+            raise UsageError(
+                f"profile takes two callables, not a {type(given).__name__}; "
+                "write `lambda: f(x)` where you have `f(x)`"
+            )
+    if not isinstance(args, tuple | list):
+        raise UsageError(f"args is a tuple, such as (x,), not a {type(args).__name__}")
+    if not 0 < seconds < math.inf:
+        raise UsageError(f"seconds must be positive, not {seconds}")
+    if by not in (None, "function", "module"):
+        raise UsageError(f"by is 'function' or 'module', not {by!r}")
+    if sys.getprofile() is not None:
+        raise UsageError("another profiler is running in this thread; stop it first")
+
+
+def _name(*functions: object) -> str:
+    names = (getattr(each, "__name__", type(each).__name__) for each in functions)
+    return " → ".join(dict.fromkeys(names)).replace("<lambda>", "call")
+
+
+def _timed(name: str, calls: Mapping[str, Call], seconds: float) -> Row:
+    torch = sys.modules.get("torch")
+    stopwatch = wall_clock(
+        torch.cuda.synchronize if torch and torch.cuda.is_initialized() else None
+    )
+    times = time_in_turns(calls, seconds=seconds, min_rounds=5, stopwatch=stopwatch)
+    base, head = (stretches(times[side]) for side in ("base", "head"))
+    ratio = paired_ratio(base, head)
+    sides = summarise(times["base"]), summarise(times["head"])
+    return Row(name, judge(ratio, DEFAULT_MIN_EFFECT), *sides, ratio, replicates=len(base))
+
+
+def _watchers(calls: Mapping[str, Call], by: str | None) -> tuple[dict[str, Watcher], str]:
+    if by == "module" or (by is None and "fused.runtime" in sys.modules):
+        from fused.harness.profiling.modules import ModuleWatcher  # It imports torch.
+
+        modules = {side: ModuleWatcher(call) for side, call in calls.items()}
+        if by == "module" or any(each.is_optimised for each in modules.values()):
+            return {side: each.watch for side, each in modules.items()}, "module"
+    return {side: CallWatcher(partial(calls.get, side)).watch for side in calls}, "function"

@@ -1,0 +1,125 @@
+"""A call's time by module: from hooks in eager mode, and from the steps of an optimised model."""
+
+import re
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from contextlib import ExitStack
+from types import FrameType
+from typing import Any
+
+from torch import nn
+from torch.nn.modules import module as hooks
+
+from fused.measure.timing.timer import Call
+from fused.runtime.step_times import StepTime, reporting_steps
+
+MODEL, OUTSIDE = "(model)", "(outside modules and steps)"
+_INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
+
+
+class ModuleWatcher:
+    """Answers as a `CallWatcher` does, with modules in the place of functions."""
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self._paths: dict[nn.Module, str] = {}
+        self._parents: set[str] = set()
+        self._own: dict[str, float] = {}
+        self._open: list[str] = []
+        self._last = 0.0
+        steps: list[StepTime] = []
+        with reporting_steps(steps.extend):
+            call()
+        self.is_optimised = bool(steps)
+
+    def watch(self, view: str, calls: int = 1) -> dict[str, Any]:
+        if view == "sites":
+            return {"functions": {}, "sites": []}
+        own = self._own_times(calls)
+        if view == "times":
+            return {"functions": {}, "times": {name: [own[name] / calls, 1] for name in own}}
+        return {"functions": {}, "stacks": _tree(own), "is_whole": True}
+
+    def _own_times(self, calls: int) -> dict[str, float]:
+        self._own, self._open = defaultdict(float), [OUTSIDE]
+        with ExitStack() as stack:
+            if self.is_optimised:  # With hooks, it would leave the call to the original model.
+                stack.enter_context(reporting_steps(self._on_steps))
+            else:
+                stack.enter_context(hooks.register_module_forward_pre_hook(self._on_enter))
+                stack.enter_context(
+                    hooks.register_module_forward_hook(self._on_leave, always_call=True)
+                )
+            self._last = time.perf_counter()
+            for _ in range(calls):
+                self._call()
+            self._charge()
+        return self._own
+
+    def _charge(self) -> None:
+        self._own[self._open[-1]] += time.perf_counter() - self._last
+
+    def _on_enter(self, module: nn.Module, *_: object) -> None:
+        self._charge()
+        self._open.append(self._name(self._path(module, len(self._open) == 1)))
+        self._last = time.perf_counter()
+
+    def _on_leave(self, *_: object) -> None:
+        self._charge()
+        self._open.pop()
+        self._last = time.perf_counter()
+
+    def _on_steps(self, steps: list[StepTime]) -> None:
+        self._charge()
+        running = _running_modules(sys._getframe())
+        paths = [self._path(module, not depth) for depth, module in enumerate(running)]
+        for each in steps:
+            name = self._name(".".join(filter(None, (*paths[-1:], each.step.module))))
+            self._own[name] += each.seconds
+            self._own[OUTSIDE] -= each.seconds
+        self._last = time.perf_counter()
+
+    def _path(self, module: nn.Module, is_outermost: bool) -> str:
+        if is_outermost and module not in self._paths:
+            self._paths |= {each: path for path, each in module.named_modules()}
+            self._parents = parents_in(self._paths.values())
+        return self._paths.get(module, type(module).__name__)
+
+    def _name(self, path: str) -> str:
+        return module_name(path, self._parents)
+
+
+def parents_in(paths: Iterable[str]) -> set[str]:
+    return {path[:end] for path in paths for end, letter in enumerate(path) if letter == "."}
+
+
+def module_name(path: str, parents: Collection[str]) -> str:
+    """`layers.3.mlp` becomes `layers.*.mlp`. A single layer of a Sequential keeps its number."""
+    numbers = (each for each in _INDEX.finditer(path) if each.start())
+    block = next((each for each in numbers if path[: each.end()] in parents), None)
+    return f"{path[: block.start()]}*{path[block.end() :]}" if block else path or MODEL
+
+
+def _running_modules(frame: FrameType | None) -> list[nn.Module]:
+    """The outermost first."""
+    found = []
+    while frame and frame.f_code is not ModuleWatcher._own_times.__code__:
+        if frame.f_code is nn.Module.__call__.__code__:
+            found.append(frame.f_locals["self"])
+        frame = frame.f_back
+    return found[::-1]
+
+
+def _tree(own: dict[str, float]) -> list[list[Any]]:
+    rows: list[list[Any]] = [[OUTSIDE, -1, 1, own[OUTSIDE]], [MODEL, -1, 1, own[MODEL]]]
+    places = {OUTSIDE: 0, MODEL: 1}
+    for name in own.keys() - places.keys():
+        parent, parts = 1, re.split(r"\.(?!\*)", name)
+        for path in (".".join(parts[: i + 1]) for i in range(len(parts))):
+            if path not in places:
+                places[path] = len(rows)
+                rows.append([path, parent, 1, own[path]])
+            parent = places[path]
+    return rows

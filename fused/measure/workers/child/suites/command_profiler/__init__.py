@@ -1,0 +1,1 @@
+"""Put on the path of a command whose Python is to be profiled."""

@@ -1,0 +1,97 @@
+import pytest
+import torch
+from torch import nn
+
+import fused
+from fused.harness.profiling.modules import module_name, parents_in
+from fused.harness.profiling.steps import StepProfile
+from fused.measure.timing.profilers.watcher import CallWatcher
+from fused.perf.comparison.model import Measurement, Row, Verdict
+from fused.perf.profiles.breakdown import with_profile
+from fused.perf.profiles.samples import Samples
+from fused.perf.profiles.turns import watch_in_turns
+
+X = torch.ones(256, 256)
+
+
+def copies(count):
+    X.sum()
+    for _ in range(count):
+        X.clone()
+
+
+CLONE_LINE = f"test_profiling.py:{copies.__code__.co_firstlineno + 3}"
+
+
+def test_an_op_has_its_counts_bytes_shapes_and_line():
+    comparison = fused.profile(lambda: copies(0), lambda: copies(12), seconds=0.1)
+    (row,) = comparison.rows
+    op = row.breakdown.ops[0]
+    assert (op.op, op.base_calls, op.head_calls) == ("aten::clone", 0, 12)
+    assert (op.head_bytes, op.head_shapes) == (12 * X.nbytes, ("256×256",))
+    assert op.place.endswith(CLONE_LINE)
+    assert "aten::clone 0 → 12 calls" in repr(comparison)
+
+
+def test_more_tensor_memory_is_explained_by_op():
+    calls = {"base": lambda: copies(1), "head": lambda: copies(3)}
+    samples = {side: Samples() for side in calls}
+    watchers = {side: CallWatcher(lambda call=call: call).watch for side, call in calls.items()}
+    watch_in_turns(watchers, samples, 0, "allocations")
+    row = Row("case", Verdict.SLOWER, Measurement(2), Measurement(4), unit="allocations")
+    row = with_profile(row, *samples.values())
+    assert row.profile == ()
+    assert [(op.op, op.head_bytes - op.base_bytes) for op in row.breakdown.ops] == [
+        ("aten::clone", 2 * X.nbytes)
+    ]
+
+
+def test_without_torchs_profiler_the_functions_still_stand(monkeypatch):
+    monkeypatch.delattr(torch.autograd, "_enable_profiler_legacy")
+    (row,) = fused.profile(lambda: copies(0), lambda: copies(12), seconds=0.01).rows
+    assert row.breakdown.frames
+    assert any("ops could not be watched" in note for note in row.breakdown.notes)
+
+
+class Running(nn.Module):
+    def forward(self, x):
+        return x.cumsum(-1)
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.Sequential(*(nn.Sequential(nn.Tanh(), Running()) for _ in range(2)))
+
+    def forward(self, x):
+        return self.blocks(x)
+
+
+def test_a_model_and_its_optimised_form_are_lined_up_by_module():
+    model = Model().eval()
+    fast = fused.optimize(model, (X,))
+    (row,) = fused.profile(model, fast, (X,), seconds=0.05).rows
+    entries = (*row.profile, *row.breakdown.others)
+    on_both = {each.function for each in entries if each.base_calls and each.head_calls}
+    assert on_both >= {"blocks.*.0", "blocks.*.1"}
+    assert fused.runtime.usage(fast).fallbacks == 0
+    assert StepProfile.of(lambda: fast(X)).to_lines(80)[-3:] == [
+        "Left to torch",
+        "  aten::cumsum: there is no kernel for it",
+        "      blocks.*.1 (2 times)",
+    ]
+
+
+def test_only_blocks_are_added_up():
+    paths = ["layers.3.mlp.0", "layers.3", "head.1", "0.conv", ""]
+    names = [module_name(path, parents_in(paths)) for path in paths]
+    assert names == ["layers.*.mlp.0", "layers.*", "head.1", "0.conv", "(model)"]
+
+
+@pytest.mark.parametrize(
+    ("given", "options", "advice"),
+    [((1, int), {}, "lambda"), ((int, int, X), {}, "tuple"), ((int, int), {"by": "op"}, "module")],
+)
+def test_wrong_use(given, options, advice):
+    with pytest.raises(fused.UsageError, match=advice):
+        fused.profile(*given, **options)
