@@ -23,7 +23,7 @@ from fused.benchmarks.check import PEER_TOLERANCE, WrongOutputError, checked
 from fused.benchmarks.gpu import GpuStopwatch, current_gpu, probe_gpu_memory
 from fused.benchmarks.memory import probe_memory
 from fused.benchmarks.process import CPU, measuring_with
-from fused.errors import FusedError, UsageError
+from fused.errors import FusedError, UsageError, summary
 from fused.git import find_commit, try_git
 from fused.harness.racing.files import file_in, run_file
 from fused.harness.summary import noise_warning, recycling_note, summarise
@@ -180,7 +180,7 @@ def _outcome(case: Case, device: torch.device, peers: bool, seconds: float) -> R
     except (WrongOutputError, FusedError) as error:
         return Row(case.name, Verdict.FAILED, note=f"not timed: {error}")
     except Exception as error:
-        return Row(case.name, Verdict.FAILED, note=_brief(error), traceback=traceback.format_exc())
+        return Row(case.name, Verdict.FAILED, note=summary(error), traceback=traceback.format_exc())
 
 
 def _measure(case: Case, prepared: PreparedCase, peers: bool, seconds: float) -> Row:
@@ -255,10 +255,5 @@ def _admit(
         except (UnavailableError, WrongOutputError) as reason:
             absent[name] = str(reason)
         except Exception as error:
-            absent[name] = _brief(error)
+            absent[name] = summary(error)
     return ready, absent
-
-
-def _brief(error: Exception) -> str:
-    first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line}"

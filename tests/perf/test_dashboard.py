@@ -143,6 +143,8 @@ def test_a_chart_zooms_downloads_and_stays_closed(visit):
         page.click("[data-title='Download as a picture']")
     assert download.value.suggested_filename == "time_step-on-box.png"
     assert struct.unpack(">2I", download.value.path().read_bytes()[16:24]) == (2400, 1120)
+    page.emulate_media(color_scheme="dark")
+    page.wait_for_function("() => byId('chart').layout.paper_bgcolor === '#1b2129'")
     page.click("#close")
     page.wait_for_url("**#q=time_step+box")
     page.go_back()

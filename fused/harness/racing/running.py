@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from datetime import UTC, datetime
 
-from fused.errors import FusedError, UsageError
+from fused.errors import FusedError, UsageError, summary
 from fused.harness.racing.definition import COMPILE, ONNX, Definition, RaceCase
 from fused.harness.racing.entrants import Entrant, PreparedRace
 from fused.harness.racing.results import Outcome
@@ -46,7 +46,7 @@ def run_race(definition: Definition, progress: Progress, raises: bool = True) ->
             if raises and not rows:
                 raise
             trace = "" if isinstance(error, UsageError) else traceback.format_exc()
-            row = Row(name, Verdict.FAILED, note=_brief(error), traceback=trace)
+            row = Row(name, Verdict.FAILED, note=_reason(error), traceback=trace)
         rows.append(replace(row, name=name, params=case.params))
     return Comparison(
         Kind.IMPLEMENTATIONS,
@@ -86,7 +86,7 @@ def _row(race: PreparedRace) -> Row:
             outcomes[name] = _first_call(race, name, entrant, is_flat=name == ONNX)
             ready[name] = entrant
         except Exception as error:
-            absent.append(Peer(name, note=f"{name} did not run: {_brief(error)}"))
+            absent.append(Peer(name, note=f"{name} did not run: {_reason(error)}"))
     memory = _memory({name: ready[name] for name in race.contenders})
     floors, moved = [], None
     if definition.bandwidth and COPY not in ready:
@@ -181,6 +181,5 @@ def _machine() -> Machine:
     )
 
 
-def _brief(error: Exception) -> str:
-    first_line = str(error).strip().partition("\n")[0]
-    return first_line if isinstance(error, FusedError) else f"{type(error).__name__}: {first_line}"
+def _reason(error: Exception) -> str:
+    return str(error).partition("\n")[0] if isinstance(error, FusedError) else summary(error)

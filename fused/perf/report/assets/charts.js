@@ -14,6 +14,7 @@ function valuesOf(history, isNet = false) {
 }
 
 function drawSpark(holder, history, [first, last]) {
+  holder.redraw = () => drawSpark(holder, history, [first, last]);
   const [width, height, scale] = [holder.clientWidth, holder.clientHeight, devicePixelRatio * 2];
   const canvas = Object.assign(document.createElement("canvas"), { width: width * scale, height: height * scale });
   holder.replaceChildren(canvas);
@@ -92,8 +93,14 @@ function download(holder, history) {
   return Plotly.downloadImage({ data: holder.data, layout }, { format: "png", width: 1200, height: 560, scale: 2, filename });
 }
 
+// Canvases and plotly hold their colours, so they are drawn again when the theme changes.
+matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => {
+  for (const holder of document.querySelectorAll(".spark, .chart, #chart")) if (holder.clientWidth) holder.redraw?.();
+});
+
 // `span` is the first and last position to show, and `marked` the order of a commit to point at.
 function drawChart(holder, history, { control, isNet, span, marked }) {
+  holder.redraw = () => drawChart(holder, history, { control, isNet, span, marked });
   if (!window.Plotly) {
     const code = document.getElementById("plotly").textContent;
     document.head.append(Object.assign(document.createElement("script"), { textContent: code }));
@@ -136,7 +143,7 @@ function drawChart(holder, history, { control, isNet, span, marked }) {
         line: { color: colour("card"), width: 1.5 },
       },
       text: changes.map((change) => asLabel(change.confirmed ? `${change.size} confirmed` : change.size)),
-      textposition: changes.map((change) => (change.size.startsWith("-") ? "bottom left" : "top left")),
+      textposition: changes.map((change) => `${change.size.startsWith("-") ? "bottom" : "top"} ${change.at - first < (last - first) / 4 ? "right" : "left"}`),
       textfont: { color: changes.map(colourOf), weight: 700, size: 13, shadow: `0 0 3px ${colour("card")}, 0 0 3px ${colour("card")}` },
       hovertext: changes.map((change) => hover(...change.lines, ...aboutCommit(commits[change.at]))),
       hoverinfo: "text",
