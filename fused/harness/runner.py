@@ -26,9 +26,9 @@ from fused.benchmarks.process import CPU, measuring_with
 from fused.errors import FusedError, UsageError, summary
 from fused.git import find_commit, try_git
 from fused.harness.racing.files import file_in, run_file
-from fused.harness.summary import noise_warning, recycling_note, summarise
+from fused.harness.summary import recycling_note, summarise
 from fused.harness.traffic import measure_stream
-from fused.harness.turns import MIN_ROUNDS, time_implementations
+from fused.harness.turns import MIN_ROUNDS, noise_warning, time_implementations
 from fused.machine import describe_gpus, describe_machine
 from fused.measure.timing.timer import take_turns, wall_clock
 from fused.perf.comparison.comparison import Comparison

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -18,7 +17,6 @@ if TYPE_CHECKING:  # mypy knows that folder only by its name in a checkout.
 
 # A kernel cannot be expected to beat a copy, so it is named only when further off than this.
 _NEAR_THE_FLOOR = 1.2
-_LOOSE_INTERVAL = 1.25
 _MODE_NAMES: dict[str, str] = {Mode.BACKWARD: "forward + backward", Mode.OUT: "with out="}
 
 
@@ -28,16 +26,6 @@ class _Speedup:
     rival: str
     speedup: float
     within_noise: bool
-
-
-def noise_warning(rows: Sequence[Row]) -> Iterator[str]:
-    ratios = [row.ratio for row in rows if row.ratio]
-    loose = sum((ratio.high or math.inf) > _LOOSE_INTERVAL * ratio.estimate for ratio in ratios)
-    if 3 * loose > len(ratios):
-        yield (
-            f"{loose} of {len(ratios)} speed-ups are uncertain by over {_LOOSE_INTERVAL - 1:.0%}, "
-            "so the machine may be busy: stop other work, or time for longer."
-        )
 
 
 def recycling_note(kept_bytes: int) -> Iterator[str]:

@@ -1,13 +1,16 @@
 """How `fused bench` and `fused.race` time implementations. It needs no torch."""
 
+import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
 from fused.measure.timing.timer import Stopwatch, calls_per_turn, take_turns
+from fused.perf.comparison.model import Row
 
 MIN_ROUNDS = 10
+_LOOSE_INTERVAL = 1.25
 # A call this long does not notice what ran before it, and is steady enough for fewer rounds.
 _SLOW_SECONDS = 0.1
 _SECONDS_FOR_ROUNDS, _FEWEST_ROUNDS = 6.0, 3
@@ -49,3 +52,13 @@ def time_implementations(
     affordable = int(_SECONDS_FOR_ROUNDS / max(sum(durations), _SLOW_SECONDS))
     rounds = min(max(affordable, _FEWEST_ROUNDS), MIN_ROUNDS)
     return take_turns(turns, seconds=seconds, min_rounds=rounds)
+
+
+def noise_warning(rows: Sequence[Row]) -> Iterator[str]:
+    ratios = [row.ratio for row in rows if row.ratio]
+    loose = sum((ratio.high or math.inf) > _LOOSE_INTERVAL * ratio.estimate for ratio in ratios)
+    if 3 * loose > len(ratios):
+        yield (
+            f"{loose} of {len(ratios)} speed-ups are uncertain by over {_LOOSE_INTERVAL - 1:.0%}, "
+            "so the machine may be busy: stop other work, or time for longer."
+        )

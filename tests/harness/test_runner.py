@@ -10,7 +10,8 @@ from fused.benchmarks.process import CPU
 from fused.benchmarks.workload import Workload
 from fused.errors import ExitStatus
 from fused.harness.runner import run_cases
-from fused.harness.summary import noise_warning, summarise
+from fused.harness.summary import summarise
+from fused.harness.turns import noise_warning
 from fused.perf.comparison.model import Peer, Ratio, Row, Verdict
 
 DOUBLE = Workload(

@@ -1,5 +1,6 @@
 from dataclasses import replace
 
+import pandas as pd
 import pytest
 
 from fused.errors import UsageError
@@ -7,6 +8,7 @@ from fused.perf import analyse, figures, load
 from fused.perf.comparison.comparison import Comparison
 from fused.perf.comparison.model import Kind, Memory, Side
 from fused.perf.comparison.rows import paired_row
+from fused.perf.results.table import as_table
 from tests.perf.samples import asv_file, asv_history, noisy, write
 
 MARKUP = "<b>x</b> %{y} $a$"
@@ -72,6 +74,13 @@ def test_roofline():
     assert (drawn["fused"].x[0], drawn["fused"].y[0]) == pytest.approx((0.5, 0.004))
     roof = drawn["memory, 10.0 GB/s"]
     assert (roof.x[1], roof.y[1]) == pytest.approx((5, 50))
+
+
+def test_roofline_passes_over_a_newer_machine_that_declares_nothing():
+    table = as_table(race())
+    newer = table.assign(machine="other", order=table["order"] + 1, flops=0)
+    both = pd.concat([table, newer], ignore_index=True).astype({"machine": "category"})
+    assert "fused" in traces(figures.roofline(both, ceilings=figures.Ceilings(1e9, 1e9)))
 
 
 def test_roofline_says_when_its_roofs_are_another_machines():

@@ -115,6 +115,8 @@ def _require_callable(name: str, call: object) -> None:
 
 def _own_name(call: object) -> str:
     function = call.func if isinstance(call, partial) else call
+    if getattr(function, "__name__", "") == "apply":  # An autograd Function is known by its class.
+        function = getattr(function, "__self__", function)
     return str(getattr(function, "__name__", type(function).__name__)).strip("<>")
 
 

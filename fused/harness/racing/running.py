@@ -11,7 +11,7 @@ from fused.errors import FusedError, UsageError, summary
 from fused.harness.racing.definition import COMPILE, ONNX, Definition, RaceCase
 from fused.harness.racing.entrants import Entrant, PreparedRace
 from fused.harness.racing.results import Outcome
-from fused.harness.turns import time_implementations
+from fused.harness.turns import noise_warning, time_implementations
 from fused.machine import Machine, describe_machine
 from fused.measure.timing.memory import memory_use
 from fused.measure.timing.timer import Stopwatch, wall_clock
@@ -55,6 +55,7 @@ def run_race(definition: Definition, progress: Progress, raises: bool = True) ->
         tuple(rows),
         _machine(),
         definition.min_effect,
+        notes=tuple(noise_warning([row for row in rows if row.check is not Check.DIFFERS])),
         date=datetime.now(UTC).isoformat(timespec="seconds"),
     )
 

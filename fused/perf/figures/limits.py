@@ -8,6 +8,7 @@ from fused.machine import describe_machine
 from fused.perf import theme
 from fused.perf.figures.ceilings import Ceilings, measure_ceilings
 from fused.perf.figures.selection import Source, snapshot, where
+from fused.perf.results.table import as_table
 from fused.text.escape import escape_plotly
 from fused.text.units import format_number, format_value
 
@@ -21,9 +22,10 @@ def roofline(
 
     Without `ceilings`, it measures this machine's on as many threads as the results used.
     """
-    rows = snapshot(source, benchmark, None)
-    declared = rows.reindex(columns=["bytes_moved", "flops", "value"]).gt(0).all(axis=1)
-    rows = rows[declared & (rows["unit"] == "seconds")]
+    table = as_table(source)
+    # Before a machine is chosen, since the newest one may have no such case.
+    declared = table.reindex(columns=["bytes_moved", "flops", "value"]).gt(0).all(axis=1)
+    rows = snapshot(table[declared & (table["unit"] == "seconds")], benchmark, None)
     if rows.empty:
         return theme.empty_figure("Roofline", "No case here declares its bytes and flops.")
     about = where(rows)

@@ -48,6 +48,15 @@ def test_a_race_sweeps_sizes_with_peers(device):
     assert set(frame["verdict"]) == {"faster"}
 
 
+def test_a_race_on_a_busy_machine_says_so(device):
+    rng = random.Random(0)
+
+    def erratic():
+        device.launch(rng.choice([1e-3, 1e-2, 1e-1]))
+
+    assert "the machine may be busy" in fused.race(erratic, erratic, seconds=0).notes[0]
+
+
 def test_a_size_that_fails_does_not_cost_the_others(device):
     def work(n):
         device.launch(1 / n)

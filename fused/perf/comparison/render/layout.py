@@ -40,7 +40,7 @@ _TONES: dict[Verdict, Tone] = {
 }
 _NOT_A_TIME = {Verdict.FASTER: "better", Verdict.SLOWER: "worse"}
 _ROUTINE = (Verdict.UNCHANGED, Verdict.SKIPPED)
-_PAIRED = "A ratio is taken between calls made moments apart, so it can differ from the medians'."
+_PAIRED = "A ratio compares calls made moments apart, so it need not be that of the two medians."
 SEPARATE_RUNS = (
     "The two were measured in separate runs, between which a machine's speed drifts, "
     "so only a large change gets a verdict."
@@ -229,7 +229,8 @@ def _mean_speedup(speedups: Sequence[Ratio | None], against: str) -> str:
     values = [speedup.estimate for speedup in speedups if speedup]
     if len(values) < 2:
         return ""
-    return f"geometric mean {format_gain(geometric_mean(values))} against {against}"
+    gain = format_gain(geometric_mean(values))
+    return f"geometric mean {gain} {'than' if gain.endswith('slower') else 'against'} {against}"
 
 
 def _importance(row: Row) -> tuple[int, float]:
