@@ -14,8 +14,10 @@ def cache_dir() -> Path:
     chosen = os.environ.get("FUSED_CACHE_DIR")
     if chosen:
         return Path(chosen).expanduser().absolute()
-    import platformdirs  # Not at the top: a bare GPU host sets the variable and may lack this.
-
+    try:
+        import platformdirs
+    except ImportError:  # A checkout on a bare GPU host, where nothing is installed.
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "fused-bench")
     return platformdirs.user_cache_path("fused-bench")
 
 

@@ -139,8 +139,14 @@ def is_forward_gradient_enabled() -> bool:
 # The dispatcher and autograd.
 
 _AUTOCAST_RULES = {
-    "AutocastCPU": ("aten::cross_entropy_loss",),
-    "AutocastCUDA": ("aten::layer_norm", "aten::rms_norm", "aten::softmax.int", "aten::sum"),
+    "AutocastCPU": ("aten::cross_entropy_loss", "aten::nll_loss"),
+    "AutocastCUDA": (
+        "aten::layer_norm",
+        "aten::nll_loss",
+        "aten::rms_norm",
+        "aten::softmax.int",
+        "aten::sum",
+    ),
 }
 
 
@@ -167,6 +173,32 @@ def below_autograd() -> AbstractContextManager[object]:
 )
 def bind_backward(function: type, backward: Callable[..., Any]) -> None:
     """Spare autograd's engine from looking `backward` up on every call."""
+
+
+@contextmanager
+def _stashed(key: str) -> Iterator[None]:
+    is_outermost = not torch._C._is_key_in_tls(key)
+    torch._C._stash_obj_in_tls(key, True)
+    try:
+        yield
+    finally:
+        if is_outermost:
+            torch._C._remove_obj_from_tls(key)
+
+
+@_private(
+    "torch._C:_remove_obj_from_tls",
+    "require_kernels does not cover a backward pass on a GPU",
+    adapt=lambda _: _stashed,
+)
+def thread_flag(key: str) -> AbstractContextManager[object]:
+    """Sets a flag that autograd's own threads inherit, as they do not a context variable."""
+    return nullcontext()
+
+
+@_private("torch._C:_is_key_in_tls", "require_kernels does not cover a backward pass on a GPU")
+def has_thread_flag(key: str) -> bool:
+    return False
 
 
 @_private("torch:_assert_async", "a traced sparse op words its errors less well")

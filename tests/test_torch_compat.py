@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from fused import ops, torch_compat
+from fused import torch_compat
 from fused.ops.registry import OPS
 
 ROOT = Path(__file__).parents[1]
@@ -52,9 +52,7 @@ def test_no_other_module_names_a_private_part_of_torch():
 
 def test_the_recorded_autocast_rules_are_torch_s():
     recorded = torch_compat.NAMES["has_autocast_rule"].fallback
-    for like in filter(
-        None, (getattr(OPS.get(name), "autocasts_like", None) for name in ops.__all__)
-    ):
+    for like in {like for op in OPS.values() for like in getattr(op, "autocasts_like", ())}:
         for key in ("AutocastCPU", "AutocastCUDA"):
             rule = (f"aten::{like}", key)
             assert recorded(*rule) == torch_compat.has_autocast_rule(*rule)

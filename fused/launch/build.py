@@ -7,6 +7,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -70,17 +71,29 @@ def build(
     digest = _digest(source, [compiler.identity, *flags, depends_on])
     library = cache_dir() / "kernels" / f"{re.sub(r'[^a-z0-9]+', '-', name.lower())}-{digest}.so"
     try:
-        if not library.exists():
+        if not _is_intact(library):
             library.parent.mkdir(parents=True, exist_ok=True)
             # The system drops the lock of a killed process, and the name appears only when whole.
             with FileLock(library.with_suffix(".lock")):
-                if not library.exists():
+                if not _is_intact(library):
                     _compile(name, [*compiler.command, str(source), *flags], library)
     except OSError as error:
         raise KernelUnavailableError(
             f"cannot build {name}: {error}; FUSED_CACHE_DIR chooses another cache folder"
         ) from error
     return library
+
+
+def _checksum(path: Path) -> bytes:
+    return b"%08x" % zlib.crc32(path.read_bytes())
+
+
+def _is_intact(library: Path) -> bool:
+    """Loading one that a full disk or a bad copy has damaged would kill the process."""
+    try:
+        return library.with_suffix(".crc").read_bytes() == _checksum(library)
+    except FileNotFoundError:
+        return False
 
 
 def _compile(name: str, command: list[str], library: Path) -> None:
@@ -100,3 +113,4 @@ def _compile(name: str, command: list[str], library: Path) -> None:
                 f"{command[0]} failed on {name} (status {done.returncode}); "
                 f"`fused doctor` checks the compilers; set CXX to choose the C++ one\n{output}"
             )
+        library.with_suffix(".crc").write_bytes(_checksum(partial))

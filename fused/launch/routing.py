@@ -38,14 +38,14 @@ def find_route(op: "KernelOp", args: Args) -> Route | None:
     kernel, backend = op.kernel(*args), settings.backend_for(tensors[0].device)
     one_device = all(tensor.device == tensors[0].device for tensor in tensors)
     if kernel is None or backend is None or not one_device or tracing.needs_plain_torch(tensors):
-        if settings.kernels_required.get():
+        if settings.kernels_required():
             found = ", ".join(f"{tensor.dtype} on {tensor.device}" for tensor in tensors)
             raise KernelUnavailableError(f"{op.name}: no kernel serves this call ({found})")
         return None
     try:
         backend.prepare(kernel)
     except KernelUnavailableError as error:
-        if settings.kernels_required.get():
+        if settings.kernels_required():
             raise
         backend.warn_once(error)
         return None

@@ -6,6 +6,7 @@ from contextvars import ContextVar
 
 import torch
 
+from fused import torch_compat
 from fused.launch import cpu, cuda
 from fused.launch.backend import Backend
 from fused.launch.errors import ArgumentError
@@ -13,7 +14,8 @@ from fused.launch.shortcut import Shortcut
 
 _FACTORIES: dict[str, Callable[[], Backend]] = {"cpu": cpu.CpuBackend, "cuda": cuda.CudaBackend}
 _backends: dict[str, Backend] = {}
-kernels_required: ContextVar[bool] = ContextVar("kernels_required", default=False)
+_REQUIRED = "fused.require_kernels"
+_required: ContextVar[bool] = ContextVar(_REQUIRED, default=False)
 
 
 def backend_for(device: torch.device) -> Backend | None:
@@ -46,11 +48,16 @@ def instruction_set() -> str:
 @contextmanager
 def require_kernels() -> Iterator[None]:
     """In this block, a call that would take its reference raises KernelUnavailableError."""
-    token = kernels_required.set(True)
+    token = _required.set(True)
     try:
-        yield
+        with torch_compat.thread_flag(_REQUIRED):
+            yield
     finally:
-        kernels_required.reset(token)
+        _required.reset(token)
+
+
+def kernels_required() -> bool:
+    return _required.get() or torch_compat.has_thread_flag(_REQUIRED)
 
 
 @contextmanager

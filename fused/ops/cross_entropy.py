@@ -59,7 +59,7 @@ class CrossEntropy(Op):
         "cross_entropy(Tensor input, Tensor target, Tensor? weight=None, int ignore_index=-100, "
         'str reduction="mean", float label_smoothing=0.0) -> Tensor'
     )
-    autocasts_like = "cross_entropy_loss"
+    autocasts_like = ("cross_entropy_loss", "nll_loss")
 
     def reference(
         self,

@@ -15,7 +15,7 @@ _ADD = f"(Tensor x, Tensor residual, {_PARAMETERS}, Tensor? input_bias=None, boo
 
 class LayerNorm(NormOp):
     schema = f"layer_norm(Tensor x, {_PARAMETERS}) -> Tensor"
-    autocasts_like = "layer_norm"
+    autocasts_like = ("layer_norm",)
 
     def as_norm(
         self, x: Any, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
@@ -32,7 +32,7 @@ class LayerNorm(NormOp):
 
 class AddLayerNorm(NormOp):
     schema = f"add_layer_norm{_ADD} -> Tensor"
-    autocasts_like = "layer_norm"
+    autocasts_like = ("layer_norm",)
 
     def as_norm(
         self,

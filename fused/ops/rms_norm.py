@@ -12,7 +12,7 @@ _PARAMETERS = "SymInt[] normalized_shape, Tensor? weight=None, float? eps=None"
 
 class RmsNorm(NormOp):
     schema = f"rms_norm(Tensor x, {_PARAMETERS}) -> Tensor"
-    autocasts_like = "rms_norm"
+    autocasts_like = ("rms_norm",)
 
     def as_norm(
         self, x: Any, normalized_shape: Any, weight: Any = None, eps: float | None = None
@@ -29,7 +29,7 @@ class RmsNorm(NormOp):
 
 class AddRmsNorm(NormOp):
     schema = f"add_rms_norm(Tensor x, Tensor residual, {_PARAMETERS}) -> Tensor"
-    autocasts_like = "rms_norm"
+    autocasts_like = ("rms_norm",)
 
     def as_norm(
         self,

@@ -20,7 +20,7 @@ def _along(x: Operand, dim: int) -> Fields:
 class Softmax(Op):
     schema = "softmax(Tensor x, int dim=-1) -> Tensor"
     in_place = True
-    autocasts_like = "softmax.int"
+    autocasts_like = ("softmax.int",)
 
     def reference(self, x: Tensor, dim: int = -1) -> Tensor:
         return torch.softmax(x, dim)

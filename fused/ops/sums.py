@@ -38,12 +38,15 @@ def _fields(x: Operand, dim: Dims, average: bool) -> Fields:
 
 class Sum(Op):
     schema = f"sum{_ARGUMENTS}"
-    autocasts_like = "sum"
+    autocasts_like = ("sum",)
 
     def reference(
         self, x: Tensor, dim: Dims = None, keepdim: bool = False, average: bool = False
     ) -> Tensor:
         return (torch.mean if average else torch.sum)(x, list(dim) if dim else None, keepdim)
+
+    def is_widened(self, x: Tensor, dim: Dims, keepdim: bool, average: bool) -> bool:
+        return not average  # Autocast leaves torch.mean alone.
 
     def check(self, x: Tensor, dim: Dims, keepdim: bool, average: bool) -> None:
         for axis in dim or ():

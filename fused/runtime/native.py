@@ -51,7 +51,7 @@ def serves(device: torch.device) -> bool:
     try:
         library()
     except KernelUnavailableError as error:
-        if settings.kernels_required.get():
+        if settings.kernels_required():
             raise
         backend.warn_once(error)
         return False

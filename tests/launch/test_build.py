@@ -94,6 +94,25 @@ def test_a_killed_build_is_not_trusted_and_leaves_no_lock_or_litter(toy):
     assert not list(library.parent.glob("*.partial"))
 
 
+@pytest.mark.parametrize(
+    "damage",
+    [lambda whole: whole[: len(whole) // 3], lambda whole: whole[:4096].ljust(len(whole), b"\0")],
+    ids=["cut short", "zeroed"],
+)
+def test_a_damaged_library_is_built_again(toy, damage):
+    library = toy.build()
+    library.write_bytes(damage(library.read_bytes()))
+    assert (toy.build(), toy.calls) == (library, 2)
+    assert Library(library).run() == b"one"
+
+
+def test_the_cache_is_found_without_platformdirs(monkeypatch, tmp_path):
+    monkeypatch.delenv("FUSED_CACHE_DIR", raising=False)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setitem(sys.modules, "platformdirs", None)
+    assert build.cache_dir() == tmp_path / "fused-bench"
+
+
 def test_a_failed_build_shows_the_compiler_s_words(toy):
     toy.header.write_text("#error no such thing\n")
     with pytest.raises(ops.KernelUnavailableError, match="no such thing"):

@@ -1,5 +1,7 @@
 """Every op under the parts of torch that intercept calls. Ops join through examples/."""
 
+import threading
+
 import pytest
 import torch
 from torch.autograd import forward_ad
@@ -221,3 +223,29 @@ def test_a_lazily_negated_view_is_read_as_negated():
     x = torch.randn(7)
     ops.gelu(x)
     close(ops.gelu(torch._neg_view(x)), ops.gelu(-x))
+
+
+def test_require_kernels_reaches_autograd_s_own_threads():
+    """Past 60 nested backward passes the engine moves to a thread of its own, as for a GPU."""
+    threads = set()
+
+    class Nested(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, depth):
+            ctx.depth = depth
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            threads.add(threading.get_ident())
+            if not ctx.depth:
+                return ops.gelu(grad), None  # No kernel serves float64.
+            with torch.enable_grad():
+                Nested.apply(grad.detach().requires_grad_(), ctx.depth - 1).backward()
+            return grad, None
+
+    x = torch.ones((), dtype=torch.float64, requires_grad=True)
+    with ops.require_kernels(), pytest.raises(ops.KernelUnavailableError, match="float64"):
+        Nested.apply(x, 70).backward()
+    assert len(threads) > 1
+    Nested.apply(x, 70).backward()

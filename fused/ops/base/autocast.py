@@ -15,9 +15,12 @@ _KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA"}
 _HALF_TYPES = (torch.float16, torch.bfloat16)
 
 
-def devices_that_cast(torch_op: str | None) -> tuple[str, ...]:
-    has_rule = torch_compat.has_autocast_rule
-    return tuple(d for d, key in _KEYS.items() if torch_op and has_rule(f"aten::{torch_op}", key))
+def devices_that_cast(torch_ops: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(
+        device
+        for device, key in _KEYS.items()
+        if any(torch_compat.has_autocast_rule(f"aten::{name}", key) for name in torch_ops)
+    )
 
 
 def register(op: "Op") -> None:
@@ -26,7 +29,8 @@ def register(op: "Op") -> None:
 
 
 def _in_float32(op: "Op", device: str, args: tuple[Any, ...]) -> Any:
-    widened = [a.float() if isinstance(a, Tensor) and a.dtype in _HALF_TYPES else a for a in args]
+    narrow = _HALF_TYPES if op.is_widened(*args) else ()
+    widened = [a.float() if isinstance(a, Tensor) and a.dtype in narrow else a for a in args]
     with torch.autocast(device, enabled=False):
         result = op.overload(*widened)
     if op.name.endswith("_with_sum"):

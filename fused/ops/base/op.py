@@ -51,8 +51,8 @@ class Schema(Computation):
 class Op(Schema, KernelOp):
     """An op with kernels that torch can dispatch, trace and differentiate."""
 
-    # The torch op that it follows in running as float32 under autocast.
-    autocasts_like: ClassVar[str | None] = None
+    # The torch ops that its counterpart is or ends with. If autocast runs one in float32, so is it.
+    autocasts_like: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self) -> None:
         Schema.__init__(self)
@@ -64,6 +64,10 @@ class Op(Schema, KernelOp):
         self.implement("FuncTorchBatchedDecomposition", lambda args: self.reference(*args))
         self.implement("Fake", lambda args: routing.allocate_only(self, args))
         autocast.register(self)
+
+    def is_widened(self, *args: Any, **kwargs: Any) -> bool:
+        """Whether `autocasts_like` holds for these arguments."""
+        return True
 
     def save(self, *args: Any, **kwargs: Any) -> autograd.Saved:
         """From the result and then the arguments: the tensors and the constants for `backward`."""
