@@ -14,6 +14,11 @@ _MAX_ROWS = 80
 _MAX_UNTOUCHED = 5
 _ROW, _BOX, _WIDTH, _GUTTER, _TOP = 30, 20, 310, 70, 52
 _FILLS = ("#cfe3f7", "#fde0b8", "#cdebd3", "#e6d5f2", "#f9d0d0", "#d2efee")
+# An image follows the colour scheme of the page that shows it. Hues are kept.
+_DARK = (
+    "@media (prefers-color-scheme: dark) "
+    "{ .fused-picture { filter: invert(0.93) hue-rotate(180deg) } }"
+)
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,7 @@ def draw(
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
         f'viewBox="0 0 {width} {height}" font-family="monospace" font-size="12" role="img">',
         f"<title>{html.escape(title)}, before and after fusion</title>",
+        f'<style>{_DARK}</style><g class="fused-picture">',
         f'<rect width="{width}" height="{height}" fill="white"/>',
         _text(_GUTTER, 18, title[-90:], 'font-weight="bold"'),
     ]
@@ -55,7 +61,7 @@ def draw(
         parts.append(_text(left, 40, f"{name}: {len(steps)} ops"))
         parts += _edges(rows[name], left)
         parts += (_box(row, left, _TOP + _ROW * place) for place, row in enumerate(rows[name]))
-    return Picture("".join(parts) + "</svg>")
+    return Picture("".join(parts) + "</g></svg>")
 
 
 def _rows(steps: Sequence[Step], members: Mapping[Node, int]) -> list[_Row]:
