@@ -8,7 +8,7 @@ import re
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, redirect_stderr, suppress
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -163,7 +163,12 @@ def trace(
     dynamic: bool = True,
     keep_gradient_mode: bool = False,
 ) -> Trace:
-    """`torch.export.export`, as dynamic as the model allows, with errors that name the line."""
+    """`torch.export.export`, as dynamic as the model allows, with errors that name the line.
+
+    A function may have `fixed_axes`, which gives for its arguments the axes to leave as they are,
+    by the id of each tensor. Fixed sizes trace several times faster.
+    """
+    fixed_axes = getattr(module.forward, "fixed_axes", _no_axes)
     try:
         inspect.signature(module.forward).bind(*args, **kwargs)
     except TypeError as error:
@@ -176,7 +181,8 @@ def trace(
     with torch.set_grad_enabled(with_gradients), _named_keywords(module, kwargs):
         # Each attempt asks less of the model's code. A batch of 1 that fails as a pair is tied to
         # 1, which the guards say; the other failures are reported.
-        if dynamic and any(map(_is_single, pytree.tree_leaves((args, kwargs)))):
+        has_single = any(map(_is_single, pytree.tree_leaves((args, kwargs))))
+        if dynamic and has_single and not fixed_axes(args, kwargs):
             with suppress(Exception):
                 return _trace_as_pair(module, args, kwargs)
             if torch.__version__ < "2.13":
@@ -186,7 +192,7 @@ def trace(
         fixed_sizes = None
         if dynamic:
             try:
-                return _export(module, args, kwargs, dynamic=True)
+                return _export(module, args, kwargs, dynamic=True, fixed_axes=fixed_axes)
             except Exception as error:
                 fixed_sizes = (
                     "the model was captured for the example's sizes alone, since with free sizes "
@@ -248,14 +254,25 @@ def _quiet_if_failing() -> Iterator[None]:
     sys.stderr.write(held.getvalue())
 
 
+def _no_axes(args: Any, kwargs: Any) -> Mapping[int, Collection[int]]:
+    return {}
+
+
 def _export(
-    module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], *, dynamic: bool
+    module: nn.Module,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    *,
+    dynamic: bool,
+    fixed_axes: Callable[[Any, Any], Mapping[int, Collection[int]]] = _no_axes,
 ) -> Trace:
     args, kwargs = map_tensors(detached, (args, kwargs))  # Export leaves its marks on tensors.
     sizes: Any = ShapesCollection()
+    fixed = fixed_axes(args, kwargs)
     for leaf in pytree.tree_leaves((args, kwargs)):
         if isinstance(leaf, torch.Tensor):
-            sizes[leaf] = {axis: Dim.AUTO for axis, size in enumerate(leaf.shape) if size}
+            axes = (axis for axis, size in enumerate(leaf.shape) if size)
+            sizes[leaf] = {axis: Dim.AUTO for axis in axes if axis not in fixed.get(id(leaf), ())}
     free = free_sizes() if dynamic else nullcontext()
     with _quiet_if_failing(), free, TraceWatch() as watch, warnings.catch_warnings():
         # What the model writes is found, and undone, by `following`.

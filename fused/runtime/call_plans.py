@@ -65,8 +65,12 @@ def record(
     *,
     arena: bool,
     symbolic: bool,
+    spare_bytes: int = 0,
 ) -> tuple[Recording, CallPlan, list[Any]]:
-    """Run a call, and plan the next ones like it. Without `arena`, each result is allocated."""
+    """Run a call, and plan the next ones like it. Without `arena`, each result is allocated.
+
+    The arena may be `spare_bytes` further above its bound before a call is recorded anew.
+    """
     tape = Tape()
     values = (
         SymbolicValues(constants.values, tape) if symbolic else ObservedValues(constants.values)
@@ -86,7 +90,9 @@ def record(
     size, bound = memory.size, memory.lower_bound
     verify(schedule.steps, offsets, size)
     slack = max(_SLACK, 100 * value_of(size) // max(value_of(bound), 1) + 2)
-    is_tight = 100 * size <= slack * bound  # The tape holds other shapes to this too.
+    is_tight = (
+        100 * (size - spare_bytes) <= slack * bound
+    )  # The tape holds other shapes to this too.
     assert is_tight
     folded = storage_bytes([operands, list(schedule.outputs)], list(constants.values.values()))
     folded += sum(buffer.layout.span for buffer in used if buffer.home is Home.FOLDED)

@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -16,6 +17,7 @@ from fused.graph.following.stores import is_strided
 from fused.runtime.kernels.weight_formats import Packing
 from fused.runtime.lowering.pipeline import Lowered
 from fused.runtime.memory import arena
+from fused.runtime.memory.planner import ALIGNMENT
 from fused.runtime.roles import Role
 from fused.runtime.schedule import leaves
 
@@ -56,20 +58,14 @@ def evaluate(
 
     recipes = {node: recipe(node) for node in nodes if isinstance(node.target, Packing)}
     packed = {node: found for node in recipes if (found := _PACKED.get(recipes[node])) is not None}
-    shapes = {
-        n: n.target.shape for n in recipes if n not in packed and isinstance(n.target, Packing)
-    }
-    # One slab in running order, so that fetching past the end of a weight fetches the next.
-    sizes = [math.prod(shape) for shape in shapes.values()]
-    slab = arena.allocate(sum(sizes) * torch.float32.itemsize, torch.device("cpu"))
-    places = dict(zip(shapes, slab.view(torch.float32).split(sizes), strict=True)) if sizes else {}
+    places = _places({n: n.target for n in recipes if n not in packed})  # type: ignore[misc]
 
     values = dict(weights)
     uses = Counter[Node]()
     for node in nodes:
         args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
         if node in places:
-            kwargs = {"out": places[node].view(shapes[node])}
+            kwargs = {"out": places[node]}
         assert callable(node.target)
         values[node] = packed[node] if node in packed else node.target(*args, **kwargs)
         if node in places:
@@ -80,6 +76,17 @@ def evaluate(
                 del values[source]
     folded = storage_bytes(list(values.values()), [*packed.values(), *weights.values()])
     return Constants(values, list(packed.values()), folded)
+
+
+def _places(packings: Mapping[Node, Packing]) -> dict[Node, torch.Tensor]:
+    """One slab in running order, so that fetching past the end of a weight fetches the next."""
+    sizes = [math.prod(each.shape) * each.dtype.itemsize for each in packings.values()]
+    starts = [0, *accumulate(size + -size % ALIGNMENT for size in sizes)]
+    slab = arena.allocate(starts[-1], torch.device("cpu"))
+    return {
+        node: slab[start : start + size].view(packing.dtype).view(packing.shape)
+        for (node, packing), start, size in zip(packings.items(), starts, sizes, strict=False)
+    }
 
 
 def storage_bytes(held: Any, shared: Any) -> int:

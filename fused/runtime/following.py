@@ -17,28 +17,34 @@ from fused.graph.guards import UncoveredError
 from fused.runtime import saved_captures
 from fused.runtime.program import Program
 from fused.runtime.saved_captures import Origin, SavedCapture, UnusableError
-from fused.runtime.state import RuntimeState, refuse_unsupported
+from fused.runtime.state import RuntimeState, SteppingState, refuse_unsupported
 
 
 class RuntimeFollower(Follower[RuntimeState]):
     for_inference = True
+    keeps_plans = True
 
     def __init__(
-        self, model: Callable[..., Any], use_arena: bool, module: nn.Module | None = None
+        self,
+        model: Callable[..., Any],
+        use_arena: bool,
+        module: nn.Module | None = None,
+        weights: str | None = None,
     ) -> None:
         """`module` holds the weights, if `model` is only its forward."""
         super().__init__(model)
-        self._module = module
+        self._module, self._weights = module, weights
         self._use_arena = use_arena
         self._origins: WeakKeyDictionary[RuntimeState, Origin] = WeakKeyDictionary()
         # Those of the model that this one is a copy of. Each waits until a call needs it.
         self.inherited: list[SavedCapture] = []
 
     def _start(self, program: Program) -> RuntimeState:
-        return RuntimeState(self.followed_model, program, self._use_arena, self._module)
+        kind = RuntimeState if self.keeps_plans else SteppingState
+        return kind(self.followed_model, program, self._use_arena, self._module)
 
     def prepare(self, graph: GraphModule) -> tuple[RuntimeState, Places]:
-        state = self._start(Program.of(graph))
+        state = self._start(Program.of(graph, self._weights))
         return state, state.weights.places()
 
     def keep(self, found: Examination) -> Capture[RuntimeState]:

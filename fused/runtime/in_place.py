@@ -13,22 +13,31 @@ from fused.errors import UsageError
 from fused.graph.following.examination import Examination
 from fused.graph.following.follower import Capture, Tally
 from fused.graph.following.trial_run import activity
+from fused.graph.following.watch import StateWatch
 from fused.graph.guards import GuardError, UncoveredError
 from fused.runtime.following import RuntimeFollower
+from fused.runtime.generation.cached_call import CachedCall, caches_among
+from fused.runtime.generation.outlines import UnknownCacheError, needs_gradients
+from fused.runtime.generation.pure_call import CacheForm, PureCall
+from fused.runtime.kernels.weight_formats import check_format
 from fused.runtime.optimized import Optimized
 from fused.runtime.saved_captures import SavedCapture
 from fused.runtime.state import RuntimeState, refuse_unsupported
 
-MAX_FORMS = 8
+MAX_FORMS = 12
+_DECLINED = object()
+# Of the arguments by position, of those by name, and of a cache among them.
+Form = tuple[object, object, CacheForm | None]
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 
-def optimize_(model: ModuleT) -> ModuleT:
+def optimize_(model: ModuleT, weights: str | None = None) -> ModuleT:
     """Speed up a module's inference in place, and return it.
 
     Each way of calling it is captured at its first call, which takes seconds. Calls that need
     gradients run as before. So does code that cannot be captured, and then the sub-modules that
     it calls are served instead. `fused.runtime.usage(model)` says how it is doing.
+    `weights` may be "bfloat16" or "int8", to round the linear layers' weights: faster, and lossy.
 
     >>> fused.optimize_(SentenceTransformer(name)).encode(sentences)  # doctest: +SKIP
     """
@@ -37,8 +46,12 @@ def optimize_(model: ModuleT) -> ModuleT:
             f"optimize_ takes an ordinary torch.nn.Module, not a {type(model).__name__}; "
             "for a pipeline give its .model, and for a function use fused.optimize"
         )
-    if not isinstance(model.forward, FastForward):
-        _install(model, is_part=False)
+    check_format(weights)
+    if any(fast.weights != weights for _, fast in fast_forwards(model)):
+        deoptimize_(model)
+    _install(model, weights, is_part=False)
+    for module in _called_by_generate(model):
+        _install(module, weights, is_part=False)
     return model
 
 
@@ -57,8 +70,20 @@ def fast_forwards(model: nn.Module) -> Iterator[tuple[str, "FastForward"]]:
             yield path, fast
 
 
-def _install(module: nn.Module, is_part: bool) -> None:
-    vars(module)["forward"] = FastForward(module, vars(module).get("forward"), is_part)
+def _install(module: nn.Module, weights: str | None, is_part: bool) -> None:
+    if not isinstance(module.forward, FastForward):
+        vars(module)["forward"] = FastForward(module, vars(module).get("forward"), is_part, weights)
+
+
+def _called_by_generate(model: nn.Module) -> Iterator[nn.Module]:
+    """transformers' `generate` calls these itself, and not through the model that holds them."""
+    if not all(hasattr(type(model), name) for name in ("generate", "get_encoder")):
+        for child in model.children():
+            yield from _called_by_generate(child)
+        return
+    yield model
+    if getattr(model.config, "is_encoder_decoder", False):
+        yield model.get_encoder()  # type: ignore[operator]
 
 
 def _parts(module: nn.Module) -> Iterator[nn.Module]:
@@ -86,17 +111,15 @@ def _form(given: Any) -> object:
 class _FormFollower(RuntimeFollower):
     """The captures for one way of calling a module."""
 
-    def __init__(self, owner: "FastForward") -> None:
-        super().__init__(owner.followed_model, use_arena=True, module=owner.module)
+    def __init__(self, owner: "FastForward", model: Callable[..., Any] | None = None) -> None:
+        super().__init__(model or owner.followed_model, True, owner.module, owner.weights)
         self._owner, self.tally = owner, owner.tally
         self.passed_on: str | None = None  # why the sub-modules are served instead
 
     def keep(self, found: Examination) -> Capture[RuntimeState]:
-        if found.refusal and not found.is_passing and not any(self.states()):
-            for part in _parts(self._owner.module):
-                self.passed_on = found.refusal
-                if not isinstance(part.forward, FastForward):
-                    _install(part, is_part=True)
+        is_lasting = found.refusal and not found.is_passing and not any(self.states())
+        if is_lasting and self._owner.pass_on():
+            self.passed_on = found.refusal
         return super().keep(found)
 
     def captures_for(self, error: UncoveredError) -> bool:
@@ -113,40 +136,105 @@ class _FormFollower(RuntimeFollower):
             super().warn(cause)
 
 
+class _CacheFollower(_FormFollower):
+    """For calls with a key-value cache. It declines those that the model itself must answer."""
+
+    # One sequence or several, one token or several, and a sliding window that is full or not.
+    most_kept = 8
+
+    def __init__(self, owner: "FastForward", cache: CacheForm) -> None:
+        super().__init__(owner, PureCall(owner.followed_model, owner.module, cache))
+        self.keeps_plans = not cache.places  # A cache has another length at every token.
+
+    def run_model(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return _DECLINED
+
+    def add(
+        self, found: Examination, runner: RuntimeState | None, watch: StateWatch
+    ) -> Capture[RuntimeState]:
+        found.example_order = []  # The form has it.
+        return super().add(found, runner, watch)
+
+
 class FastForward:
     """Stands in a module's `forward`, and looks like it."""
 
     def __init__(
-        self, module: nn.Module, replaced: Callable[..., Any] | None, is_part: bool
+        self,
+        module: nn.Module,
+        replaced: Callable[..., Any] | None,
+        is_part: bool,
+        weights: str | None = None,
     ) -> None:
         self.module, self.replaced, self.is_part = module, replaced, is_part
+        self.weights = weights
         self.followed_model = self.__wrapped__ = replaced or type(module).forward.__get__(module)
         self.tally = Tally()
-        self.followers: dict[object, _FormFollower] = {}
+        self.followers: dict[Form, _FormFollower] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Whoever traces or watches must see the model's own code.
         if is_compiling() or activity.is_watching:
             return self.followed_model(*args, **kwargs)
-        form = _form(args), _form(kwargs)
-        follower = self.followers.get(form)
-        if cause := self._obstacle(args, kwargs, is_new=follower is None):
-            self.tally.count_fallback(cause)
+        if cause := self._obstacle(args, kwargs):
+            return self._fall_back(cause, args, kwargs)
+        if caches := caches_among(args, kwargs):
+            return self._call_with_cache(args, kwargs, caches)
+        return self._serve((_form(args), _form(kwargs), None), args, kwargs)
+
+    def _call_with_cache(self, args: Any, kwargs: Any, caches: list[tuple[int | str, Any]]) -> Any:
+        if torch.is_grad_enabled() and any(needs_gradients(cache) for _, cache in caches):
+            return self._fall_back("the cache asks for gradients", args, kwargs)
+        try:
+            if len(caches) > 1:
+                raise UnknownCacheError("the call has more than one cache")
+            call = CachedCall(args, kwargs, caches[0][0])
+        except UnknownCacheError as error:
+            if not self.pass_on():
+                return self._fall_back(str(error), args, kwargs)
+            self.tally.passed_on[str(error)] += 1
             return self.followed_model(*args, **kwargs)
-        follower = follower or self.followers.setdefault(form, _FormFollower(self))
+        form = _form(call.args), _form(call.kwargs), call.form
+        outcome = self._serve(form, call.args, call.kwargs)
+        if outcome is _DECLINED:
+            return self.followed_model(*args, **kwargs)
+        return call.finish(outcome)
+
+    def _serve(self, form: Form, args: Any, kwargs: Any) -> Any:
+        follower = self.followers.get(form)
+        if follower is None:
+            follower = self._new_follower(form)
+            if len(self.followers) >= MAX_FORMS:
+                self.tally.count_fallback(
+                    f"the module has been called in more than {MAX_FORMS} ways"
+                )
+                return follower.run_model(args, kwargs)
+            follower = self.followers.setdefault(form, follower)
         if follower.passed_on is not None:
             return follower.fall_back("", args, kwargs)
         return follower.call(args, kwargs)
 
-    def _obstacle(self, args: Any, kwargs: Mapping[str, Any], *, is_new: bool) -> str | None:
+    def _new_follower(self, form: Form) -> _FormFollower:
+        return _FormFollower(self) if form[-1] is None else _CacheFollower(self, form[-1])
+
+    def _fall_back(self, cause: str, args: Any, kwargs: Any) -> Any:
+        self.tally.count_fallback(cause)
+        return self.followed_model(*args, **kwargs)
+
+    def pass_on(self) -> bool:
+        """Have the sub-modules served, and say whether there are any."""
+        parts = list(_parts(self.module))
+        for part in parts:
+            _install(part, self.weights, is_part=True)
+        return bool(parts)
+
+    def _obstacle(self, args: Any, kwargs: Mapping[str, Any]) -> str | None:
         if torch.is_grad_enabled() and any(p.requires_grad for p in self.module.parameters()):
             return "the call records gradients; for inference, use torch.no_grad()"
         try:
             refuse_unsupported([*_tensors(args), *_tensors(kwargs)])
         except UsageError as error:
             return str(error).partition(";")[0]
-        if is_new and len(self.followers) >= MAX_FORMS:
-            return f"the module has been called in more than {MAX_FORMS} ways"
         return None
 
     def __getattr__(self, name: str) -> Any:
@@ -160,14 +248,14 @@ class FastForward:
         for form, follower in list(self.followers.items()):
             with suppress(pickle.PicklingError, AttributeError):  # An argument of a local class.
                 forms.append((pickle.dumps(form), follower.passed_on, follower.saved()))
-        return FastForward, (self.module, self.replaced, self.is_part), forms
+        return FastForward, (self.module, self.replaced, self.is_part, self.weights), forms
 
     def __setstate__(self, forms: list[tuple[bytes, str | None, list[SavedCapture]]]) -> None:
-        for form, passed_on, captures in forms:
-            follower = _FormFollower(self)
-            follower.passed_on, follower.inherited = passed_on, list(captures)
+        for pickled, passed_on, captures in forms:
             with suppress(ImportError, AttributeError):  # Then no call can have that form.
-                self.followers[pickle.loads(form)] = follower
+                form: Any = (*pickle.loads(pickled), None)[:3]  # Older files have two parts.
+                follower = self.followers[form] = self._new_follower(form)
+                follower.passed_on, follower.inherited = passed_on, list(captures)
 
 
 def _tensors(given: Any) -> Iterator[Tensor]:

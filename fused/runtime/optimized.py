@@ -19,6 +19,7 @@ from fused.graph.following.follower import MAX_CAPTURES, StaleError, warn_of
 from fused.graph.guards import guard_of, map_tensors
 from fused.runtime.call_plans import CallPlan
 from fused.runtime.following import RuntimeFollower
+from fused.runtime.kernels.weight_formats import check_format
 from fused.runtime.memory.planner import MemoryPlan
 from fused.runtime.program import Program
 from fused.runtime.saved_captures import SavedCapture
@@ -31,16 +32,19 @@ _SHARED = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
 _REBUILT = ("_follower", "_call", "_states", "_compiled_call_impl")
 
 
-def optimize(model: Model, args: Arguments = (), kwargs: Keywords = None) -> "Optimized":
+def optimize(
+    model: Model, args: Arguments = (), kwargs: Keywords = None, *, weights: str | None = None
+) -> "Optimized":
     """Return a module for inference that is called like `model`: fused, packed and planned.
 
     `args` and `kwargs` are example inputs; other batch sizes and lengths work too. The result
     shares the model's weights and follows changes to them. Several threads may call it at once.
+    `weights` may be "bfloat16" or "int8", to round the linear layers' weights: faster, and lossy.
 
     >>> fast = fused.optimize(model.eval(), (), inputs)  # doctest: +SKIP
     >>> fast(**inputs).last_hidden_state  # doctest: +SKIP
     """
-    return Optimized(model, args, kwargs)
+    return Optimized(model, args, kwargs, weights=weights)
 
 
 @dataclass(frozen=True)
@@ -78,12 +82,20 @@ class Optimized(nn.Module):
 
     _call: Callable[[Any, Any], Any]
     _follower: RuntimeFollower | None
+    _weights: str | None = None
 
     def __init__(
-        self, model: Model, args: Arguments = (), kwargs: Keywords = None, *, arena: bool = True
+        self,
+        model: Model,
+        args: Arguments = (),
+        kwargs: Keywords = None,
+        *,
+        arena: bool = True,
+        weights: str | None = None,
     ) -> None:
         """Without `arena`, each kernel is a call from Python with a new result: for ablations."""
         super().__init__()
+        check_format(weights)
         if isinstance(model, Optimized):
             model = model._model
         if torch_compat.is_any_autocast_enabled():
@@ -92,6 +104,7 @@ class Optimized(nn.Module):
             args, kwargs = model.example_inputs or ((), {})
         args, kwargs = pytree.tree_map_only(Tensor, Tensor.detach, examples(args, kwargs))
         self._stand_for(model, arena)
+        vars(self).update(_weights=weights)
         if isinstance(model, ExportedProgram):
             self._run_program(model, arena)
         else:
@@ -106,7 +119,7 @@ class Optimized(nn.Module):
             vars(self).update({name: vars(model)[name] for name in _SHARED})
 
     def _run_program(self, program: ExportedProgram, arena: bool) -> None:
-        state = RuntimeState(program, Program.of(capture(program)), arena)
+        state = RuntimeState(program, Program.of(capture(program), self._weights), arena)
         vars(self).update(_call=state, _states=lambda: [state])
 
     def _call_through(self, follower: RuntimeFollower) -> None:
@@ -119,7 +132,7 @@ class Optimized(nn.Module):
                 "the model is in training mode, in which dropout drops and batch norm learns; "
                 "for inference, call model.eval() first"
             )
-        follower = RuntimeFollower(model, arena)
+        follower = RuntimeFollower(model, arena, weights=self._weights)
         found = follower.start(args, kwargs)
         if found.graph is not None:
             warn_of(guard_of(found.graph).fixed_sizes)
@@ -209,7 +222,7 @@ class Optimized(nn.Module):
         if isinstance(model, ExportedProgram):
             self._run_program(model, arena)
         else:
-            follower = RuntimeFollower(model, arena)
+            follower = RuntimeFollower(model, arena, weights=self._weights)
             follower.inherited = list(captures)
             self._call_through(follower)
 

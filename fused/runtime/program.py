@@ -7,7 +7,7 @@ import marshal
 import pickle
 import types
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,9 +17,11 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate, map_arg
 from torch.utils import _pytree as pytree
 
+from fused.graph.following.follower import warn_of
 from fused.graph.guards import Guard, guard_of
 from fused.graph.nodes import op_name
 from fused.launch.kernel_op import KernelOp
+from fused.runtime.kernels.weight_formats import Packing
 from fused.runtime.lowering.pipeline import Lowered, lower
 from fused.runtime.roles import SHAPES, WRITTEN
 
@@ -33,9 +35,21 @@ class Program:
     inputs: pytree.TreeSpec
     outputs: pytree.TreeSpec
 
+    @property
+    def is_lossy(self) -> bool:
+        """Whether any weight is packed in less than float32."""
+        packings = (n.target for n in self.lowered.graph.nodes if isinstance(n.target, Packing))
+        return any(packing.dtype != torch.float32 for packing in packings)
+
     @classmethod
-    def of(cls, captured: GraphModule) -> "Program":
-        return cls(lower(captured), guard_of(captured), captured._in_spec, captured._out_spec)  # type: ignore[arg-type]
+    def of(cls, captured: GraphModule, weights: str | None = None) -> "Program":
+        lowered = lower(captured, weights)
+        if weights and lowered.leaves_a_linear_layer:
+            warn_of(
+                f"some linear layers are not held as {weights}: only those that our CPU kernels "
+                "run can be, and torch runs these"
+            )
+        return cls(lowered, guard_of(captured), captured._in_spec, captured._out_spec)  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)
@@ -64,7 +78,7 @@ def to_bytes(program: Program, places: Mapping[Node, int]) -> bytes:
     guard: dict[str, Any] = vars(program.guard) | {
         "weights": []
     }  # The runtime follows these itself.
-    guard["check_sizes"] = _unwrapped(guard["check_sizes"])
+    guard["check_sizes"] = bare_size_check(program.guard)
     stream = io.BytesIO()
     contents = nodes, attributes, lowered.device, guard, program.inputs, program.outputs
     _Pickler(stream).dump(contents)
@@ -88,8 +102,12 @@ def from_bytes(data: bytes, tensors: Sequence[Tensor]) -> tuple[Program, dict[No
     return Program(Lowered(graph, roles, bound, device), guard, inputs, outputs), places
 
 
-def _unwrapped(check: Any) -> Any:
+def bare_size_check(guard: Guard) -> Callable[..., None]:
     """Export wraps the function that it generates, for Dynamo's sake."""
+    return _unwrapped(guard.check_sizes)  # type: ignore[no-any-return]
+
+
+def _unwrapped(check: Any) -> Any:
     inner = filter(inspect.isfunction, inspect.getclosurevars(check).nonlocals.values())
     return next(map(_unwrapped, inner), check)
 

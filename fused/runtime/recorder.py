@@ -36,6 +36,7 @@ from fused.runtime.schedule import (
     mapped,
     used_by,
 )
+from fused.runtime.symbolic import integers
 from fused.runtime.symbolic.operands import actual
 
 aten = torch.ops.aten
@@ -195,6 +196,10 @@ class Recorder:
     def _stand_in(
         self, node: Node, out: Tensor, args: Any, kwargs: Any
     ) -> stand_ins.PreparedLaunch | None:
+        is_empty = any(isinstance(arg, Tensor) and not arg.numel() for arg in leaves(args))
+        on_integers = None if is_empty else integers.STAND_INS.get(node.target)
+        if on_integers and (job := on_integers(out, *args, **kwargs)):
+            return job
         if node.target is aten.index.Tensor:
             x, indices = args
             known = all(self._lowered.roles[n] <= Role.SHAPE for n in leaves(node.args[1]) if n)
@@ -205,7 +210,6 @@ class Recorder:
             offsets = self._values.fold(node.name, out.shape, stand_ins.index_offsets, *place)
             return stand_ins.look_up(out, x, offsets)
         stand_in = stand_ins.STAND_INS.get(node.target)
-        is_empty = any(isinstance(arg, Tensor) and not arg.numel() for arg in args)
         if stand_in is None or is_empty or has_symbols((args, kwargs)):
             return None
         return stand_in(out, *args, **kwargs)

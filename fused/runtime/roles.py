@@ -18,7 +18,7 @@ from fused.runtime.schedule import leaves
 WRITTEN = "fused_written"
 # In a node's meta, the shapes of its results, in integers and sympy's expressions.
 SHAPES = "fused_shapes"
-_READ_ONLY_THE_SHAPE = {
+READ_ONLY_THE_SHAPE = {
     *("sym_size", "sym_numel", "zeros_like", "ones_like", "full_like"),
     *("new_zeros", "new_ones", "new_full"),
 }
@@ -68,7 +68,7 @@ def assign_roles(graph: Graph, fixed: Set[Node], parameters: Set[Node]) -> dict[
             role = Role.PLANNED
         else:
             known = [roles[source] for source in sources]
-            if op_name(node) in _READ_ONLY_THE_SHAPE:
+            if op_name(node) in READ_ONLY_THE_SHAPE:
                 known[0], sources = Role.SHAPE, sources[1:]
             role = min(max(known, default=Role.CONSTANT), Role.PLANNED)
         if role <= Role.SHAPE and (node in parameters or not from_parameters.isdisjoint(sources)):

@@ -30,6 +30,7 @@ from fused.runtime import native
 from fused.runtime.program import Program, from_bytes, to_bytes
 from fused.runtime.state import RuntimeState
 
+_LOSSY_TOLERANCE = 0.1  # of an output's largest element
 Example = tuple[tuple[Any, ...], dict[str, Any]]
 # Plain data, so that any release can unpickle it. docs/formats.md has the keys.
 SavedCapture = dict[str, Any]
@@ -156,5 +157,6 @@ def _compare(state: RuntimeState, example: Example, found: Examination) -> None:
         outputs = pytree.tree_leaves(state(*example))
     except UncoveredError:  # The model minds its inputs' strides, and the example is a copy.
         return
-    if differs := difference(replace(found.expected, written={}), Effect(outputs, {})):
+    tolerance = _LOSSY_TOLERANCE if state.program.is_lossy else 0
+    if differs := difference(replace(found.expected, written={}), Effect(outputs, {}), tolerance):
         raise UnusableError(f"its saved graph does not match it on the example: {differs}")

@@ -5,7 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from fused.runtime import call_plans, constants
 from fused.runtime.call_plans import CallPlan, Recording
 from fused.runtime.calling import Convention
 from fused.runtime.memory.arena import Arena
-from fused.runtime.program import Program
+from fused.runtime.program import Program, bare_size_check
 from fused.runtime.recorded_values import is_plain
 from fused.runtime.symbolic.shapes import parameters_of
 from fused.runtime.symbolic.sizes import FixedShapeError
@@ -45,13 +45,15 @@ class WeightState:
     watch: WeightWatch
     constants: constants.Constants
     plans: dict[Hashable, CallPlan] = field(default_factory=dict)
-    # Those with symbolic sizes, the latest first, each after the kind of inputs that it takes.
+    # Those with symbolic sizes, the last used first, each after the kind of inputs that it takes.
     recordings: deque[tuple[Hashable, Recording]] = field(
         default_factory=lambda: deque(maxlen=_MAX_RECORDINGS)
     )
 
 
 class RuntimeState:
+    _spare_bytes = 0
+
     def __init__(
         self, model: Any, program: Program, use_arena: bool, module: nn.Module | None = None
     ) -> None:
@@ -89,6 +91,9 @@ class RuntimeState:
                     return self.convention.unflatten(outputs)
             plan.used_at = next(self._clock)
             self._latest = _matcher(inputs), weight_state, plan
+        return self._run(plan, inputs)
+
+    def _run(self, plan: CallPlan, inputs: Sequence[Any]) -> Any:
         try:
             arena = self.arenas.pop()
         except IndexError:
@@ -106,14 +111,8 @@ class RuntimeState:
         self, weight_state: WeightState, inputs: Sequence[Any]
     ) -> tuple[CallPlan, list[Any] | None]:
         """With the call's outputs, if it had to be run to be planned."""
-        with torch.no_grad():
-            self.guard.forward(*inputs)
-        key, parameters = signature(inputs), parameters_of(inputs)
-        kind = tuple(each if isinstance(each, str) else each[2:] for each in key[:-1]), key[-1]
-        fitting = (r.plan_for(parameters) for k, r in list(weight_state.recordings) if k == kind)
-        plan, outputs = next(filter(None, fitting), None), None
-        if plan is None:
-            plan, outputs = self._record(weight_state, inputs, kind)
+        key = signature(inputs)
+        plan, outputs = self._plan(weight_state, inputs)
         plan.used_at = next(self._clock)
         with self._lock:
             self.shapes_planned += 1
@@ -122,11 +121,22 @@ class RuntimeState:
             weight_state.plans[key] = plan
         return plan, outputs
 
+    def _plan(
+        self, weight_state: WeightState, inputs: Sequence[Any]
+    ) -> tuple[CallPlan, list[Any] | None]:
+        with torch.no_grad():
+            self.guard.forward(*inputs)
+        if plan := _recorded_plan(weight_state, inputs):
+            return plan, None
+        return self._record(weight_state, inputs, _kind_of(inputs))
+
     def _record(
         self, weight_state: WeightState, inputs: Sequence[Any], kind: Hashable
     ) -> tuple[CallPlan, list[Any]]:
         call = (self.lowered, weight_state.constants, inputs, self.device)
-        record = partial(call_plans.record, *call, arena=self._use_arena)
+        record = partial(
+            call_plans.record, *call, arena=self._use_arena, spare_bytes=self._spare_bytes
+        )
         if self.fixed_shapes is None and all(map(is_plain, tracing.tensors_in(inputs))):
             try:
                 recording, plan, outputs = record(symbolic=True)
@@ -154,6 +164,63 @@ class RuntimeState:
             values = self.weights.read()
             watch = WeightWatch(self.weights, values, constants.copied_weights(self.lowered))
             return WeightState(watch, constants.evaluate(self.lowered, values, watch.fingerprint))
+
+
+class SteppingState(RuntimeState):
+    """For calls whose shapes never repeat. A recording takes their sizes, and no plan is kept.
+
+    The caller sees to `refuse_unsupported`.
+    """
+
+    _spare_bytes = 4 << 20  # Recording again would stall the text, to save next to nothing.
+
+    def __call__(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        inputs = self.convention.flatten(args, kwargs)
+        weight_state = self.current()
+        if plan := self._vetted_plan(weight_state, inputs):
+            return self._run(plan, inputs)
+        plan, outputs = self._plan(weight_state, inputs)
+        if outputs is None:
+            return self._run(plan, inputs)
+        with self._lock:
+            self.shapes_planned += 1
+            self.shapes_recorded += 1
+        return self.convention.unflatten(outputs)
+
+    @cached_property
+    def _check_sizes(self) -> Callable[..., None]:
+        return bare_size_check(self.guard)
+
+    def _vetted_plan(self, weight_state: WeightState, inputs: Sequence[Any]) -> CallPlan | None:
+        """Inputs of a recording's kind have passed all of the guard but its test of their sizes."""
+        assumed = self.guard.assumptions
+        if assumed is None or assumed.layouts is not None or assumed.requires_grad is not None:
+            return None
+        try:
+            self._check_sizes(*inputs)
+        except AssertionError:
+            return None
+        return _recorded_plan(weight_state, inputs)
+
+
+def _recorded_plan(weight_state: WeightState, inputs: Sequence[Any]) -> CallPlan | None:
+    kind, parameters = _kind_of(inputs), parameters_of(inputs)
+    for place, (recorded_kind, recording) in enumerate(list(weight_state.recordings)):
+        if recorded_kind == kind and (plan := recording.plan_for(parameters)):
+            weight_state.recordings.rotate(-place)
+            return plan
+    return None
+
+
+def _kind_of(inputs: Sequence[Any]) -> Hashable:
+    """A signature, without the sizes and strides."""
+    kinds = [
+        (x.dtype, x.ndim, x.layout, x.device, x.is_neg(), x.is_conj())
+        if isinstance(x, Tensor)
+        else repr(x)
+        for x in inputs
+    ]
+    return *kinds, aliases_in(inputs)
 
 
 def signature(inputs: Sequence[Any]) -> tuple[Any, ...]:

@@ -14,11 +14,13 @@ from torch import randn
 from fused.launch import settings
 from fused.runtime.kernels import stand_ins
 from fused.runtime.kernels.activations import ACTIVATIONS, activate
-from fused.runtime.kernels.attention import SPELLED_ATTENTION
+from fused.runtime.kernels.attention import ATTENTION, SPELLED_ATTENTION
 from fused.runtime.kernels.group_norm import GROUP_NORM
 from fused.runtime.kernels.grouped import DEPTHWISE, GROUPED
 from fused.runtime.kernels.pooling import ADAPTIVE_MEAN, POOL
 from fused.runtime.kernels.weight_formats import Packing
+from fused.runtime.schedule import leaves
+from fused.runtime.symbolic import integers
 from tests.runtime.support import assert_like
 from tests.runtime.targets import panel_width_on_each_target
 
@@ -102,6 +104,12 @@ def test_strided_arithmetic(panel_width, name):
         check_stand_in(op, hostile(2, width), 0.3)
 
 
+def test_strided_choice(panel_width):
+    for width in WIDTHS:
+        for x in layouts(width):
+            check_stand_in(aten.where.ScalarOther, randn(5, width) > 0, x, -3e38)
+
+
 def test_strided_functions(panel_width):
     names = [name for name in ACTIVATIONS if "gelu" not in name and name != "scale"]
     for width in WIDTHS:
@@ -120,6 +128,8 @@ def test_strided_functions(panel_width):
     [
         *((dtype, dtype) for dtype in (torch.uint8, torch.int16, torch.float32, torch.int64)),
         *((torch.int64, dtype) for dtype in (torch.bool, torch.float32)),
+        *((half, torch.float32) for half in (torch.bfloat16, torch.float16)),
+        *((torch.float32, half) for half in (torch.bfloat16, torch.float16)),
     ],
     ids=str,
 )
@@ -217,3 +227,55 @@ def test_spelled_attention(panel_width, cap):
         check_op(SPELLED_ATTENTION, *merged, bias, late, hidden, 3, 0.4, cap, -torch.inf)
         shared = (query, key[:, :1], value[:, :1])
         check_op(SPELLED_ATTENTION, *shared, bias, None, hidden, None, 0.4, cap, -3e38)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_attention_to_a_cache_and_the_rows_that_follow_it(panel_width, dtype):
+    sizes = [(1, 1, 1, 1), (1, 3, 17, 12), (1, 8, 300, 64), (2, 2, 33, 80), (7, 3, 260, 5)]
+    for queries, group, past, width in sizes:
+        query = randn(2, queries, 2 * group, width).transpose(1, 2)
+        cache = randn(2, 2, 2, past + 5, width).to(dtype)[..., :past, :]
+        new = randn(2, 2, queries, 2, width).transpose(2, 3)
+        visible = torch.rand(2, 1, queries, past + queries) < 0.7
+        visible[0, :, :, :past] = False
+        visible[..., past] = True
+        bias = randn(2 * group, queries, past + queries)
+        for mask, causal in ((None, False), (None, True), (visible, False), (bias, False)):
+            check_op(ATTENTION, query, *cache, mask, causal, 0.3, *new)
+        check_op(ATTENTION, query, *cache, None, False, None)
+        masks = (None, bias[None], ~visible)
+        check_op(SPELLED_ATTENTION, query, *cache, *masks, None, 0.3, 3.0, -3e38, *new)
+
+
+def test_integers(panel_width):
+    def check(op, *args):
+        wanted = op(*args)
+
+        def write(out):
+            launch(integers.STAND_INS[op](out, *args))
+
+        keeps_contract(write, leaves(args), wanted, wanted.dtype)
+
+    x, y = torch.randint(-3, 4, (2, 7, 5)).mT, torch.randint(-3, 4, (3, 1, 1, 14))[..., ::2]
+    x[0, 0, 0] = -(2**63)
+    for name in ("add", "sub", "mul", "eq", "ne", "lt", "le", "gt", "ge"):
+        for operands in ((x, y), (y, x)):
+            check(getattr(aten, name).Tensor, *operands)
+        check(getattr(aten, name).Scalar, y, -1)
+    check(aten.add.Tensor, x, 2)
+    for op in (aten.add.Tensor, aten.mul.Tensor, aten.min.other, aten.maximum.default):
+        check(op, x > 0, y > 0)
+        check(op, x > 0, y)
+    for op in (aten.neg.default, aten.abs.default, aten.zeros_like.default, aten.ones_like.default):
+        check(op, x.contiguous())
+    check(aten.where.self, x > 0, x, y)
+    check(aten.arange.default, 9)
+    check(aten.arange.start, 3, 9)
+    check(aten.arange.start_step, 9, -4, -3)
+    check(aten.full.default, [2, 3], 0.5)
+    check(aten.new_full.default, x, [4], 2**60 + 1)
+    for table in (x[1], x[1] > 0):
+        check(aten.index.Tensor, table, [y[0], y[1].mT])
+    with pytest.raises(IndexError, match="out of range"):
+        launch(integers.STAND_INS[aten.index.Tensor](y.clone(), x[1], [y + 9, y]))
+    assert integers.STAND_INS[aten.lt.Scalar](y > 0, y, 0.5) is None

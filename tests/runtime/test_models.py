@@ -68,8 +68,8 @@ def test_torchs_own_layers():
     check(nn.LSTM(4, 6).eval(), (torch.randn(3, 2, 4),))
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
-def test_other_dtypes_use_torchs_matrix_products(dtype):
+def test_float64_uses_torchs_matrix_products():
+    dtype = torch.float64
     model = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 3)).to(dtype)
     fast, x = fused.optimize(model, torch.randn(4, 8, dtype=dtype)), torch.randn(5, 8, dtype=dtype)
     for _ in range(2):

@@ -9,12 +9,17 @@ namespace fused {
 // Tensors are (batch, head, row, width) with any strides but the last, which is 1. `group`
 // consecutive heads share a head of key and value. At most one of the masks is given.
 //
+// The last `new_keys` of the `keys` lie apart, in `new_key` and `new_value`. So a cache is read
+// where it is, in its own element type, and need not be joined to a step's rows.
+//
 // Attention that a model spells out may then, in this order, take cap * tanh of the scores, add
 // `late_bias`, and put `fill` where `hidden` is set.
 struct Args {
   const float* query;
-  const float* key;
-  const float* value;
+  const Element* key;
+  const Element* value;
+  const float* new_key;
+  const float* new_value;
   const uint8_t* visible;
   const float* bias;
   const float* late_bias;
@@ -25,6 +30,7 @@ struct Args {
   int64_t group;
   int64_t queries;
   int64_t keys;
+  int64_t new_keys;
   int64_t width;
   int64_t query_batch;
   int64_t query_head;
@@ -35,6 +41,12 @@ struct Args {
   int64_t value_batch;
   int64_t value_head;
   int64_t value_row;
+  int64_t new_key_batch;
+  int64_t new_key_head;
+  int64_t new_key_row;
+  int64_t new_value_batch;
+  int64_t new_value_head;
+  int64_t new_value_row;
   int64_t mask_batch;
   int64_t mask_head;
   int64_t mask_row;

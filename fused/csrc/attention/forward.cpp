@@ -6,6 +6,7 @@
 #include "../simd/math.h"
 #include "../simd/transpose.h"
 #include "args.h"
+#include "few_queries.h"
 
 namespace fused {
 namespace {
@@ -13,6 +14,7 @@ namespace {
 constexpr int64_t kMaxWidth = 256;  // mirrored in runtime/kernels/attention.py
 constexpr int64_t kMaxKeys = 256, kMaxQueries = 256;
 constexpr int64_t kBlockFloats = 64 * kMaxWidth;
+constexpr int64_t kFewQueries = 2;
 constexpr int64_t kParallelThreshold = 1 << 16;  // multiplications
 
 // Some queries of one head.
@@ -24,46 +26,82 @@ class Head {
         queries_(queries),
         query_(args.query + batch * args.query_batch + head * args.query_head +
                first_query * args.query_row),
-        key_(args.key + batch * args.key_batch + head / args.group * args.key_head),
-        value_(args.value + batch * args.value_batch + head / args.group * args.value_head),
+        rows_{args.key + batch * args.key_batch + head / args.group * args.key_head,
+              args.value + batch * args.value_batch + head / args.group * args.value_head,
+              args.key_row, args.value_row},
+        new_rows_{
+            args.new_key + batch * args.new_key_batch + head / args.group * args.new_key_head,
+            args.new_value + batch * args.new_value_batch + head / args.group * args.new_value_head,
+            args.new_key_row, args.new_value_row},
         out_(args.out + batch * args.out_batch + head * args.out_head + first_query * args.out_row),
         mask_(batch * args.mask_batch + head * args.mask_head + first_query * args.mask_row),
         late_(batch * args.late_batch + head * args.late_head + first_query * args.late_row),
         hidden_(batch * args.hidden_batch + head * args.hidden_head +
                 first_query * args.hidden_row) {}
 
-  void attend() {
-    const int64_t fit = kBlockFloats / round_up(args_.width, kPanel) / kPanel * kPanel;
-    const int64_t block = min(kMaxKeys, fit);
-    const EvenParts tiles(queries_, kTileRows);
+  void attend(bool packs) {
     for (int64_t row = 0; row < queries_; ++row) largest_[row] = -kInfinity, total_[row] = 0;
-    for (first_key_ = 0; first_key_ < args_.keys; first_key_ += block) {
-      keys_ = min(block, args_.keys - first_key_);
-      bool is_packed = false;
-      for (int64_t tile = 0; tile < tiles.parts; ++tile) {
-        const int64_t row = tiles.begin(tile), rows = tiles.size(tile);
-        // The first block always runs, since it is what initialises the output.
-        const int64_t keys = max(keys_in_sight(row, rows), first_key_ == 0);
-        if (keys == 0) continue;
-        if (!is_packed) pack(), is_packed = true;
-        score(row, rows, keys);
-        if (args_.cap != 0 || args_.late_bias || args_.hidden) adjust(row, rows, keys);
-        exponentiate(row, rows, keys);
-        add_values(row, rows, keys);
-      }
-    }
+    const int64_t old_keys = args_.keys - args_.new_keys;
+    attend_to(rows_, 0, old_keys, packs);
+    attend_to(new_rows_, old_keys, args_.keys, packs);
     for (int64_t row = 0; row < queries_; ++row) {
       scale_output(row, total_[row] == 0 && !args_.blind_is_nan ? 0 : 1 / total_[row]);
     }
   }
 
  private:
+  template <class T>
+  void attend_to(KeyRows<T> all, int64_t begin, int64_t end, bool packs) {
+    const int64_t fit = kBlockFloats / round_up(args_.width, kPanel) / kPanel * kPanel;
+    const int64_t block = min(kMaxKeys, fit);
+    const EvenParts tiles(queries_, kTileRows);
+    for (first_key_ = begin; first_key_ < end; first_key_ += block) {
+      const KeyRows<T> source = all.from(first_key_ - begin);
+      keys_ = min(block, end - first_key_);
+      bool is_packed = false;
+      for (int64_t tile = 0; tile < tiles.parts; ++tile) {
+        const int64_t row = tiles.begin(tile), rows = tiles.size(tile);
+        // The first block always runs, since it is what initialises the output.
+        const int64_t keys = max(keys_in_sight(row, rows), first_key_ == 0);
+        if (keys == 0) continue;
+        if (packs && !is_packed) pack(source), is_packed = true;
+        packs ? score(row, rows, keys) : score_in_place(source, row, rows, keys);
+        if (args_.cap != 0 || args_.late_bias || args_.hidden) adjust(row, rows, keys);
+        exponentiate(row, rows, keys);
+        packs ? add_values(row, rows, keys) : add_values_in_place(source, row, rows, keys);
+      }
+    }
+  }
+
+  template <class T>
+  FUSED_HOT void score_in_place(KeyRows<T> source, int64_t first, int64_t rows, int64_t keys) {
+    const float scale = args_.scale;
+    for_each_vector(keys, [&](int64_t key, auto lanes) {
+      fetch_ahead(source.from(key), args_.width);
+      for (int r = 0; r < rows; ++r) {
+        const float* const query = query_ + (first + r) * args_.query_row;
+        Vec scores = dot_keys(query, source.from(key), keys - key, args_.width) * scale;
+        if (args_.bias) scores += load(args_.bias + mask_offset(first + r) + key, lanes);
+        store_all(scores_[r] + key, scores);
+      }
+    });
+  }
+
+  template <class T>
+  FUSED_HOT void add_values_in_place(KeyRows<T> source, int64_t first, int64_t rows, int64_t keys) {
+    for (int r = 0; r < rows; ++r) {
+      float* const out = out_ + (first + r) * args_.out_row;
+      weigh_values(scores_[r], source, keys, args_.width, out, first_key_ > 0);
+    }
+  }
+
   // The block's keys, scaled and transposed, and its values, both as panels.
-  FUSED_HOT void pack() {
-    const int64_t width = args_.width, keys = keys_, stride = args_.key_row;
+  template <class T>
+  FUSED_HOT void pack(KeyRows<T> source) {
+    const int64_t width = args_.width, keys = keys_, stride = source.key_stride;
     const float scale = args_.scale;
     for (int64_t first = 0; first < keys; first += kLanes) {
-      const float* const from = key_ + (first_key_ + first) * stride;
+      const T* const from = source.from(first).key;
       float* const to = packed_keys_ + first / kPanel * kPanel * width + first % kPanel;
       for_each_vector(width, [&](int64_t column, auto lanes) {
         Vec square[kLanes];
@@ -79,7 +117,7 @@ class Head {
       });
     }
     for (int64_t key = 0; key < keys; ++key) {
-      const float* const from = value_ + (first_key_ + key) * args_.value_row;
+      const T* const from = source.from(key).value;
       for_each_vector(width, [&](int64_t i, auto lanes) {
         float* const to = packed_values_ + (i / kPanel * keys + key) * kPanel + i % kPanel;
         store_all(to, load(from + i, lanes));
@@ -201,7 +239,9 @@ class Head {
 
   const Args args_;
   const int64_t first_query_, queries_;
-  const float *const query_, *const key_, *const value_;
+  const float* const query_;
+  const KeyRows<Element> rows_;
+  const KeyRows<float> new_rows_;
   float* const out_;
   const int64_t mask_, late_, hidden_;
   int64_t first_key_, keys_;  // the block
@@ -210,16 +250,32 @@ class Head {
   float largest_[kMaxQueries], total_[kMaxQueries];
 };
 
+// With one query, the heads that share their keys are as the queries of one head, and read them
+// once.
+Args with_heads_as_queries(Args args) {
+  const auto regroup = [&](int64_t& head, int64_t& row) { row = head, head *= args.group; };
+  regroup(args.query_head, args.query_row);
+  regroup(args.mask_head, args.mask_row);
+  regroup(args.late_head, args.late_row);
+  regroup(args.hidden_head, args.hidden_row);
+  regroup(args.out_head, args.out_row);
+  args.queries = args.group, args.heads /= args.group, args.group = 1;
+  return args;
+}
+
 }  // namespace
 
-FUSED_EXPORT const char* fused_run(const Args* args, const Context* context) {
+FUSED_EXPORT const char* fused_run(const Args* given, const Context* context) {
+  const bool packs = given->queries > kFewQueries;
+  const Args own = given->queries == 1 && !given->causal ? with_heads_as_queries(*given) : *given;
+  const Args* const args = &own;
   const EvenParts chunks(args->queries, kMaxQueries);
   const int64_t work = 2 * chunks.size(0) * args->keys * args->width;
   const Workers workers(*context, kParallelThreshold);
   for_items(workers, args->batch * args->heads * chunks.parts, work, [&](int64_t item, bool) {
     const int64_t chunk = item % chunks.parts, head = item / chunks.parts;
     Head(*args, head / args->heads, head % args->heads, chunks.begin(chunk), chunks.size(chunk))
-        .attend();
+        .attend(packs);
   });
   return nullptr;
 }

@@ -8,10 +8,10 @@ namespace fused::linear {
 //
 // x is read where it lies. Its rows span three axes and each is `segments` runs of `run` floats,
 // so the overlapping windows of a convolution need no copy.
-// packed is the weight as (panels, segments * run, kPanel), with zeros past the last column.
+// packed is the weight in one of the formats of formats.h. Only float32 may have several segments.
 struct Args {
   const float* x;
-  const float* packed;
+  const void* packed;
   const float* bias;
   float* out;
   int64_t outer;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../cpu/loops.h"
+#include "../simd/bytes.h"
 
 namespace fused {
 
@@ -31,9 +32,10 @@ struct TileProduct {
   int64_t stream_bytes() const { return uint64_t(depth) / kUnroll * kCacheLine; }
 };
 
-template <int rows, int vectors>
+// `panel` is row k of the weight: anything that `load_all` widens, and that adding moves along.
+template <int rows, int vectors, class Row>
 FUSED_INLINE void add_step(Vec (&sums)[rows][vectors], const float* const (&row)[rows], int64_t k,
-                           const float* panel) {
+                           Row panel) {
   Vec weights[vectors];
 #pragma GCC unroll 4
   for (int v = 0; v < vectors; ++v) weights[v] = load_all(panel + v * kLanes);

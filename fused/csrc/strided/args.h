@@ -19,6 +19,11 @@ enum Operation {
   kOr,
   kInt64ToBool,
   kInt64ToFloat,
+  kBFloat16ToFloat,
+  kFloat16ToFloat,
+  kFloatToBFloat16,
+  kFloatToFloat16,
+  kChoose,    // x where the bool y is set, and elsewhere `low`
   kActivate,  // plus a kind of linear/activation.h; its rows must be contiguous
 };
 

@@ -44,6 +44,29 @@ FUSED_INLINE void copy(const Args& args, Run run) {
   __builtin_memmove((T*)args.out + run.out, (const T*)args.x + run.x, run.length * sizeof(T));
 }
 
+template <class In, class Out>
+FUSED_INLINE void convert(const Args& args, Run run) {
+  const In* const x = static_cast<const In*>(args.x) + run.x;
+  Out* const out = static_cast<Out*>(args.out) + run.out;
+  if (args.x3 == 1 && args.out3 == 1) {
+    return for_each_vector(
+        run.length, [&](int64_t i, auto lanes) { store(out + i, load(x + i, lanes), lanes); });
+  }
+  for (int64_t i = 0; i < run.length; ++i)
+    store_one(out + i * args.out3, load_one(x + i * args.x3));
+}
+
+FUSED_INLINE void choose(const Args& args, Run run) {
+  const float* const x = static_cast<const float*>(args.x) + run.x;
+  const uint8_t* const chosen = static_cast<const uint8_t*>(args.y) + run.y;
+  float* const out = static_cast<float*>(args.out) + run.out;
+  const float otherwise = args.low;
+  for (int64_t i = 0; i < run.length; ++i) {
+    const float value = x[i * args.x3];
+    out[i * args.out3] = chosen[i * args.y3] ? value : otherwise;
+  }
+}
+
 FUSED_INLINE void compute(const Args& args, Run run) {
   const auto on_floats = [&](auto function) { apply<float, float>(args, run, function); };
   const auto on_bools = [&](auto function) { apply<uint8_t, uint8_t>(args, run, function); };
@@ -65,6 +88,11 @@ FUSED_INLINE void compute(const Args& args, Run run) {
     case kOr: return on_bools([](uint8_t x, uint8_t y) { return x | y; });
     case kInt64ToBool: return apply<int64_t, bool>(args, run, [](auto x, auto) { return x != 0; });
     case kInt64ToFloat: return apply<int64_t, float>(args, run, [](auto x, auto) { return x; });
+    case kBFloat16ToFloat: return convert<BFloat16, float>(args, run);
+    case kFloat16ToFloat: return convert<Float16, float>(args, run);
+    case kFloatToBFloat16: return convert<float, BFloat16>(args, run);
+    case kFloatToFloat16: return convert<float, Float16>(args, run);
+    case kChoose: return choose(args, run);
     default:
       return kActivations[args.operation - kActivate]((const float*)args.x + run.x,
                                                       (float*)args.out + run.out, 1, run.length, 0);

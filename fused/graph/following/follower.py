@@ -68,6 +68,7 @@ class Capture(Generic[RunnerT]):
 
 class Follower(ABC, Generic[RunnerT]):
     for_inference: bool
+    most_kept = MAX_KEPT
 
     def __init__(self, model: Callable[..., Any]) -> None:
         self.followed_model = model
@@ -115,7 +116,7 @@ class Follower(ABC, Generic[RunnerT]):
         new = Capture(watch, runner, found.refusal, found.is_passing, check_order)
         # Refusals are cheap to come by again, and must not crowd out the graphs.
         others = sorted(self.captures, key=lambda capture: capture.runner is None)
-        self.captures = [new, *others][:MAX_KEPT]
+        self.captures = [new, *others][: self.most_kept]
         return new
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

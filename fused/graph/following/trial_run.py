@@ -198,12 +198,12 @@ def _restore_profiler(profiler: Any) -> None:
         sys.setprofile(profiler if callable(profiler) else None)
 
 
-def difference(expected: Effect, found: Effect) -> str | None:
+def difference(expected: Effect, found: Effect, least_tolerance: float = 0) -> str | None:
     """How a graph's effect differs from the model's, in words."""
     if len(expected.outputs) != len(found.outputs):
         return f"it has {len(found.outputs)} outputs, not {len(expected.outputs)}"
     for index, (wanted, got) in enumerate(zip(expected.outputs, found.outputs, strict=True)):
-        if not _agree(wanted, got):
+        if not _agree(wanted, got, least_tolerance):
             return f"output {index} differs"
     writes: Sequence[Any] = [(kept, found.written.get(s)) for s, kept in expected.written.items()]
     if len(writes) != len(found.written) or not all(_agree(*pair) for pair in writes):
@@ -211,14 +211,14 @@ def difference(expected: Effect, found: Effect) -> str | None:
     return None
 
 
-def _agree(wanted: Any, got: Any) -> bool:
+def _agree(wanted: Any, got: Any, least_tolerance: float = 0) -> bool:
     if not (isinstance(wanted, Tensor) and isinstance(got, Tensor)):
         return is_same(wanted, got)
     if wanted.is_nested or got.is_nested:
         return wanted.is_nested == got.is_nested
     if (wanted.shape, wanted.dtype) != (got.shape, got.dtype):
         return False
-    tolerance = _TOLERANCE.get(wanted.dtype, _DEFAULT_TOLERANCE)
+    tolerance = max(_TOLERANCE.get(wanted.dtype, _DEFAULT_TOLERANCE), least_tolerance)
     return wanted.is_meta or _is_close(got.to_dense(), wanted.to_dense(), tolerance)
 
 

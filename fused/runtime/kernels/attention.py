@@ -1,5 +1,6 @@
 """Scaled dot-product attention on strided heads."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,7 +17,10 @@ _MAX_WIDTH = 256  # kMaxWidth in csrc/attention/forward.cpp
 
 
 class Attention(KernelOp):
-    """Takes (query, key, value, mask, causal, scale). Key and value may have fewer heads."""
+    """Takes (query, key, value, mask, causal, scale). Key and value may have fewer heads.
+
+    Two more arguments are rows that follow those of key and value, which may be in a half type.
+    """
 
     name = "attention"
 
@@ -28,26 +32,28 @@ class Attention(KernelOp):
         mask: Tensor | None,
         causal: bool,
         scale: float | None,
+        *new: Tensor,
     ) -> Tensor:
+        key, value = _joined(query, key, value, new)
         grouped = query.shape[1] > key.shape[1]
         return F.scaled_dot_product_attention(
             query, key, value, mask, is_causal=causal, scale=scale, enable_gqa=grouped
         )
 
     def kernel(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: Any, *_: Any
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Any, _: Any, __: Any, *new: Tensor
     ) -> Kernel | None:
         batch, heads, queries, width = query.shape
-        scores = (batch, heads, queries, key.shape[2])
+        scores = (batch, heads, queries, _count(key, new))
         serves = (
             key.numel() > 0
-            and key.shape == value.shape
+            and _are_alike(key, value, new)
             and (key.shape[0], heads % key.shape[1], key.shape[3]) == (batch, 0, width)
             and width <= _MAX_WIDTH
             and (mask is None or mask.dtype in (torch.bool, torch.float32))
             and (mask is None or result_shape(scores, mask.shape) == scores)
         )
-        return Kernel("attention", "forward", torch.float32) if serves else None
+        return Kernel("attention", "forward", key.dtype) if serves else None
 
     def outputs(self, query: Tensor, *_: Any) -> list[Output]:
         # With the heads of a token side by side, merging them afterwards is a view.
@@ -62,14 +68,16 @@ class Attention(KernelOp):
         mask: Operand | None,
         causal: bool,
         scale: float | None,
+        *new: Operand,
     ) -> Fields:
-        batch, heads, queries, width = query.shape
+        (batch, heads, queries, width), keys = query.shape, _count(key, new)
         fields: dict[str, Operand | float] = {
             "batch": batch,
             "heads": heads,
             "group": heads // key.shape[1],
             "queries": queries,
-            "keys": key.shape[2],
+            "keys": keys,
+            **_new_rows(new),
             "width": width,
             "causal": causal,
             "scale": width**-0.5 if scale is None else scale,
@@ -78,7 +86,7 @@ class Attention(KernelOp):
             fields |= _rows(name, name, operand, operand.shape)
         if mask is not None:
             field = "visible" if mask.dtype == torch.bool else "bias"
-            fields |= _rows(field, "mask", mask, (batch, heads, queries, key.shape[2]))
+            fields |= _rows(field, "mask", mask, (batch, heads, queries, keys))
         return fields
 
 
@@ -103,7 +111,9 @@ class SpelledAttention(KernelOp):
         scale: float,
         cap: float | None,
         fill: float,
+        *new: Tensor,
     ) -> Tensor:
+        key, value = _joined(query, key, value, new)
         heads = merged_heads or query.shape[1]
 
         def apart(x: Tensor) -> Tensor:
@@ -119,9 +129,9 @@ class SpelledAttention(KernelOp):
         scores = scores if hidden is None else scores.masked_fill(apart(hidden), fill)
         return scores.softmax(-1).reshape(product.shape) @ value
 
-    def kernel(self, query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Kernel | None:
-        serves = key.shape == value.shape and query.shape[-1] <= _MAX_WIDTH
-        return Kernel("attention", "forward", torch.float32) if serves else None
+    def kernel(self, query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Kernel | None:
+        serves = _are_alike(key, value, rest[7:]) and query.shape[-1] <= _MAX_WIDTH
+        return Kernel("attention", "forward", key.dtype) if serves else None
 
     def outputs(self, query: Tensor, *_: Any) -> list[Output]:
         return [Output(query.shape, query.dtype, (0, 2, 1, 3) if query.dim() == 4 else None)]
@@ -139,16 +149,18 @@ class SpelledAttention(KernelOp):
         scale: float,
         cap: float | None,
         fill: float,
+        *new: Operand,
     ) -> Fields:
         is_merged, heads = merged_heads is not None, merged_heads or query.shape[1]
         batch = query.shape[0] // heads if is_merged else query.shape[0]
-        queries, keys = query.shape[-2], key.shape[-2]
+        queries, keys = query.shape[-2], _count(key, new)
         fields: dict[str, Operand | float] = {
             "batch": batch,
             "heads": heads,
             "group": 1 if is_merged else heads // key.shape[1],
             "queries": queries,
             "keys": keys,
+            **_new_rows(new),
             "width": query.shape[-1],
             "blind_is_nan": True,
             "scale": scale,
@@ -167,6 +179,26 @@ class SpelledAttention(KernelOp):
                 leading = (batch * heads,) if len(mask.shape) == 3 else (batch, heads)
                 fields |= _rows(field, prefix, mask, (*leading, queries, keys), heads)
         return fields
+
+
+def _joined(query: Tensor, key: Tensor, value: Tensor, new: Sequence[Tensor]) -> list[Tensor]:
+    old = [key.to(query.dtype), value.to(query.dtype)]
+    return [torch.cat(pair, -2) for pair in zip(old, new, strict=True)] if new else old
+
+
+def _count(key: Any, new: Sequence[Any]) -> int:
+    return key.shape[-2] + (new[0].shape[-2] if new else 0)  # type: ignore[no-any-return]
+
+
+def _are_alike(key: Tensor, value: Tensor, new: Sequence[Tensor]) -> bool:
+    return key.shape == value.shape and (not new or new[0].shape == new[1].shape)
+
+
+def _new_rows(new: Sequence[Operand]) -> dict[str, Operand | int]:
+    fields: dict[str, Operand | int] = {}
+    for name, operand in zip(("new_key", "new_value"), new, strict=False):
+        fields |= _rows(name, name, operand, operand.shape) | {"new_keys": operand.shape[2]}
+    return fields
 
 
 def _rows(

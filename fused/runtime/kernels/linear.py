@@ -14,7 +14,7 @@ from fused.launch.kernel_op import KernelOp
 from fused.launch.layout import Axis, Operand, Output, contiguous, merge_axes
 from fused.launch.plan import Fields
 from fused.runtime.kernels.activations import activate, activation_number
-from fused.runtime.kernels.weight_formats import unpack
+from fused.runtime.kernels.weight_formats import panel_rows, unpack
 
 _ROW_AXES = ("outer", "middle", "inner")
 
@@ -46,14 +46,17 @@ class PackedLinear(KernelOp):
     def reference(
         self, x: Tensor, packed: Tensor, bias: Tensor | None, columns: int, activation: str
     ) -> Tensor:
-        return activate(F.linear(x, unpack(packed, columns), bias), activation)
+        weight = unpack(packed, columns, x.shape[-1]).to(x.dtype)
+        return activate(F.linear(x, weight, bias), activation)
 
-    def kernel(self, x: Tensor, *_: Any) -> Kernel:
-        return Kernel("linear", "forward", torch.float32)
+    def kernel(self, x: Tensor, packed: Tensor, *_: Any) -> Kernel:
+        if packed.dtype == torch.int8:
+            return Kernel("linear", "int8", torch.float32)
+        return Kernel("linear", "forward", packed.dtype)
 
     def check(self, x: Tensor, packed: Tensor, *_: Any) -> None:
-        if x.shape[-1] != packed.shape[1]:
-            raise self.error(f"x must have {packed.shape[1]} features, but has {x.shape[-1]}")
+        if panel_rows(x.shape[-1], packed.dtype) != packed.shape[1]:
+            raise self.error(f"the weight was not packed for x's {x.shape[-1]} features")
 
     def outputs(self, x: Tensor, packed: Any, bias: Any, columns: int, _: str) -> list[Output]:
         return [Output((*x.shape[:-1], columns), x.dtype)]
@@ -84,7 +87,7 @@ class PackedConvolution(KernelOp):
         size: Sequence[int],
         step: Sequence[int],
     ) -> Tensor:
-        weight = unpack(packed, columns).unflatten(1, (*size, -1)).movedim(-1, 1)
+        weight = unpack(packed, columns, packed.shape[1]).unflatten(1, (*size, -1)).movedim(-1, 1)
         result = F.conv2d(x.movedim(-1, 1), weight, bias, step).movedim(1, -1)
         return activate(result, activation)
 

@@ -23,11 +23,16 @@ aten = torch.ops.aten
 # In the order of Operation in csrc/strided/args.h.
 OPERATIONS = (
     *("copy1", "copy2", "copy4", "copy8", "add", "sub", "mul", "div", "clamp", "and", "or"),
-    *("int64_to_bool", "int64_to_float", *ACTIVATIONS),
+    *("int64_to_bool", "int64_to_float", "bfloat16_to_float", "float16_to_float"),
+    *("float_to_bfloat16", "float_to_float16", "choose", *ACTIVATIONS),
 )
 _CASTS = {
     (torch.int64, torch.bool): "int64_to_bool",
     (torch.int64, torch.float32): "int64_to_float",
+    (torch.bfloat16, torch.float32): "bfloat16_to_float",
+    (torch.float16, torch.float32): "float16_to_float",
+    (torch.float32, torch.bfloat16): "float_to_bfloat16",
+    (torch.float32, torch.float16): "float_to_float16",
 }
 _AXES = 4
 # Starting a row costs more than one so short, such as a pixel's colours, takes to compute.
@@ -44,7 +49,7 @@ class PreparedLaunch:
     slots: Sequence[Tensor]
 
 
-def _job(
+def prepared(
     family: str, tensors: Sequence[Tensor], fields: Callable[..., Fields], in_place: bool = False
 ) -> PreparedLaunch:
     operands = [Operand(i, tuple(t.shape), t.stride(), t.dtype) for i, t in enumerate(tensors)]
@@ -54,7 +59,7 @@ def _job(
     )
 
 
-def _strides_in(tensor: Tensor, shape: Sequence[int]) -> tuple[int, ...]:
+def strides_in(tensor: Tensor, shape: Sequence[int]) -> tuple[int, ...]:
     return Operand(0, tuple(tensor.shape), tensor.stride(), tensor.dtype).strides_in(shape)
 
 
@@ -62,7 +67,7 @@ def _strided(
     operation: str, out: Tensor, x: Tensor, y: Tensor, **extra: float
 ) -> PreparedLaunch | None:
     order = sorted(range(out.dim()), key=lambda axis: -out.stride()[axis])
-    expanded = [_strides_in(t, out.shape) for t in (x, y, out)]
+    expanded = [strides_in(t, out.shape) for t in (x, y, out)]
     strides = [[each[axis] for axis in order] for each in expanded]
     axes = merge_axes([out.shape[axis] for axis in order], strides) or [Axis(1, (1, 1, 1))]
     if len(axes) > _AXES or (operation in ACTIVATIONS and axes[-1].strides != (1, 1, 1)):
@@ -78,7 +83,7 @@ def _strided(
     for i, axis in enumerate([Axis(1, (0, 0, 0))] * (_AXES - len(axes)) + axes):
         names = (f"size{i}", f"x{i}", f"y{i}", f"out{i}")
         fields |= zip(names, (axis.size, *axis.strides), strict=True)
-    return _job("strided", (x, y, out), lambda x, y, out: dict(fields, x=x, y=y, out=out), True)
+    return prepared("strided", (x, y, out), lambda x, y, out: dict(fields, x=x, y=y, out=out), True)
 
 
 def copy(out: Tensor, x: Tensor) -> PreparedLaunch | None:
@@ -114,6 +119,11 @@ def _clamp(out: Tensor, x: Tensor, min: Any = None, max: Any = None) -> Prepared
     return _unary("clamp", out, x, low=low, high=high)
 
 
+def _where(out: Tensor, chosen: Tensor, x: Tensor, other: float) -> PreparedLaunch | None:
+    serves = (chosen.dtype, x.dtype, out.dtype) == (torch.bool, torch.float32, torch.float32)
+    return _strided("choose", out, x, chosen, low=other) if serves else None
+
+
 def _embedding(
     out: Tensor, table: Tensor, indices: Tensor, *_: Any, **__: Any
 ) -> PreparedLaunch | None:
@@ -127,7 +137,7 @@ def _embedding(
         "table_stride": table.stride(0) * table.itemsize,
         "row_bytes": table.shape[1] * table.itemsize,
     }
-    return _job(
+    return prepared(
         "gather",
         (table, indices, out),
         lambda table, indices, out: dict(sizes, table=table, indices=indices.contiguous(), out=out),
@@ -152,13 +162,11 @@ def _matmul(out: Tensor, x: Tensor, y: Tensor) -> PreparedLaunch | None:
         return None
     batch, rows, depth, columns = out.shape[0] if out.dim() == 3 else 1, *x.shape[-2:], y.shape[-1]
     fields = {"batch": batch, "rows": rows, "depth": depth, "columns": columns}
+    fields |= zip(("x_batch", "x_row", "x_depth"), strides_in(x, (batch, rows, depth)), strict=True)
     fields |= zip(
-        ("x_batch", "x_row", "x_depth"), _strides_in(x, (batch, rows, depth)), strict=True
+        ("y_batch", "y_depth", "y_column"), strides_in(y, (batch, depth, columns)), strict=True
     )
-    fields |= zip(
-        ("y_batch", "y_depth", "y_column"), _strides_in(y, (batch, depth, columns)), strict=True
-    )
-    return _job("matmul", (x, y, out), lambda x, y, out: dict(fields, x=x, y=y, out=out))
+    return prepared("matmul", (x, y, out), lambda x, y, out: dict(fields, x=x, y=y, out=out))
 
 
 STAND_INS: dict[Any, Callable[..., PreparedLaunch | None]] = {
@@ -176,5 +184,6 @@ STAND_INS: dict[Any, Callable[..., PreparedLaunch | None]] = {
     **dict.fromkeys((aten.mm.default, aten.bmm.default, aten.matmul.default), _matmul),
     aten.hardtanh.default: lambda out, x, min_val=-1, max_val=1: _clamp(out, x, min_val, max_val),
     aten.neg.default: lambda out, x: _binary("mul", out, x, -1),
+    aten.where.ScalarOther: _where,
     aten.embedding.default: _embedding,
 }

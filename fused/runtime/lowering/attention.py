@@ -10,6 +10,7 @@ from fused.runtime.kernels.attention import ATTENTION, SPELLED_ATTENTION
 from fused.runtime.lowering.normalise import arguments, insert, substitute
 from fused.runtime.lowering.products import is_cpu_float
 from fused.runtime.lowering.scores import PRODUCTS, Scores, Term, keeps_matrices, read_scores
+from fused.runtime.lowering.widening import before_widening
 from fused.runtime.roles import Role, is_written
 
 aten = torch.ops.aten
@@ -24,7 +25,8 @@ def lower_attention(graph: Graph) -> None:
         heads = (query, key, values)
         if dropout or not is_cpu_float(*heads) or any(value(h).dim() != 4 for h in heads):
             continue
-        args = (query, *_shared_heads(query, key, values), mask, causal, scale)
+        key, values, *new = _where_they_lie(*_shared_heads(query, key, values))
+        args = (query, key, values, mask, causal, scale, *new)
         substitute(node, insert(node, ATTENTION, *args, name="attention"))
 
 
@@ -42,12 +44,13 @@ def lower_spelled_attention(graph: Graph, roles: Mapping[Node, Role]) -> None:
         if not isinstance(heads, int | None):
             continue
         key = _transpose(transposed, node)
+        new: list[Node] = []
         if heads is None:
-            key, values = _shared_heads(query, key, values)
+            key, values, *new = _where_they_lie(*_shared_heads(query, key, values))
         terms = (*(None, None, *scores.biases)[-2:], scores.hidden)
         masks = [term and _with_its_rank(term, node) for term in terms]
         numbers = (heads, scores.scale, scores.cap, scores.fill)
-        args = (query, key, values, *masks, *numbers)
+        args = (query, key, values, *masks, *numbers, *new)
         substitute(node, insert(node, SPELLED_ATTENTION, *args, name="attention"))
 
 
@@ -95,6 +98,28 @@ def _shared_heads(query: Node, key: Node, values: Node) -> tuple[Node, Node]:
     if shared[0] and shared[1] and shape(key)[1] == shape(query)[1]:
         return shared[0], shared[1]
     return key, values
+
+
+def _where_they_lie(key: Node, values: Node) -> list[Node]:
+    """The keys and values from before they were widened, and any rows that were joined to them."""
+    keys, rows = _pieces(key), _pieces(values)
+    if len(keys) != len(rows) or shape(keys[0])[2] != shape(rows[0])[2]:
+        return [key, values]
+    old = [keys[0], rows[0]]
+    narrow = list(map(before_widening, old))
+    is_alike = value(narrow[0]).dtype == value(narrow[1]).dtype and not is_written(*narrow)
+    return [*(narrow if is_alike else old), *keys[1:], *rows[1:]]
+
+
+def _pieces(heads: Node) -> list[Node]:
+    if heads.target is aten.contiguous.default and not is_written(heads, heads.args[0]):
+        return _pieces(heads.all_input_nodes[0])
+    if heads.target is aten.cat.default and not is_written(heads, *heads.all_input_nodes):
+        pieces, axis = arguments(heads).values()
+        are_heads = all(is_cpu_float(piece) and value(piece).dim() == 4 for piece in pieces)
+        if len(pieces) == 2 and axis in (2, -2) and are_heads:
+            return list(pieces)
+    return [heads]
 
 
 def _before_repeat(heads: Node) -> Node | None:

@@ -23,7 +23,9 @@ from fused.runtime.lowering import normalise
 from fused.runtime.lowering.attention import lower_attention, lower_spelled_attention
 from fused.runtime.lowering.channels_last import lower_channels_last
 from fused.runtime.lowering.convolutions import lower_convolutions
+from fused.runtime.lowering.positions import unfold_positions
 from fused.runtime.lowering.products import Packer
+from fused.runtime.lowering.widening import widen_half_types
 from fused.runtime.roles import (
     SHAPES,
     Role,
@@ -66,6 +68,18 @@ class Lowered:
         ]
         return self.writes("get_attr") or any(isinstance(v, torch.Generator) for v in held)
 
+    @property
+    def leaves_a_linear_layer(self) -> bool:
+        """Whether torch runs one, on the model's own weight."""
+        layers = (
+            n for n in self.graph.nodes if n.target in (aten.linear.default, aten.addmm.default)
+        )
+        return any(
+            self.roles[node] is not Role.CONSTANT and source in self.attributes
+            for node in layers
+            for source in node.all_input_nodes
+        )
+
     def obstacle_to_symbols(self) -> str | None:
         """Whether a reshape copies may turn on the sizes, which matters once anything is written.
 
@@ -81,7 +95,7 @@ class Lowered:
         return None
 
 
-def lower(module: GraphModule) -> Lowered:
+def lower(module: GraphModule, weights: str | None = None) -> Lowered:
     """Takes over a captured module's graph, which is no longer fit to run through FX."""
     graph = module.graph
     for guard in graph.find_nodes(op="call_module", target=GUARD):
@@ -105,7 +119,10 @@ def lower(module: GraphModule) -> Lowered:
     parameters = {node for node in fixed if isinstance(attributes[node], torch.nn.Parameter)}
     has_inputs = bool(graph.find_nodes(op="placeholder"))
     if is_native and has_inputs and linear.beats_the_library(instruction_set()):
-        _use_own_kernels(graph, assign_roles(graph, fixed, parameters))
+        roles = assign_roles(graph, fixed, parameters)
+        if not any(map(_fixes_layouts, graph.nodes)) and widen_half_types(graph, roles):
+            roles = assign_roles(graph, fixed, parameters)
+        _use_own_kernels(graph, roles, weights)
     for node in reversed(graph.nodes):
         is_idle = node.op == "get_attr" or (is_pure(node) and is_tensor(node))
         if is_idle and not node.users:
@@ -115,7 +132,10 @@ def lower(module: GraphModule) -> Lowered:
     devices = {tensor.device for tensor in traced if isinstance(tensor, torch.Tensor)}
     device = min(devices, key=lambda d: d.type == "cpu", default=torch.device("cpu"))
     _note_shapes(graph)
-    return Lowered(graph, assign_roles(graph, fixed, parameters), attributes, device)
+    roles = assign_roles(graph, fixed, parameters)
+    if is_native and has_inputs and device.type == "cpu":
+        unfold_positions(roles)
+    return Lowered(graph, roles, attributes, device)
 
 
 def _note_shapes(graph: Graph) -> None:
@@ -132,11 +152,11 @@ def _is_on_cpu(held: object) -> bool:
     return held.device.type == "cpu"
 
 
-def _use_own_kernels(graph: Graph, roles: dict[Node, Role]) -> None:
+def _use_own_kernels(graph: Graph, roles: dict[Node, Role], weights: str | None) -> None:
     free = not any(map(_fixes_layouts, graph.nodes))
     # If an input is written, another may be the same memory, so no read may move earlier.
     merge = free and not is_written(*graph.find_nodes(op="placeholder"))
-    packer = Packer(graph, roles, PANEL_WIDTHS[instruction_set()])
+    packer = Packer(graph, roles, PANEL_WIDTHS[instruction_set()], weights)
     packer.lower_linears(merge)
     if free:
         lower_convolutions(graph, packer)

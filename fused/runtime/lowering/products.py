@@ -10,9 +10,10 @@ from torch.fx import Graph, Node
 
 from fused.graph.nodes import is_tensor, value
 from fused.runtime.kernels.linear import LINEAR
-from fused.runtime.kernels.weight_formats import Packing
+from fused.runtime.kernels.weight_formats import Packing, format_for
 from fused.runtime.lowering.activations import absorb_activation, activation_after
 from fused.runtime.lowering.normalise import arguments, insert, substitute
+from fused.runtime.lowering.widening import before_widening
 from fused.runtime.roles import Role, is_written
 
 aten = torch.ops.aten
@@ -33,13 +34,16 @@ class _Linear:
     bias: Node | None
     columns: int
     depth: int
+    dtype: torch.dtype  # to pack it in
 
 
 class Packer:
     """Lowers one graph. What it does to weights it adds as nodes, which are constants too."""
 
-    def __init__(self, graph: Graph, roles: dict[Node, Role], panel_width: int) -> None:
-        self._graph, self._width = graph, panel_width
+    def __init__(
+        self, graph: Graph, roles: dict[Node, Role], panel_width: int, weights: str | None
+    ) -> None:
+        self._graph, self._width, self._weights = graph, panel_width, weights
         self._constants = {node for node, role in roles.items() if role is Role.CONSTANT}
         self._packed: dict[tuple[Node, ...], Node] = {}
         self._transposed: dict[Node, Node] = {}
@@ -51,11 +55,11 @@ class Packer:
 
     def lower_linears(self, merge: bool) -> None:
         """With `merge`, layers that read the same input, such as Q, K and V, become one."""
-        groups: dict[Node | _Linear, list[_Linear]] = defaultdict(list)
+        groups: dict[object, list[_Linear]] = defaultdict(list)
         for node in list(self._graph.nodes):
             if linear := self._read_linear(node):
                 alone = not merge or is_written(node, linear.x) or activation_after(node)
-                groups[linear if alone else linear.x].append(linear)
+                groups[linear if alone else (linear.x, linear.dtype)].append(linear)
         for group in groups.values():
             self._lower_group(group)
 
@@ -70,9 +74,11 @@ class Packer:
     def constant(self, target: Any, *args: Any) -> Node:
         return insert(self._body, target, *args, name="constant")
 
-    def pack(self, weights: Sequence[Node], columns: int, depth: int) -> Node:
+    def pack(
+        self, weights: Sequence[Node], columns: int, depth: int, dtype: torch.dtype = torch.float32
+    ) -> Node:
         if (key := tuple(weights)) not in self._packed:
-            self._packed[key] = self.constant(Packing(columns, depth, self._width), *weights)
+            self._packed[key] = self.constant(Packing(columns, depth, self._width, dtype), *weights)
         return self._packed[key]
 
     def pack_groups(self, weight: Node, groups: int, columns: int, depth: int) -> Node:
@@ -98,7 +104,9 @@ class Packer:
             return None
         if value(weight).dim() != 2:
             return None
+        weight = before_widening(weight)
         columns, depth = map(int, value(weight).shape)
+        dtype = format_for(value(weight).dtype, self._weights)
         if node.target is not aten.linear.default:
             columns, depth = depth, columns
             if weight not in self._transposed:
@@ -106,11 +114,11 @@ class Packer:
             weight = self._transposed[weight]
         if bias is not None and tuple(value(bias).shape) != (columns,):
             return None
-        return _Linear(node, x, weight, bias, columns, depth)
+        return _Linear(node, x, weight, bias, columns, depth, dtype)
 
     def _lower_group(self, group: Sequence[_Linear]) -> None:
         first, columns = group[0], sum(linear.columns for linear in group)
-        packed = self.pack([linear.weight for linear in group], columns, first.depth)
+        packed = self.pack([linear.weight for linear in group], columns, first.depth, first.dtype)
         # An earlier group may have replaced the node that was read as x.
         x = first.node.args[first.node.target is aten.addmm.default]
         activation = absorb_activation(first.node)
@@ -128,8 +136,9 @@ class Packer:
     def _merged_bias(self, group: Sequence[_Linear]) -> Node | None:
         if len(group) == 1 or not any(linear.bias for linear in group):
             return group[0].bias
+        some = next(linear.bias for linear in group if linear.bias)
         parts = [
-            linear.bias or self.constant(aten.new_zeros.default, linear.weight, [linear.columns])
+            linear.bias or self.constant(aten.new_zeros.default, some, [linear.columns])
             for linear in group
         ]
         return self.constant(aten.cat.default, parts)

@@ -1,0 +1,71 @@
+"""One call with a cache: its arguments for the graph, and then its effects on the cache."""
+
+from collections.abc import Mapping
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+
+from fused.runtime.generation import outlines
+from fused.runtime.generation.outlines import UnknownCacheError, held_at
+from fused.runtime.generation.pure_call import COUNT, LENGTH, SHELF, CacheForm, Outcome
+from fused.runtime.generation.shelves import Shelf, Stock
+
+_STOCKS: WeakKeyDictionary[Any, Stock] = WeakKeyDictionary()
+
+
+def caches_among(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[tuple[int | str, Any]]:
+    given: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
+    return [(key, value) for key, value in given if outlines.is_cache(value)]
+
+
+def _sized(size: int) -> torch.Tensor:
+    return torch.empty(size, dtype=torch.uint8, device="cpu")
+
+
+class CachedCall:
+    """The cache is not touched before `finish`, so the model itself can still take the call."""
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], argument: int | str) -> None:
+        """Raises UnknownCacheError."""
+        self.args, self.kwargs = args, dict(kwargs)
+        if isinstance(argument, int):
+            self._cache = args[argument]
+            self.args = (*args[:argument], None, *args[argument + 1 :])
+        else:
+            self._cache, self.kwargs[argument] = kwargs[argument], None
+        self._contents = contents = outlines.read(self._cache)
+        tensors, stock = held_at(contents.tensors), _STOCKS.get(self._cache)
+        if stock is None or not stock.is_held_as(tensors):
+            stock = Stock.copied_from(tensors, contents.families)
+        self._stock = stock
+        for number, shelf in enumerate(stock.shelves):
+            self.kwargs[f"{SHELF}{number}"] = shelf.whole
+            self.kwargs[f"{LENGTH}{number}"] = _sized(shelf.length)
+        if counts := set(held_at(contents.counts)):
+            if len(counts) > 1:
+                raise UnknownCacheError("the cache's layers differ in length")
+            self.kwargs[COUNT] = _sized(*counts)
+        self.form = CacheForm(argument, contents.outline, stock.places)
+
+    def finish(self, outcome: Outcome) -> Any:
+        """Leave the cache as the model would have, and return the model's result."""
+        effects, contents, rows = outcome.effects, self._contents, iter(outcome.rows)
+        _STOCKS.pop(self._cache, None)  # An interruption must not leave a stock half grown.
+        shelves = []
+        for change in effects.shelves:
+            shelf = (
+                Shelf(next(rows)) if change.source is None else self._stock.shelves[change.source]
+            )
+            grows = change.source is not None and change.has_rows
+            shelves.append(shelf.extended(next(rows), change.keep) if grows else shelf)
+        stock = Stock(shelves, tuple(change.places for change in effects.shelves))
+        if effects.outline != contents.outline:
+            contents = outlines.read(outlines.write(effects.outline, self._cache))
+        places, values = contents.tensors + contents.counts, stock.tensors + outcome.counts
+        for (attributes, name), value in zip(places, values, strict=True):
+            attributes[name] = value
+        _STOCKS[self._cache] = stock
+        for index in effects.cache_at:
+            outcome.leaves.insert(index, self._cache)
+        return effects.result.unflatten(outcome.leaves)

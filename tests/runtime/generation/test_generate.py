@@ -1,0 +1,302 @@
+"""`generate` after `optimize_`, against the same model without it."""
+
+import copy
+import gc
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import fused
+from fused.runtime import usage
+from fused.runtime.generation import cached_call, shelves
+from tests.runtime.support import assert_like
+
+transformers = pytest.importorskip("transformers")
+pytestmark = pytest.mark.filterwarnings(
+    "error::fused.runtime.FallbackWarning", "ignore:`past_key_values` is deprecated"
+)
+
+_DECODER = {
+    **{"hidden_size": 48, "intermediate_size": 80, "num_hidden_layers": 1, "vocab_size": 99},
+    **{"num_attention_heads": 4, "initializer_range": 0.2, "bos_token_id": 1},
+}
+_GROUPED = _DECODER | {"num_key_value_heads": 2}
+_PAIR = {"d_model": 48, "vocab_size": 99, "decoder_start_token_id": 1}
+_BART = _PAIR | {
+    f"{side}_{name}": size
+    for side in ("encoder", "decoder")
+    for name, size in {"layers": 1, "attention_heads": 4, "ffn_dim": 80}.items()
+}
+CONFIGS = {
+    "llama": _GROUPED,
+    "gpt2": _DECODER | {"num_hidden_layers": 2},
+    "mistral": _GROUPED | {"sliding_window": 9},
+    "gemma2": _GROUPED | {"sliding_window": 9, "head_dim": 12, "num_hidden_layers": 2},
+    "gpt_neox": _DECODER,
+    "t5": _PAIR | {"d_kv": 12, "d_ff": 80, "num_layers": 1, "num_heads": 4},
+    "bart": _BART | {"init_std": 0.2, "forced_eos_token_id": None},
+}
+
+
+def build(kind, **changes):
+    torch.manual_seed(0)
+    settings = CONFIGS[kind] | {"eos_token_id": None, "pad_token_id": 0} | changes
+    config = transformers.AutoConfig.for_model(kind, **settings)
+    auto = "AutoModelForSeq2SeqLM" if config.is_encoder_decoder else "AutoModelForCausalLM"
+    return getattr(transformers, auto).from_config(config).eval()
+
+
+def pair(kind, **changes):
+    model = build(kind, **changes)
+    return copy.deepcopy(model), fused.optimize_(model)
+
+
+@pytest.fixture(scope="module")
+def llama():
+    """Shared, since each capture takes a second or two."""
+    return pair("llama")
+
+
+@pytest.fixture(autouse=True)
+def _without_gradients():
+    with torch.no_grad():
+        yield
+
+
+def prompts(batch, length):
+    """All but the first are padded on the left."""
+    mask = torch.arange(length) >= torch.arange(batch)[:, None]
+    return {"input_ids": torch.randint(3, 99, (batch, length)), "attention_mask": mask.long()}
+
+
+def generate(model, inputs, tokens=6, **options):
+    options |= {"return_dict_in_generate": True, "output_logits": True}
+    return model.generate(**inputs, max_new_tokens=tokens, **options)
+
+
+def rows_of(cache):
+    return [x for layer in cache for x in layer if x is not None and x.ndim == 4]
+
+
+def cache_of(result):
+    return next(x for x in result.values() if isinstance(x, transformers.Cache))
+
+
+def check(models, inputs, tokens=6, **options):
+    results = []
+    for model in models:
+        torch.manual_seed(1)
+        results.append(generate(model, inputs, tokens, **options))
+    wanted, got = results
+    assert torch.equal(got.sequences, wanted.sequences)
+    assert_like((got.logits, rows_of(cache_of(got))), (wanted.logits, rows_of(cache_of(wanted))))
+    assert cache_of(got).get_seq_length() == cache_of(wanted).get_seq_length()
+    return results
+
+
+def step(model, cache, token=5):
+    return model(input_ids=torch.tensor([[token]]), past_key_values=cache).logits
+
+
+def filled(model):
+    """The cache of one prompt."""
+    return cache_of(generate(model, {"input_ids": torch.arange(3, 9)[None]}, 2))
+
+
+def test_no_token_makes_a_plan_and_the_cache_outgrows_its_first_room(llama):
+    check(llama, prompts(1, 5), 2)
+    before = usage(llama[1]).modules[0]
+    check(llama, prompts(1, 5), 80)
+    after = usage(llama[1]).modules[0]
+    assert (after.served - before.served, after.shapes) == (80, before.shapes)
+    assert (after.fallbacks, after.passed_on) == ({}, {})
+
+
+@pytest.mark.parametrize("options", [{}, {"do_sample": True}, {"num_beams": 3}], ids=str)
+def test_a_padded_batch(llama, options):
+    check(llama, prompts(3, 7), **options)
+    assert usage(llama[1]).fallbacks == 0
+
+
+def test_a_streamer_and_a_stopping_criterion(llama):
+    class Streamer(list):
+        put, end = list.append, list.reverse
+
+    inputs, streamed = prompts(1, 5), [Streamer(), Streamer()]
+    for model, streamer in zip(llama, streamed, strict=True):
+        stop = [lambda ids, *_, **__: torch.tensor([ids.shape[1] == 8])]
+        generate(model, inputs, 20, streamer=streamer, stopping_criteria=stop)
+    assert len(streamed[1]) == 4
+    assert_like(*map(list, streamed))
+
+
+def test_a_step_copies_no_row_and_changes_none_that_was_handed_out(llama):
+    cache = filled(llama[1])
+    before = rows_of(cache)
+    kept = copy.deepcopy(before)
+    step(llama[1], cache)
+    assert [x.data_ptr() for x in rows_of(cache)] == [x.data_ptr() for x in before]
+    cache.crop(-3)
+    step(llama[1], cache, 7)
+    assert_like(before, kept, 0)
+
+
+def _write(cache):
+    cache.layers[0].values[:, :, 2] += 1
+
+
+def _slice_data(cache):
+    for x in rows_of(cache):
+        x.data = x.data[:, :, :4]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        *(lambda cache: cache.crop(-2), _write, _slice_data),
+        pytest.param(lambda cache: cache.reset(), marks=pytest.mark.exhaustive),
+    ],
+)
+def test_what_the_caller_does_to_a_cache_counts(llama, change):
+    results = []
+    for model in llama:
+        cache = filled(model)
+        step(model, cache)
+        change(cache)
+        results.append([step(model, cache), step(model, cache, 9), rows_of(cache)])
+    assert_like(*results)
+
+
+def _sharing_tensors(cache):
+    other = copy.copy(cache)
+    other.layers = list(map(copy.copy, cache.layers))
+    return other
+
+
+@pytest.mark.parametrize(
+    "duplicate", [copy.deepcopy, _sharing_tensors, lambda x: pickle.loads(pickle.dumps(x))]
+)
+def test_copies_of_a_cache_go_their_own_ways_and_eager_can_use_them(llama, duplicate):
+    results = []
+    for model in llama:
+        first = filled(model)
+        second = duplicate(first)
+        logits = [step(model, first, 4), step(model, second, 8), step(llama[0], first)]
+        results.append([*logits, step(model, first), rows_of(first), rows_of(second)])
+    assert_like(*results)
+
+
+def test_a_step_that_fails_leaves_the_cache_as_it_was(llama):
+    eager, model = llama
+    cache = filled(model)
+    step(model, cache)
+    twin = copy.deepcopy(cache)
+    with pytest.raises(IndexError):
+        step(model, cache, 1000)
+    assert_like(step(model, cache), step(eager, twin))
+
+
+def test_a_cache_s_memory_ends_with_it(llama):
+    cache = filled(llama[1])
+    assert cache in cached_call._STOCKS
+    del cache
+    gc.collect()
+    assert not cached_call._STOCKS
+
+
+def test_threads_get_their_own_answers(llama):
+    inputs = [prompts(1, length) for length in (4, 9, 6, 5)]
+    wanted = [check(llama, each, 20)[0].logits for each in inputs]
+    with ThreadPoolExecutor(4) as pool:
+        assert_like(list(pool.map(lambda x: generate(llama[1], x, 20).logits, inputs)), wanted)
+
+
+def test_a_change_of_weights_between_steps_is_followed(llama):
+    results = []
+    for model in llama:
+        cache = filled(model)
+        step(model, cache)
+        model.model.layers[0].mlp.up_proj.weight[3, 5] += 1
+        results.append(step(model, cache))
+    assert_like(*results)
+
+
+def test_a_cache_that_needs_gradients_gets_them():
+    results = []
+    for model in pair("llama"):
+        prefix = torch.ones(1, 2, 3, 12, requires_grad=True)
+        with torch.enable_grad():
+            cache = transformers.DynamicCache([(prefix, prefix)])
+            step(model.requires_grad_(False), cache).square().sum().backward()
+        results.append(prefix.grad)
+    assert_like(*results)
+
+
+def test_another_kind_of_cache_is_passed_on():
+    models = pair("llama")
+    inputs = prompts(1, 5)
+    results = [generate(model, inputs, 3, cache_implementation="static") for model in models]
+    assert_like(results[1].logits, results[0].logits)
+    assert usage(models[1]).modules[0].passed_on == {"the cache is or holds a StaticCache": 3}
+    assert usage(models[1]).served == 3
+
+
+def test_a_shelf_keeps_the_last_rows_of_a_window():
+    rows = torch.randn(2, 3, 2, 200, 4)
+    shelf = shelves.Shelf(rows[:, :, :, :2])
+    for end in range(3, 200):
+        shelf = shelf.extended(rows[:, :, :, end - 1 : end], 5)
+        wanted = rows[:, :, :, max(end - 5, 0) : end]
+        assert torch.equal(torch.stack(shelf.tensors(), 1), wanted)
+        assert torch.equal(shelf.whole[:, :, :, : shelf.length], wanted)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", ["t5", "gpt2", "mistral", "gemma2", "gpt_neox", "bart"])
+def test_other_architectures(kind):
+    models = pair(kind)
+    check(models, prompts(2, 5), 12)
+    check(models, prompts(3, 11), num_beams=2)
+    found = usage(models[1])
+    assert found.fallbacks == 0
+    assert all(row.served and not row.passed_on for row in found.modules)
+    assert len(found.modules) == 1 + models[1].config.is_encoder_decoder
+
+
+@pytest.mark.exhaustive
+def test_a_conversation_goes_on_from_its_cache(llama):
+    results = []
+    for model in llama:
+        first = generate(model, {"input_ids": torch.arange(3, 9)[None]})
+        more = torch.cat([first.sequences, torch.arange(20, 24)[None]], 1)
+        results.append(generate(model, {"input_ids": more}, past_key_values=cache_of(first)).logits)
+    assert_like(*results)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.filterwarnings("error::fused.graph.CaptureWarning")
+@pytest.mark.parametrize("weights", [None, "int8"])
+def test_a_loaded_model_generates_without_tracing(weights, tmp_path):
+    model, inputs = fused.optimize_(build("llama"), weights), prompts(1, 5)
+    wanted = generate(model, inputs).logits
+    fused.runtime.save(model, tmp_path / "model.pt")
+    loaded = fused.runtime.load(tmp_path / "model.pt")
+    assert_like(generate(loaded, inputs).logits, wanted)
+    assert (usage(loaded).served, usage(loaded).captures) == (6, 0)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_half_model_is_no_further_from_float32_than_eager_is(dtype):
+    eager = build("llama").to(dtype)
+    models = [copy.deepcopy(eager).float(), eager, fused.optimize_(copy.deepcopy(eager))]
+    results = []
+    for model in models:
+        cache = transformers.DynamicCache(config=model.config)
+        results.append(torch.cat([step(model, cache, token) for token in range(3, 40)]).float())
+        assert {x.dtype for x in rows_of(cache)} == {model.dtype}
+    exact, eagers, ours = results
+    assert (ours - exact).norm() < (eagers - exact).norm()
+    assert usage(models[2]).served == 37
