@@ -90,6 +90,21 @@ class ModelPeers:
             "OpenVINO": partial(self._openvino, None),
         }
 
+    def in_int8(self) -> Implementation:
+        """ONNX Runtime's dynamic quantisation, with a scale for each channel, for any shape."""
+        _require("onnx", "onnx", "onnxruntime", "onnxscript")
+        import onnx
+        from onnxruntime import quantization
+
+        model, path = onnx.load(self._onnx_file), self._onnx_file.with_name("int8.onnx")
+        del model.graph.value_info[:]  # The quantiser infers shapes itself, and minds a difference.
+        # Without VNNI its products saturate, unless weights keep to 7 bits.
+        has_vnni = any("vnni" in name and on for name, on in _capabilities().items())
+        quantization.quantize_dynamic(
+            model, path, ["MatMul"], per_channel=True, reduce_range=not has_vnni
+        )
+        return self._onnx_runtime(None, path)
+
     def _frozen_for_any_shape(self) -> Implementation:
         model = self._model
         call = compiled(lambda **tensors: model(**tensors), dynamic=True)
@@ -127,7 +142,9 @@ class ModelPeers:
             exported.save(path)
         return path
 
-    def _onnx_runtime(self, inputs: Sequence[Tensor] | None) -> Implementation:
+    def _onnx_runtime(
+        self, inputs: Sequence[Tensor] | None, path: Path | None = None
+    ) -> Implementation:
         _require("onnx", "onnx", "onnxruntime", "onnxscript")
         import onnx
         import onnxruntime
@@ -138,14 +155,15 @@ class ModelPeers:
             for axis, size in zip(value.type.tensor_type.shape.dim, tensor.shape, strict=True):
                 if axis.dim_param:
                     options.add_free_dimension_override_by_name(axis.dim_param, size)
-        session = onnxruntime.InferenceSession(self._onnx_file, options, ["CPUExecutionProvider"])
+        session = onnxruntime.InferenceSession(
+            path or self._onnx_file, options, ["CPUExecutionProvider"]
+        )
         if inputs is None:
             names = [value.name for value in declared]
 
-            def run(**tensors: Tensor) -> Any:
-                return session.run(
-                    None, dict(zip(names, map(Tensor.numpy, tensors.values()), strict=True))
-                )
+            def run(*args: Tensor, **tensors: Tensor) -> Any:
+                arrays = map(Tensor.numpy, (*args, *tensors.values()))
+                return session.run(None, dict(zip(names, arrays, strict=True)))
 
             return Implementation(run, _own_threads(), _from_numpy)
         fed = {value.name: tensor.numpy() for value, tensor in zip(declared, inputs, strict=True)}
@@ -187,6 +205,10 @@ class ModelPeers:
 def _require(extra: str, *modules: str) -> None:
     if not all(map(importlib.util.find_spec, modules)):
         raise UnavailableError(f"not installed; it comes with fused-bench's '{extra}' extra")
+
+
+def _capabilities() -> Mapping[str, Any]:
+    return getattr(torch.cpu, "get_capabilities", dict)()
 
 
 def _own_threads() -> Callable[[], AbstractContextManager[object]]:

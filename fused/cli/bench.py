@@ -32,11 +32,30 @@ def bench(
         ),
     ] = None,
     inputs: options.Inputs = None,
+    generate: Annotated[
+        int | None,
+        typer.Option(
+            "--generate",
+            metavar="TOKENS",
+            help="Time this many new tokens of the model's generate, after a prompt of each "
+            "--input (by default 1x16).",
+        ),
+    ] = None,
+    weights: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--weights",
+            metavar="FORMAT",
+            help="Also time the model with bfloat16 or int8 weights, and say what that loses. With "
+            "--generate, bfloat16-model casts the whole model. May be repeated.",
+        ),
+    ] = None,
     peers: Annotated[
         bool,
         typer.Option(
             "--peers",
-            help="Also time torch.compile, ONNX Runtime, and a copy or, for models, OpenVINO.",
+            help="Also time torch.compile, ONNX Runtime, and a copy or, for models, OpenVINO. For "
+            "generation, torch.compile and CTranslate2.",
         ),
     ] = False,
     threads: options.Threads = 1,
@@ -65,6 +84,8 @@ def bench(
             words,
             model=model,
             inputs=inputs or (),
+            generate=generate,
+            weights=weights or (),
             peers=peers,
             threads=threads,
             seconds=seconds,

@@ -108,7 +108,19 @@ def _from_callable(name: str) -> Example:
     )
 
 
-def _hugging_face(name: str, tensors: tuple[torch.Tensor, ...]) -> Example:
+def load_generator(name: str) -> Any:
+    """A Hugging Face model that generates text from text."""
+    model = None if ":" in name or Path(name).is_file() else _pretrained(name)
+    if model is None or not model.can_generate() or model.main_input_name != "input_ids":
+        raise UsageError(f"{name} is no Hugging Face model that generates text from text")
+    return model
+
+
+def shape_of(text: str) -> tuple[int, ...]:
+    return tuple(_random_input(text).shape)
+
+
+def _pretrained(name: str) -> Any:
     require_extra("models", "transformers")
     import transformers
 
@@ -123,6 +135,11 @@ def _hugging_face(name: str, tensors: tuple[torch.Tensor, ...]) -> Example:
         raise UsageError(
             f"cannot load {name} from Hugging Face: {summary(error)}\nMODEL is {_FORMS}."
         ) from error
+    return model
+
+
+def _hugging_face(name: str, tensors: tuple[torch.Tensor, ...]) -> Example:
+    model = _pretrained(name)
     for part in model.modules():  # An encoder and a decoder may each have a copy of the config.
         if hasattr(getattr(part, "config", None), "use_cache"):
             part.config.use_cache = False

@@ -16,7 +16,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 import fused
-from fused.benchmarks.case import FLOOR, FUSED, PreparedStream, UnavailableError, installed_ops
+from fused.benchmarks.case import (
+    EAGER,
+    FLOOR,
+    FUSED,
+    PreparedStream,
+    UnavailableError,
+    installed_ops,
+)
 from fused.benchmarks.cases.models import users_case
 from fused.benchmarks.catalogue import select
 from fused.benchmarks.check import PEER_TOLERANCE, WrongOutputError, checked
@@ -25,6 +32,7 @@ from fused.benchmarks.memory import probe_memory
 from fused.benchmarks.process import CPU, measuring_with
 from fused.errors import FusedError, UsageError, summary
 from fused.git import find_commit, try_git
+from fused.harness.models.requests import model_rows
 from fused.harness.racing.files import file_in, run_file
 from fused.harness.summary import recycling_note, summarise
 from fused.harness.traffic import measure_stream
@@ -50,6 +58,8 @@ def bench(
     *,
     model: str | None = None,
     inputs: Sequence[str] = (),
+    generate: int | None = None,
+    weights: Sequence[str] = (),
     peers: bool = False,
     threads: int = 1,
     seconds: float | None = None,
@@ -61,14 +71,18 @@ def bench(
     `peers` adds torch.compile, ONNX Runtime and a plain copy. `seconds` is the least time spent
     timing each case. `progress` is called with each case's name and the fraction done.
     `model` and `inputs`, written as for `fused explain`, time `fused.optimize` on that model.
+    `generate` times that many new tokens instead, after a prompt of each shape in `inputs`.
+    `weights` are narrow formats to time as well, each with what it loses.
     A pattern that starts with `FILE.py` runs the races that the file defines.
     An interrupt ends the run, and returns what was measured.
     With `device="cuda"` the times are the kernels' alone, and the launches' stand beside them.
 
     >>> fused.bench("bias_gelu 128x768 float32 forward", peers=True).to_frame()  # doctest: +SKIP
     """
-    if model is None and inputs:
-        raise UsageError("inputs are those of a model; name one with --model")
+    if model is None and (inputs or weights or generate is not None):
+        raise UsageError(
+            "inputs, weights and generation are those of a model; name one with --model"
+        )
     if model is not None and pattern.strip():
         raise UsageError("give either a pattern or a model, not both")
     if model is not None and device != "cpu":
@@ -81,11 +95,16 @@ def bench(
             raise UsageError("a race runs where its inputs are; leave out --device")
         with measuring_with(threads):
             return run_file(*own, peers, seconds, progress or (lambda name, done: None))
+    if seconds is not None and not 0 <= seconds < math.inf:
+        raise UsageError(f"seconds must be finite and not negative, not {seconds}")
+    if model is not None and (weights or generate is not None):
+        seconds = _MOST_SECONDS if seconds is None else seconds
+        with measuring_with(threads):
+            rows, notes = model_rows(model, inputs, generate, weights, peers, seconds, progress)
+            return comparison_of(rows, EAGER, CPU, [*notes, *noise_warning(rows)])
     cases = select(pattern) if model is None else [users_case(model, inputs)]
     if seconds is None:
         seconds = min(max(_SHARED_SECONDS / len(cases), _LEAST_SECONDS), _MOST_SECONDS)
-    if not 0 <= seconds < math.inf:
-        raise UsageError(f"seconds must be finite and not negative, not {seconds}")
     with measuring_with(threads):
         return run_cases(cases, _device(device), peers=peers, seconds=seconds, progress=progress)
 
@@ -110,7 +129,6 @@ def run_cases(
 ) -> Comparison:
     baselines = {case.baseline for case in cases}
     base = next(iter(baselines)) if len(baselines) == 1 else "baseline"
-    commit = _commit_under_test()
     rows, most_recycled = [], 0
     for done, case in enumerate(cases):
         try:
@@ -125,6 +143,18 @@ def run_cases(
         if row.base and case.baseline != base:
             row = replace(row, note=f"the baseline is {case.baseline}")
         rows.append(replace(row, params=_parameters(case)))
+    notes = (
+        *summarise(list(zip(cases, rows, strict=False))),
+        *noise_warning(rows),
+        *recycling_note(most_recycled),
+        *([_GPU_NOTE] if device != CPU else []),
+    )
+    return comparison_of(rows, base, device, notes)
+
+
+def comparison_of(
+    rows: Sequence[Row], base: str, device: torch.device, notes: Sequence[str]
+) -> Comparison:
     machine = describe_machine(
         isa=installed_ops().instruction_set(),
         threads=torch.get_num_threads(),
@@ -134,15 +164,10 @@ def run_cases(
     return Comparison(
         Kind.IMPLEMENTATIONS,
         Side(base),
-        Side(FUSED, commit),
+        Side(FUSED, _commit_under_test()),
         tuple(rows),
         machine,
-        notes=(
-            *summarise(list(zip(cases, rows, strict=False))),
-            *noise_warning(rows),
-            *recycling_note(most_recycled),
-            *([_GPU_NOTE] if device != CPU else []),
-        ),
+        notes=tuple(notes),
         date=datetime.now(UTC).isoformat(timespec="seconds"),
     )
 

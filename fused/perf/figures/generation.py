@@ -1,0 +1,59 @@
+"""The speed of generation, against what it loses and against the memory's bandwidth."""
+
+from collections.abc import Iterator
+
+import plotly.graph_objects as go
+
+from fused.perf import theme
+from fused.perf.comparison.model import ComparisonData, Row
+from fused.text.escape import escape_plotly
+
+_READING = "reading the weights"
+_NOTHING = "These comparisons have no row of `fused bench --generate`."
+
+
+def _steps(comparisons: tuple[ComparisonData, ...]) -> Iterator[tuple[str, Row, float, float]]:
+    """Each row of a later token, with its model and prompt, its time, and that of its weights."""
+    for row in (row for each in comparisons for row in each.rows):
+        floor = next((peer.measurement for peer in row.peers if peer.name == _READING), None)
+        if floor and row.head and "weights" in row.params:
+            series = row.name.partition(f" {row.params['weights']},")[0]
+            yield series, row, row.head.value, floor.value
+
+
+def _figure(title: str, comparisons: tuple[ComparisonData, ...], x: str) -> go.Figure:
+    """`x` is "kl" or "floor"."""
+    steps = list(_steps(comparisons))
+    if not steps:
+        return theme.empty_figure(title, _NOTHING)
+    figure = theme.new_figure(title, str(comparisons[0].machine or ""), 460)
+    for name, colour in theme.colours_of(list(dict.fromkeys(step[0] for step in steps))).items():
+        own = [step[1:] for step in steps if step[0] == name]
+        figure.add_scatter(
+            x=[float(row.params.get(x, 0)) if x == "kl" else 1 / floor for row, _, floor in own],
+            y=[1 / seconds for _, seconds, _ in own],
+            text=[escape_plotly(row.params["weights"]) for row, *_ in own],
+            hovertext=[escape_plotly(row.note) for row, *_ in own],
+            name=escape_plotly(name),
+            mode="markers+text",
+            textposition="middle right",
+            marker={"color": colour, "size": 9},
+            cliponaxis=False,
+        )
+    return figure.update_yaxes(title="steps a second", type="log")
+
+
+def speed_against_loss(*comparisons: ComparisonData) -> go.Figure:
+    """For each format of the weights, its speed and its KL divergence from float32."""
+    figure = _figure("What narrow weights gain and lose", comparisons, "kl")
+    return figure.update_xaxes(title="mean KL divergence from float32") if figure.data else figure
+
+
+def speed_against_bandwidth(*comparisons: ComparisonData) -> go.Figure:
+    """On the dotted line, a step takes as long as summing its weights once."""
+    figure = _figure("Generation against the memory's bandwidth", comparisons, "floor")
+    if rates := [1 / floor for *_, floor in _steps(comparisons)]:
+        ends, line = [0.8 * min(rates), 1.25 * max(rates)], {"dash": "dot", "color": "grey"}
+        figure.add_scatter(x=ends, y=ends, mode="lines", line=line, name=_READING)
+        figure.update_xaxes(title="readings of the weights a second", type="log")
+    return figure

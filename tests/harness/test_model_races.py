@@ -1,0 +1,90 @@
+"""`fused bench --model` with `--generate` or `--weights`."""
+
+import math
+
+import pytest
+import torch
+
+import fused
+from fused.harness.models import generation, generators, losses
+from fused.perf import figures
+from tests.runtime.generation.test_generate import build
+
+MODEL = "from torch import nn\n\nmodel = nn.Sequential(nn.Linear(64, 128), nn.Linear(128, 32))\n"
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(kind):
+        build(kind).save_pretrained(tmp_path)
+        return str(tmp_path)
+
+    return save
+
+
+def test_the_losses_of_known_outputs():
+    exact, lossy = torch.tensor(
+        [[[0.6, 0.4, 0], [0.9, 0.1, 0]], [[0.4, 0.6, 0], [0.9, 0.1, 0]]]
+    ).log()
+    found = losses.token_loss([losses.token_errors(exact, lossy + 5)]).figures
+    assert float(found["kl"]) == pytest.approx(0.2 * math.log(1.5) / 2, rel=1e-3)
+    assert float(found["top_token"]) == 0.5
+    cosines = losses.cosine_loss([(torch.eye(2), torch.tensor([[3.0, 4], [0, 2]]))])
+    assert cosines.words == "cosine 0.80000, least 0.60000 of 2"
+
+
+def test_a_row_with_narrow_weights_has_its_loss(tmp_path):
+    (tmp_path / "mine.py").write_text(MODEL)
+    name = f"{tmp_path / 'mine.py'}:model"
+    (row,) = fused.bench(model=name, inputs=["4x64"], weights=["int8"], seconds=0).rows
+    assert 0.999 < float(row.params["cosine"]) < 1
+    assert "fused int8: cosine 0.9" in row.note
+    assert [peer.name for peer in row.peers] == ["fused float32"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"generate": 8}, "name one with --model"),
+        ({"model": "m", "generate": 1}, "from 2 to 4096 tokens"),
+        ({"model": "m", "weights": ["int4"]}, "not 'int4'"),
+        ({"model": "m", "weights": ["bfloat16-model"]}, "with --generate"),
+        ({"model": "m.py:make", "generate": 8}, "no Hugging Face model that generates"),
+    ],
+)
+def test_wrong_requests(options, message):
+    with pytest.raises(fused.UsageError, match=message):
+        fused.bench(**options)
+
+
+def test_a_prompt_must_fit_the_model(saved):
+    for shape, message in (("1x1020", "at most 1024 tokens"), ("16", "written like 1x16")):
+        with pytest.raises(fused.UsageError, match=message):
+            fused.bench(model=saved("gpt2"), inputs=[shape], generate=8)
+
+
+def test_wrong_tokens_are_not_timed(saved, monkeypatch):
+    monkeypatch.setattr(generators.InTransformers, "generate", lambda _, prompt, __: prompt)
+    (row,) = fused.bench(model=saved("llama"), generate=8).rows
+    assert (row.verdict, row.head) == ("failed", None)
+    assert "is not the one that eager chooses" in row.note
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", ["llama", "t5"])
+def test_generation_is_timed_with_its_loss_and_drawn(saved, monkeypatch, kind):
+    monkeypatch.setattr(generation, "LOSS_TOKENS", 256)
+    result = fused.bench(model=saved(kind), generate=4, weights=["int8"], seconds=0)
+    assert [row.name.split(" 1x16 ")[1] for row in result.rows] == [
+        f"{weights}, {part}"
+        for weights in ("float32", "int8")
+        for part in ("first token", "a token")
+    ]
+    _, exact, first, lossy = result.rows
+    assert 0 < float(lossy.params["kl"]) < 0.01
+    assert "KL" in first.note
+    assert "KL" not in exact.note
+    assert lossy.bytes_moved < exact.bytes_moved / 3
+    assert first.head.memory.held_bytes > lossy.bytes_moved
+    assert figures.speed_against_loss(result).data[0].x == (0, float(lossy.params["kl"]))
+    assert figures.speed_against_bandwidth(result).data[0].y[1] == 1 / lossy.head.value
