@@ -1,13 +1,13 @@
 """`optimize_`: the model keeps its class and methods, and its `forward` takes the fast path."""
 
 import pickle
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, suppress
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from fused.errors import UsageError
 from fused.graph.following.examination import Examination
@@ -16,6 +16,7 @@ from fused.graph.following.trial_run import activity
 from fused.graph.following.watch import StateWatch
 from fused.graph.guards import GuardError, UncoveredError
 from fused.runtime.following import RuntimeFollower
+from fused.runtime.gate import GATE
 from fused.runtime.generation.cached_call import CachedCall, caches_among
 from fused.runtime.generation.outlines import UnknownCacheError, needs_gradients
 from fused.runtime.generation.pure_call import CacheForm, PureCall
@@ -115,6 +116,14 @@ class _FormFollower(RuntimeFollower):
         super().__init__(model or owner.followed_model, True, owner.module, owner.weights)
         self._owner, self.tally = owner, owner.tally
         self.passed_on: str | None = None  # why the sub-modules are served instead
+        self._lock = GATE
+
+    def others_held_back(self) -> AbstractContextManager[Collection[int]]:
+        return GATE.shut()
+
+    def while_tracing(self) -> AbstractContextManager[object]:
+        served = (fast.module for _, fast in fast_forwards(self._owner.module))
+        return GATE.ahead_of_the_tracer(list(map(type, served)))
 
     def keep(self, found: Examination) -> Capture[RuntimeState]:
         is_lasting = found.refusal and not found.is_passing and not any(self.states())
@@ -173,6 +182,15 @@ class FastForward:
         self.followers: dict[Form, _FormFollower] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return self.followed_model(*args, **kwargs)
+        try:
+            GATE.begin_call()
+            return self._call(args, kwargs)
+        finally:
+            GATE.end_call()
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # Whoever traces or watches must see the model's own code.
         if is_compiling() or activity.is_watching:
             return self.followed_model(*args, **kwargs)

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import pickle
+import threading
 
 import pytest
 import torch
@@ -163,3 +164,26 @@ def test_wrong_uses_name_the_way_out():
         usage(Block())
     with pytest.raises(AttributeError, match=r"fused\.optimize_"):
         fused.optimize(Block().eval(), randn(3, 8)).encode(randn(3, 8))
+
+
+def test_a_thread_that_calls_during_a_capture_waits_for_it(monkeypatch):
+    (twin, model), x = pair(), randn(3, 8)
+    model(x)
+    export, answers = torch.export.export, []
+    other = threading.Thread(target=lambda: answers.append(torch.no_grad()(lambda: model(x))()))
+
+    def slow_export(module, *args, **kwargs):
+        def meanwhile(*_):
+            other.start()
+            other.join(0.2)
+            assert other.is_alive()
+
+        with module.register_forward_pre_hook(meanwhile):
+            return export(module, *args, **kwargs)
+
+    monkeypatch.setattr(torch.export, "export", slow_export)
+    assert_like(model(x[0]), twin(x[0]))
+    other.join()
+    assert_like(answers, [twin(x)])
+    assert (usage(model).captures, usage(model).fallbacks) == (2, 0)
+    assert "__call__" not in vars(Block)

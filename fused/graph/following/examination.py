@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -69,7 +69,13 @@ class Examination:
 
 
 def examine(
-    model: Callable[..., Any], args: Any, kwargs: Any, *, needs_graph: bool, for_inference: bool
+    model: Callable[..., Any],
+    args: Any,
+    kwargs: Any,
+    *,
+    needs_graph: bool,
+    for_inference: bool,
+    while_tracing: Callable[[], AbstractContextManager[object]] = nullcontext,
 ) -> Examination:
     """The model, its arguments and the random generators are left as they were.
 
@@ -81,7 +87,7 @@ def examine(
     with torch.set_grad_enabled(torch.is_grad_enabled() and not for_inference):
         if found.refusal is None or needs_graph:
             try:
-                found.graph = _capture(trials, found)
+                found.graph = _capture(trials, found, while_tracing())
             except CaptureError as error:
                 if needs_graph:
                     raise
@@ -188,7 +194,9 @@ def _listed(tensor: Tensor) -> str:
     return repr(tensor.tolist())
 
 
-def _capture(trials: Trials, found: Examination) -> GraphModule:
+def _capture(
+    trials: Trials, found: Examination, context: AbstractContextManager[object]
+) -> GraphModule:
     def note_sizes_kept(*_: Any) -> None:
         """A size that the model stores may have equalled what was there, but a symbol does not."""
         symbols = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -206,7 +214,7 @@ def _capture(trials: Trials, found: Examination) -> GraphModule:
             if cache.cache_info().misses != before:
                 cache.cache_clear()
 
-    with trials.undone(), ExitStack() as stack:
+    with trials.undone(), context, ExitStack() as stack:
         stack.callback(forget_fake_tensors)
         return capture(
             trials.model,

@@ -8,7 +8,8 @@ import traceback
 import warnings
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
@@ -77,7 +78,7 @@ class Follower(ABC, Generic[RunnerT]):
         self._counted_at = time.monotonic()
         self._forward = model.forward if isinstance(model, nn.Module) else model
         self.tally = Tally()
-        self._lock = threading.RLock()
+        self._lock: AbstractContextManager[object] = threading.RLock()
         self._warned: set[str] = set()
 
     @abstractmethod
@@ -210,16 +211,32 @@ class Follower(ABC, Generic[RunnerT]):
             return None, f"{cause}, and the model has been captured {MAX_CAPTURES} times"
         if torch.compiler.is_compiling():
             return None, cause
-        if _another_thread_runs_a_module():
-            return None, f"{cause}, and capturing would disturb a module that another thread runs"
-        self.admit(args, kwargs)
-        found = examine(
-            self.followed_model, args, kwargs, needs_graph=False, for_inference=self.for_inference
-        )
-        if found.reach.is_partial:  # The model fails on these inputs, and is about to say so.
-            return None, ""
-        self.captures_left -= 1
-        return self.keep(found), cause
+        with self.others_held_back() as idle:
+            if _another_thread_runs_a_module(idle):
+                return (
+                    None,
+                    f"{cause}, and capturing would disturb a module that another thread runs",
+                )
+            self.admit(args, kwargs)
+            found = examine(
+                self.followed_model,
+                args,
+                kwargs,
+                needs_graph=False,
+                for_inference=self.for_inference,
+                while_tracing=self.while_tracing,
+            )
+            if found.reach.is_partial:  # The model fails on these inputs, and is about to say so.
+                return None, ""
+            self.captures_left -= 1
+            return self.keep(found), cause
+
+    def others_held_back(self) -> AbstractContextManager[Collection[int]]:
+        """Around a capture. It gives the threads that are known to wait until that has ended."""
+        return nullcontext(())
+
+    def while_tracing(self) -> AbstractContextManager[object]:
+        return nullcontext()
 
     def admit(self, args: Any, kwargs: Any) -> None:
         """Raise if no capture could serve this call."""
@@ -252,12 +269,12 @@ def _warn_the_caller(message: str, category: type[Warning]) -> None:
     warnings.warn(message, category, stacklevel=level)
 
 
-def _another_thread_runs_a_module() -> bool:
+def _another_thread_runs_a_module(idle: Collection[int]) -> bool:
     """torch.export swaps the weights for fakes, and patches nn.Module for the whole process."""
     for thread, innermost in sys._current_frames().items():
-        if thread != threading.get_ident():
+        if thread != threading.get_ident() and thread not in idle:
             for frame, _ in traceback.walk_stack(innermost):
-                if frame.f_code is nn.Module._call_impl.__code__:
+                if frame.f_code in (nn.Module._call_impl.__code__, Follower.run_model.__code__):
                     return True
                 if frame.f_code in (Follower.call.__code__, Follower.search.__code__):
                     break  # It waits for the lock, or runs no Python of the model's.

@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -211,6 +212,23 @@ def test_threads_get_their_own_answers(llama):
     wanted = [check(llama, each, 20)[0].logits for each in inputs]
     with ThreadPoolExecutor(4) as pool:
         assert_like(list(pool.map(lambda x: generate(llama[1], x, 20).logits, inputs)), wanted)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.filterwarnings("ignore::fused.runtime.FallbackWarning")
+@pytest.mark.parametrize("kind", ["llama", "t5"])
+def test_threads_that_start_while_another_captures(kind):
+    eager, model = pair(kind)
+    inputs = [prompts(batch, 5) for batch in (1, 1, 1, 2, 1, 1)]
+    wanted = [generate(eager, each, 30).logits for each in inputs]
+
+    def late(delay, given):
+        time.sleep(delay)
+        return generate(model, given, 30).logits
+
+    with ThreadPoolExecutor(len(inputs)) as pool:
+        assert_like(list(pool.map(late, (0, 0, 0.01, 0.5, 1.5, 3), inputs)), wanted)
+    assert usage(model).served > 150
 
 
 def test_a_change_of_weights_between_steps_is_followed(llama):
