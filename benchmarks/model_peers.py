@@ -48,6 +48,11 @@ def _private(module: str, name: str) -> Any:
         raise UnavailableError(f"torch {torch.__version__} has no {module}.{name}") from None
 
 
+def freezing() -> Any:
+    """A block in which `torch.compile` folds constants and packs the weights."""
+    return _private("torch._inductor", "config").patch(freezing=True)
+
+
 def in_torch(model: Callable[..., Any], args: Any, kwargs: Any) -> Implementation:
     return Implementation(partial(model, *args, **kwargs), torch.inference_mode, tensors_of)
 
@@ -111,7 +116,7 @@ class ModelPeers:
 
         @contextmanager
         def turn() -> Iterator[None]:  # It compiles again for a batch of one.
-            with _private("torch._inductor", "config").patch(freezing=True), torch.inference_mode():
+            with freezing(), torch.inference_mode():
                 yield
 
         return Implementation(call, turn, tensors_of)
@@ -119,8 +124,7 @@ class ModelPeers:
     def _frozen(self, args: Any, kwargs: Any) -> Implementation:
         model = self._model
         implementation = in_torch(compiled(lambda *a, **k: model(*a, **k)), args, kwargs)
-        # Freezing folds constants and packs the weights.
-        with _private("torch._inductor", "config").patch(freezing=True), implementation.turn():
+        with freezing(), implementation.turn():
             implementation.call()
         return implementation
 

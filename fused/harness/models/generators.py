@@ -4,8 +4,7 @@ import copy
 import importlib.util
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
 import numpy as np
@@ -14,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fused.benchmarks.case import UnavailableError
+from fused.benchmarks.model_peers import freezing
 
 
 class Generator(Protocol):
@@ -104,10 +104,8 @@ class Compiled(InTransformers):
         options._compile_all_devices = True  # It compiles only on accelerators otherwise.
         model.generation_config.update(cache_implementation="static", compile_config=options)
 
-    @contextmanager
-    def _settings(self) -> Iterator[None]:
-        with importlib.import_module("torch._inductor.config").patch(freezing=True):
-            yield
+    def _settings(self) -> AbstractContextManager[object]:
+        return freezing()  # type: ignore[no-any-return]
 
 
 class Converted:
