@@ -108,5 +108,6 @@ def _dequantised(packed: Tensor, depth: int) -> Tensor:
     blocks = F.pad(packed[:-1], (0, 0, 0, -packed.shape[1] % rows)).unflatten(1, (-1, rows))
     scales = blocks[:, :, :_SCALE_BYTES].flatten(2).view(torch.bfloat16)
     words = blocks[:, :, _SCALE_BYTES:].unflatten(2, (-1, _WORD)).flatten(3).view(torch.int32)
-    steps: Tensor = torch.stack([words << 24 - 8 * byte for byte in range(_WORD)], 3) / 2**24
-    return (steps.flatten(2, 3) * scales[:, :, None]).flatten(1, 2)[:, :depth] + centres[:, None]
+    steps = torch.stack([words << 24 - 8 * byte for byte in range(_WORD)], 3) / 2**24
+    rounded: Tensor = (steps.flatten(2, 3) * scales[:, :, None]).flatten(1, 2)[:, :depth]
+    return rounded + centres[:, None]
