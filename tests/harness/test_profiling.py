@@ -82,6 +82,20 @@ def test_a_model_and_its_optimised_form_are_lined_up_by_module():
     ]
 
 
+def test_a_product_that_was_fused_with_a_norm_stays_with_its_layer():
+    class Residual(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.dense, self.norm = nn.Linear(256, 256), nn.LayerNorm(256)
+
+        def forward(self, x):
+            return self.norm(self.dense(x) + x)
+
+    fast = fused.optimize(nn.Sequential(Residual()).eval(), (X,))
+    steps = StepProfile.of(lambda: fast(X)).steps
+    assert [each.step.module for each in steps] == ["0.dense", "0.norm"]
+
+
 def test_only_blocks_are_added_up():
     paths = ["layers.3.mlp.0", "layers.3", "head.1", "0.conv", ""]
     names = [module_name(path, parents_in(paths)) for path in paths]

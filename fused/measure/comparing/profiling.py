@@ -89,8 +89,10 @@ def _sweep(
                 progress(f"profiling; pair {subject.pairs + 1}, {subject.case.name}", None)
                 start = time.monotonic()
                 _run_pair(subject, workers, choice.cores())
-                subject.last_cost = time.monotonic() - start + restart_share
-                subject.spent += subject.last_cost
+                cost = time.monotonic() - start
+                subject.spent += cost + restart_share
+                # A first restart may have had to start parents, which the next will not.
+                subject.last_cost = cost + (restart_share if sweep > 1 else 0)
             start = time.monotonic()
 
 

@@ -33,7 +33,9 @@ def with_profile(
     is_time = row.unit == "seconds"
     renames = new_names(base, head)
     base = base.renamed(renames)
-    found = differences(base.rounds, head.rounds, row.base.value if is_time else None)
+    found = differences(
+        base.rounds, head.rounds, row.base.value if is_time else None, _known_change(row)
+    )
     if not is_time:  # Python's own small objects say nothing about a change in tensors.
         least = _LEAST_OF_MEMORY * abs(_measured_change(row)) if row.unit == "bytes" else math.inf
         found = [replace(f, stands_out=f.stands_out and abs(f.change) >= least) for f in found]
@@ -120,6 +122,11 @@ def _measured_change(row: Row) -> float:
     return row.head.value - row.base.value
 
 
+def _known_change(row: Row) -> float:
+    is_changed = row.unit == "seconds" and row.verdict in (Verdict.SLOWER, Verdict.FASTER)
+    return _measured_change(row) if is_changed else 0
+
+
 def _op_changes(row: Row, base: Samples, head: Samples) -> list[tuple[OpChange, bool]]:
     """Each with whether it stands out, by the row's own quantity."""
     assert row.base is not None
@@ -127,7 +134,7 @@ def _op_changes(row: Row, base: Samples, head: Samples) -> list[tuple[OpChange, 
     total = min(
         typical_total(base.op_rounds), row.base.value if row.unit == "seconds" else math.inf
     )
-    found = differences(base.op_rounds, head.op_rounds, total)
+    found = differences(base.op_rounds, head.op_rounds, total, _known_change(row))
     if row.unit == "seconds":
         least = 0.01 * row.base.value
         return [(_op(f, base, head), f.stands_out and abs(f.change) > least) for f in found]
@@ -183,9 +190,7 @@ def _notes(row: Row, whole: float, base: Samples, head: Samples) -> list[str]:
     notes = sorted(base.notes | head.notes)
     if row.unit == "seconds" and len(base.rounds) < _FEW_PAIRS:
         notes.append(f"There was time for only {count(len(base.rounds), 'pair')} of profiles.")
-    timed = _measured_change(row)
-    is_changed = row.unit == "seconds" and row.verdict in (Verdict.SLOWER, Verdict.FASTER)
-    if is_changed and timed and not 1 / _DISTORTED < whole / timed < _DISTORTED:
+    if (timed := _known_change(row)) and not 1 / _DISTORTED < whole / timed < _DISTORTED:
         seen = format_change(1 + whole / row.base.value)
         notes.append(f"Under the profiler the whole change was {seen}, so these sizes are rough.")
     if not (base.is_whole and head.is_whole):

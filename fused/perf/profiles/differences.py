@@ -38,10 +38,13 @@ class Difference(Generic[Key]):
         return self.head.amount - self.base.amount
 
 
-def differences(base: Rounds[Key], head: Rounds[Key], total: float | None) -> list[Difference[Key]]:
+def differences(
+    base: Rounds[Key], head: Rounds[Key], total: float | None, known: float = 0
+) -> list[Difference[Key]]:
     """The largest first. Given a `total`, amounts are scaled so that the base's add up to it.
 
     That is done for each replicate, which takes out the machine's speed at the time.
+    `known` is a change of the whole that a verdict has shown, or 0.
     """
     pairs = [(old, new) for old, new in zip(base, head, strict=True) if old and new]
     keys = list(dict.fromkeys(k for pair in pairs for side in pair for r in side for k in r))
@@ -66,10 +69,14 @@ def differences(base: Rounds[Key], head: Rounds[Key], total: float | None) -> li
     # Calls that differ in every round are no accident, however noisy their times.
     more = news[:, :, 1].min(axis=0) > olds[:, :, 1].max(axis=0)
     fewer = news[:, :, 1].max(axis=0) < olds[:, :, 1].min(axis=0)
+    # Nor is most of a known change in every replicate, however few those are.
+    is_most = (changes * known >= known**2 / 2).all(axis=0) & bool(known)
     found = []
     for i, key in enumerate(keys):
         mean, half = mean_interval(changes[:, i].tolist(), alpha)
-        is_sure = abs(mean) > half or (more[i] and mean > 0) or (fewer[i] and mean < 0)
+        is_sure = (
+            abs(mean) > half or is_most[i] or (more[i] and mean > 0) or (fewer[i] and mean < 0)
+        )
         low, high = (mean - half, mean + half) if math.isfinite(half) else (None, None)
         costs = Cost(*before[i].tolist()), Cost(*after[i].tolist())
         found.append(Difference(key, *costs, low, high, bool(is_sure and abs(mean) > least)))

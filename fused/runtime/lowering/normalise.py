@@ -127,6 +127,8 @@ def split_linear_norms(graph: Graph) -> None:
             product = insert(node, aten.linear.default, x, weight, bias)
             result = value(node)
             product.meta["val"] = result[0] if isinstance(result, tuple | list) else result
+            if weight.op == "get_attr":  # So that a profile does not lay it to the norm.
+                product.meta["nn_module_stack"] = {"": (weight.target.rpartition(".")[0], "")}
             width = [int(value(weight).shape[0])]
             node.target, node.kwargs = _NORM_AFTER_LINEAR[node.target], {}
             node.args = (product, residual, width, *affine, None, relu)

@@ -38,8 +38,9 @@ def _fold(title: str, body: str, is_open: bool = False) -> str:
 
 
 def _detail(detail: Detail) -> str:
+    tables = [*map(table_html, detail.tables)]
     remarks = _line(" ".join(detail.remarks), "margin:.4em 0")
-    return remarks + "".join(map(table_html, detail.tables)) + detail.figure
+    return "".join([*tables[:1], remarks, *tables[1:], detail.figure])
 
 
 def table_html(table: Table) -> str:

@@ -34,7 +34,7 @@ class Detail:
 
     lines: list[str]
     tables: list[Table]
-    remarks: list[str]
+    remarks: list[str]  # on the first table
     figure: str = ""  # HTML, in which users' text is escaped already
 
 

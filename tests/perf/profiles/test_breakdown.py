@@ -63,6 +63,11 @@ def test_unchanged_code_seldom_names_anything():
     assert "Nothing stands out" in repr(comparison_of(replace(rows[0], profile=())))
 
 
+def test_a_gross_change_is_named_from_two_pairs():
+    row = profiled(USUAL | {"m.f7": ("m.run", 100, 2)}, pairs=2)
+    assert [each.function for each in row.profile] == ["m.f7"]
+
+
 def test_more_calls_are_traced_to_where_they_begin_even_from_one_pair():
     base = USUAL | {"m.middle": ("m.f3", 0.01, 10), "m.leaf": ("m.middle", 1, 100)}
     head = USUAL | {"m.middle": ("m.f3", 0.2, 200), "m.leaf": ("m.middle", 20, 2000)}

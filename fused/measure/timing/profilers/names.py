@@ -11,6 +11,7 @@ from typing import Any
 
 ROOT = "(the case)"
 _MOST_WORDS = 200
+_NOTEBOOK = "/ipykernel_"  # in the name of the file that Jupyter makes up for a cell
 
 
 def enter(call: Callable[[], object]) -> None:
@@ -39,6 +40,8 @@ class Names:
         return max(before)[1] if before else f"{self._module(file)}.{function}"
 
     def short_path(self, file: str) -> str:
+        if _NOTEBOOK in file:
+            return "cell"
         parts = self._module(file).count(".") + 1 + file.endswith("__init__.py")
         return "/".join(PurePath(file).parts[-parts:])
 
@@ -69,7 +72,7 @@ class Names:
                 about = getattr(module, "__dict__", {})
                 if isinstance(home := about.get("__file__"), str):
                     self._modules.setdefault(home, str(about.get("__name__", name)))
-        if file not in self._modules and "ipykernel_" in file:
+        if file not in self._modules and _NOTEBOOK in file:
             return "__main__"
         if file not in self._modules and not PurePath(file).is_absolute():
             return re.sub(r"[-. ]?\d+", "", file)  # Generated code is numbered as it is made.

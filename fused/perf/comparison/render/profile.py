@@ -9,7 +9,7 @@ from fused.text.tables.layout import Cell, Detail, Table, Tone
 from fused.text.units import format_difference, format_number, format_value, scale_for
 
 _LINES, _OP_LINES, _TABLE_ROWS = 4, 3, 12
-_EDITED = "(edited)"
+_EDITED, _ROUGH = "(edited)", "(rough)"
 _FUSED = "A kernel that does the work of several modules counts for one of them."
 
 
@@ -78,9 +78,10 @@ def _function_line(entry: FunctionChange, unit: str, breakdown: Breakdown) -> st
 
 def _op_line(entry: OpChange, unit: str) -> str:
     calls = _calls(entry)
-    parts = [f"{entry.op} {calls} {'call' if calls == '1' else 'calls'}"]
+    parts = [f"{entry.op} {calls} {'call' if calls.split()[-1] == '1' else 'calls'}"]
     if unit == "seconds":
-        parts.append(format_difference(entry.head - entry.base, unit))
+        change, bounds = _change(entry, unit)
+        parts.append(f"{change} {bounds}" if bounds == _ROUGH else change)
     if entry.head_bytes != entry.base_bytes:
         parts.append(format_difference(entry.head_bytes - entry.base_bytes, "bytes"))
     if shapes := _shapes(entry):
@@ -130,6 +131,8 @@ def _change(entry: FunctionChange | OpChange, unit: str) -> tuple[str, str]:
     change = entry.head - entry.base
     if entry.low is None or entry.high is None or entry.low == entry.high:
         return format_difference(change, unit), ""
+    if entry.low < 0 < entry.high:  # It stands out for another reason, such as its calls.
+        return format_difference(change, unit), _ROUGH
     divisor = scale_for(change, unit)[0]
     low, high = (
         f"{'+' if v > 0 else ''}{format_number(v / divisor)}" for v in (entry.low, entry.high)
