@@ -139,3 +139,13 @@ def test_an_optimised_model_opens_and_is_served(name):
     with torch.no_grad():
         assert model(torch.ones(3, 2)).tolist() == [[4.0, 0.0]] * 3
     assert fused.runtime.usage(model).served == 1
+
+
+def test_a_profile_opens_with_its_functions_ops_and_flame_graph():
+    comparison = perf.Comparison.load(V1.parent / "profiled/compare.json")
+    (row,) = comparison.rows
+    assert [(each.function, each.touched) for each in row.profile] == [
+        ("planted.model.work_7", True)
+    ]
+    assert (row.breakdown.ops[0].op, row.breakdown.ops[0].head_calls) == ("aten::clone", 1236)
+    assert "work_7 +16.1 ms" in comparison.to_html()

@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 import torch
 from torch import nn
@@ -104,7 +106,12 @@ def test_only_blocks_are_added_up():
 
 @pytest.mark.parametrize(
     ("given", "options", "advice"),
-    [((1, int), {}, "lambda"), ((int, int, X), {}, "tuple"), ((int, int), {"by": "op"}, "module")],
+    [
+        ((1, int), {}, "lambda"),
+        ((int, asyncio.sleep), {}, "await"),
+        ((int, int, X), {}, "tuple"),
+        ((int, int), {"by": "op"}, "module"),
+    ],
 )
 def test_wrong_use(given, options, advice):
     with pytest.raises(fused.UsageError, match=advice):

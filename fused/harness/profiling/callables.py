@@ -1,7 +1,9 @@
 """`fused.profile`: two callables, timed and then profiled in turns."""
 
+import inspect
 import math
 import sys
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from datetime import UTC, datetime
@@ -19,7 +21,7 @@ from fused.perf.profiles.breakdown import with_profile
 from fused.perf.profiles.samples import Samples
 from fused.perf.profiles.turns import Watcher, watch_in_turns
 
-_REPLICATES, _TIMING_SHARE = 8, 0.25
+_REPLICATES, _LEAST_REPLICATES, _TIMING_SHARE = 8, 4, 0.25
 
 
 def profile(
@@ -52,7 +54,10 @@ def profile(
         row = _timed(_name(before, after), calls, _TIMING_SHARE * seconds)
         watchers, by = _watchers(calls, by)
         samples = {side: Samples() for side in calls}
+        deadline = time.monotonic() + 2 * seconds
         for replicate in range(_REPLICATES):
+            if replicate >= _LEAST_REPLICATES and time.monotonic() > deadline:
+                break
             ordered = dict(sorted(watchers.items(), reverse=replicate % 2 == 1))
             watch_in_turns(ordered, samples, seconds / 2 / _REPLICATES, "seconds")
     row = with_profile(row, samples["base"], samples["head"], by=by)
@@ -73,6 +78,8 @@ def _check(before: object, after: object, args: object, seconds: float, by: str 
                 f"profile takes two callables, not a {type(given).__name__}; "
                 "write `lambda: f(x)` where you have `f(x)`"
             )
+        if inspect.iscoroutinefunction(given):
+            raise UsageError("profile would not await it; write `lambda: asyncio.run(f())`")
     if not isinstance(args, tuple | list):
         raise UsageError(f"args is a tuple, such as (x,), not a {type(args).__name__}")
     if not 0 < seconds < math.inf:

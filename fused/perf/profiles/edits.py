@@ -20,15 +20,15 @@ class Edits:
 
     def touch(self, base: Function | None, head: Function | None) -> bool:
         """Either is None if it did not run on that side, where it may exist all the same."""
-        sides = base or self._twin(head, 1), head or self._twin(base, 0)
-        if not (sides[0] and sides[1]):
+        base, head = base or self._twin(head, 1), head or self._twin(base, 0)
+        if not (base and head) or self._source(base.file) == self._source(head.file):
             return False
-        if sides[0].file == sides[1].file:
-            return False
-        old, new = ((self._source(side.file), _definition_of(side)) for side in sides if side)
-        return old != new and self._definitions(old[0]).get(old[1]) != self._definitions(
-            new[0]
-        ).get(new[1])
+        return self._code(base) != self._code(head)
+
+    def _code(self, function: Function) -> list[str] | None:
+        """A lambda or a comprehension is part of the function around it."""
+        name = function.qualified.partition("<")[0].removesuffix(".")
+        return self._definitions(self._source(function.file)).get(name)
 
     def _twin(self, function: Function | None, side: int) -> Function | None:
         own, other = self._folders[side], self._folders[1 - side]
@@ -36,11 +36,6 @@ class Edits:
             return None
         file = other / Path(function.file).relative_to(own)
         return Function(str(file), function.path, function.line, function.qualified, [])
-
-
-def _definition_of(function: Function) -> str:
-    """A lambda or a comprehension is part of the function around it."""
-    return function.qualified.partition("<")[0].removesuffix(".")
 
 
 def _source(file: str) -> bytes:

@@ -59,7 +59,8 @@ def _verdict(row: Row, breakdown: Breakdown, shown: Sequence[FunctionChange]) ->
     if not breakdown.change or not 0 < listed / breakdown.change < 2:
         whole = format_difference(breakdown.change, _unit(row))
         return [f"The whole change under the profiler is {whole}{more}."]
-    return [f"{these} {listed / breakdown.change:.0%} of the change{more}."]
+    share = listed / breakdown.change  # Over 1, others moved a little the other way.
+    return [f"{these} {f'{share:.0%}' if share < 1 else 'all'} of the change{more}."]
 
 
 def _function_line(entry: FunctionChange, unit: str, breakdown: Breakdown) -> str:
