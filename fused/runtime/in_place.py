@@ -26,6 +26,7 @@ from fused.runtime.saved_captures import SavedCapture
 from fused.runtime.state import RuntimeState, refuse_unsupported
 
 MAX_FORMS = 12
+_MOST_CAPTURES_IN_A_ROW = 4  # of steps that each served one call
 _DECLINED = object()
 # Of the arguments by position, of those by name, and of a cache among them.
 Form = tuple[object, object, CacheForm | None]
@@ -154,6 +155,27 @@ class _CacheFollower(_FormFollower):
     def __init__(self, owner: "FastForward", cache: CacheForm) -> None:
         super().__init__(owner, PureCall(owner.followed_model, owner.module, cache))
         self.keeps_plans = not cache.places  # A cache has another length at every token.
+        self._streak = self._served_at_capture = 0
+
+    def keep(self, found: Examination) -> Capture[RuntimeState]:
+        follows = self.tally.served - self._served_at_capture <= 1
+        self._streak, self._served_at_capture = 1 + follows * self._streak, self.tally.served
+        return super().keep(found)
+
+    def captures_for(self, error: UncoveredError) -> bool:
+        return super().captures_for(error) and not self._holds_for_one_length()
+
+    def _holds_for_one_length(self) -> bool:
+        """Whether a step needs a capture or a recording at every token."""
+        states = [] if self.keeps_plans else list(self.states())
+        is_latest = self.tally.served - self._served_at_capture <= 1
+        is_tied = self._streak >= _MOST_CAPTURES_IN_A_ROW and is_latest
+        return bool(states) and (is_tied or all(state.fixed_shapes for state in states))
+
+    def fall_back(self, cause: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self.passed_on and self._holds_for_one_length() and self._owner.pass_on():
+            self.passed_on = f"its steps each hold for one length: {cause}"
+        return super().fall_back(cause, args, kwargs)
 
     def run_model(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return _DECLINED

@@ -175,6 +175,8 @@ class SteppingState(RuntimeState):
     _spare_bytes = 4 << 20  # Recording again would stall the text, to save next to nothing.
 
     def __call__(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        if self.fixed_shapes is not None:  # Eager is far quicker than that.
+            raise UncoveredError(self.fixed_shapes, False)
         inputs = self.convention.flatten(args, kwargs)
         weight_state = self.current()
         if plan := self._vetted_plan(weight_state, inputs):

@@ -262,6 +262,35 @@ def test_another_kind_of_cache_is_passed_on():
     assert usage(models[1]).served == 3
 
 
+class Tied(torch.nn.Module):
+    def __init__(self, how):
+        super().__init__()
+        self.how, self.block = how, torch.nn.Sequential(torch.nn.Linear(4, 4))
+
+    def forward(self, x, cache):
+        keys, _ = cache.update(x, x, 0)
+        return self.block(self.how(keys))
+
+
+@pytest.mark.parametrize(
+    ("how", "reason", "captures"),
+    [
+        (lambda keys: sum(keys[:, :, i] for i in range(keys.shape[2])), "holds only if", 4),
+        (lambda keys: keys[keys[..., 0] > 0].sum(0), "cannot be planned", 1),
+    ],
+)
+def test_a_step_that_holds_for_one_length_is_not_captured_for_each(how, reason, captures):
+    eager, rows = Tied(how).eval(), torch.randn(6, 1, 2, 3, 4)
+    results = []
+    for model in (eager, fused.optimize_(copy.deepcopy(eager))):
+        cache = transformers.DynamicCache([(rows[0], rows[0])])
+        results.append([model(x, cache) for x in rows])
+    assert_like(*results)
+    top, block = usage(model).modules
+    assert (top.captures, top.served + block.served) == (captures, 6)
+    assert reason in next(iter(top.passed_on))
+
+
 def test_a_shelf_keeps_the_last_rows_of_a_window():
     rows = torch.randn(2, 3, 2, 200, 4)
     shelf = shelves.Shelf(rows[:, :, :, :2])
