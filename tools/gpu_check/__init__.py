@@ -1,0 +1,1 @@
+"""Tests and benchmarks the CUDA kernels on a GPU host."""
