@@ -61,6 +61,8 @@ class PreparedCase:
     peers: Mapping[str, Builder] = field(default_factory=dict)
     # Implementations that are parts or settings of ours. They are shown, but are no rivals.
     stages: tuple[str, ...] = ()
+    # A whole model on a GPU is as slow as its kernels or as launching them, whichever is slower.
+    is_model: bool = False
 
 
 @dataclass(frozen=True)

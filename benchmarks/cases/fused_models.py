@@ -45,6 +45,7 @@ def _prepare(name: str, case: Case, device: torch.device) -> PreparedCase:
         expected=lambda: [first_output(model)],
         bytes_moved=sum(p.nbytes for p in model.parameters()),
         flops=0,
+        is_model=True,
     )
 
 

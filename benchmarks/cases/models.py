@@ -77,6 +77,7 @@ def _contest(model: Any, args: Any, kwargs: Any, peers: ModelPeers) -> PreparedC
         bytes_moved=sum(weight.nbytes for weight in weights),
         flops=0,
         peers=peers.builders(args, kwargs),
+        is_model=True,
     )
 
 

@@ -58,6 +58,7 @@ def _prepare(case: Case, device: torch.device) -> PreparedCase:
         bytes_moved=4 * 4 * weights,  # Weights and momenta, each read and written.
         flops=6 * (weights - initial.embedding.weight.numel()) * batch[0].numel(),
         peers={"torch.compile": partial(trainer, partial(torch.compile, dynamic=False))},
+        is_model=True,
     )
 
 

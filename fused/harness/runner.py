@@ -50,7 +50,10 @@ if TYPE_CHECKING:  # mypy knows that folder only by its name in a checkout.
 # By default the cases share this much timing, each getting no less and no more than the bounds.
 _SHARED_SECONDS = 15.0
 _LEAST_SECONDS, _MOST_SECONDS = 0.15, 1.0
-_GPU_NOTE = "Times are the kernels' alone, from a cold L2 cache; 'launch' is the host's time."
+GPU_NOTE = (
+    "Times are the kernels' alone, from a cold L2 cache; 'launch' is the host's time. "
+    "A whole model's time is the longer of the two."
+)
 
 
 def bench(
@@ -147,7 +150,7 @@ def run_cases(
         *summarise(list(zip(cases, rows, strict=False))),
         *noise_warning(rows),
         *recycling_note(most_recycled),
-        *([_GPU_NOTE] if device != CPU else []),
+        *([GPU_NOTE] if device != CPU else []),
     )
     return comparison_of(rows, base, device, notes)
 
@@ -246,7 +249,7 @@ def _measure_on_gpu(case: Case, prepared: PreparedCase, peers: bool, seconds: fl
         with ready[name].turn():
             taken = stopwatch(ready[name].call)
         launches[name].append(taken.launch)
-        return float(taken.kernels)
+        return float(max(taken.kernels, taken.launch) if prepared.is_model else taken.kernels)
 
     turns = {name: partial(turn, name) for name in ready}
     take_turns(turns, seconds=0, min_rounds=2)  # Warms up, and finds how long to hold the GPU.

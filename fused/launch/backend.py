@@ -4,6 +4,7 @@ import ctypes
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import torch
@@ -11,6 +12,8 @@ import torch
 from fused.launch.errors import KernelFallbackWarning, KernelUnavailableError
 from fused.launch.kernel import Kernel
 from fused.launch.plan import LaunchPlan
+
+_NO_GUARD = nullcontext()
 
 
 class Context(ctypes.Structure):
@@ -51,7 +54,7 @@ class Backend(ABC):
     """Builds kernels on first use, and launches them."""
 
     name: str
-    # Whether the shortcut may replay its launches.
+    # Whether the shortcut and the native loop may make its launches.
     replayable = False
 
     def __init__(self) -> None:
@@ -64,6 +67,10 @@ class Backend(ABC):
 
     @abstractmethod
     def context(self, device: torch.device) -> Context: ...
+
+    def guard(self, device: torch.device) -> AbstractContextManager[object]:
+        """Within which launches go to this device."""
+        return _NO_GUARD
 
     def prepare(self, kernel: Kernel) -> None:
         """Make the kernel ready to launch, or raise KernelUnavailableError."""
@@ -101,7 +108,9 @@ class Backend(ABC):
         context = self.context(device)
         context.bypass_cache = plan.bypass_cache
         if size := library.workspace_bytes(plan):
+            # It is freed at once, which is safe on a GPU: torch reuses it only on this stream.
             workspace = torch.empty(size, dtype=torch.uint8, device=device)
             context.workspace = workspace.data_ptr()
-        complaint = library.run(plan.struct(tensors), ctypes.byref(context))
+        with self.guard(device):
+            complaint = library.run(plan.struct(tensors), ctypes.byref(context))
         return complaint.decode() if complaint else None

@@ -2,8 +2,9 @@
 
 import ctypes
 import functools
-from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -11,7 +12,6 @@ from fused.launch.backend import Backend, Context
 from fused.launch.errors import KernelUnavailableError
 from fused.launch.kernel import Kernel
 from fused.launch.nvcc import Gpus, Nvcc, find_nvcc
-from fused.launch.plan import LaunchPlan
 
 
 def visible_gpus() -> Gpus:
@@ -36,11 +36,15 @@ def matching_nvcc() -> Nvcc:
     return find_nvcc(int(torch.version.cuda.partition(".")[0]) if torch.version.cuda else None)
 
 
+@functools.cache
+def _current_stream() -> Any:
+    # From torch's stable C interface; a library's symbols include those of its dependencies.
+    return getattr(ctypes.CDLL(torch._C.__file__), "aoti_torch_get_current_cuda_stream", None)
+
+
 def stream_getter() -> int | None:
     """The address of the C function that gives a device's current stream, for the shortcut."""
-    # From torch's stable C interface; a library's symbols include those of its dependencies.
-    function = getattr(ctypes.CDLL(torch._C.__file__), "aoti_torch_get_current_cuda_stream", None)
-    return function and ctypes.cast(function, ctypes.c_void_p).value
+    return ctypes.cast(_current_stream(), ctypes.c_void_p).value
 
 
 class CudaBackend(Backend):
@@ -56,9 +60,11 @@ class CudaBackend(Backend):
         return nvcc.build(kernel, gpus)
 
     def context(self, device: torch.device) -> Context:
-        return Context(stream=torch.cuda.current_stream(device).cuda_stream)
+        stream, getter = ctypes.c_void_p(), _current_stream()
+        # torch.cuda.current_stream makes a Python object, which costs as much as a launch.
+        if getter is None or device.index is None or getter(device.index, ctypes.byref(stream)):
+            return Context(stream=torch.cuda.current_stream(device).cuda_stream)
+        return Context(stream=stream)
 
-    def launch(self, plan: LaunchPlan, tensors: Sequence[torch.Tensor]) -> str | None:
-        # The workspace is freed at once, which is safe: torch reuses it only on this stream.
-        with torch.cuda.device(tensors[0].device):
-            return super().launch(plan, tensors)
+    def guard(self, device: torch.device) -> AbstractContextManager[object]:
+        return torch.cuda.device(device)

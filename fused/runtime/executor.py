@@ -273,7 +273,12 @@ class _Writer:
         errors = self.literal([step.error for step in launches])
         labels = self.literal([self._labels[id(step)] for step in launches])
         given = f"{program}, {addresses}, {context}"
+        watched, plain = f"watch.execute({labels}, {given})", f"{execute}({given})"
+        if on_stream := native.on_stream(launches):
+            call, given = self.literal(on_stream), f"{program}, {addresses}"
+            watched = f"{call}(watch.execute, {labels}, {given})"
+            plain = f"{call}({execute}, {given})"
         self.lines += [
-            f"if failed := watch.execute({labels}, {given}) if watch else {execute}({given}):",
+            f"if failed := {watched} if watch else {plain}:",
             f"    {self.literal(_refuse)}({errors}, failed)",
         ]

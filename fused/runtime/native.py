@@ -39,12 +39,12 @@ def library() -> ctypes.CDLL:
 
 
 def _is_plain_cpu(backend: Backend) -> bool:
-    """The loop passes the CPU's context, which has no stream."""
+    """Its context is the same for every call, since it has no stream."""
     return isinstance(backend, cpu.CpuBackend) and backend.replayable
 
 
 def serves(device: torch.device) -> bool:
-    """Whether the native loop, and the kernels that only the runtime has, can run on a device."""
+    """Whether the kernels that only the runtime has can run on a device."""
     backend = settings.backend_for(device)
     if device != _CPU or backend is None or not _is_plain_cpu(backend):
         return False
@@ -59,9 +59,31 @@ def serves(device: torch.device) -> bool:
 
 
 def can_run(launch: Launch) -> bool:
-    """Other launches, such as CUDA's, go through their backend."""
+    """Other launches go through their backend."""
     backend, plan = launch.backend, launch.plan
-    return _is_plain_cpu(backend) and not backend.library(plan.kernel).workspace_bytes(plan)
+    if not _is_plain_cpu(backend):
+        return backend.replayable
+    return not backend.library(plan.kernel).workspace_bytes(plan)
+
+
+def on_stream(launches: Sequence[Launch]) -> Callable[..., int] | None:
+    """Calls a form of `fused_execute` with a GPU's context of the moment. None for the CPU."""
+    backend, first = launches[0].backend, launches[0].operands[0]
+    if _is_plain_cpu(backend):
+        return None
+    device = first.buffer.device if isinstance(first, View) else first.device
+    # Launches on one stream run in turn, so they share their scratch memory.
+    size = max(backend.library(each.plan.kernel).workspace_bytes(each.plan) for each in launches)
+
+    def call(execute: Callable[..., int], *arguments: object) -> int:
+        context = backend.context(device)
+        if size:
+            workspace = torch.empty(size, dtype=torch.uint8, device=device)
+            context.workspace = workspace.data_ptr()
+        with backend.guard(device):
+            return execute(*arguments, 1, ctypes.addressof(context))
+
+    return call
 
 
 def program(launches: Sequence[Launch], locate: Callable[[View], tuple[int, int]]) -> list[int]:

@@ -247,8 +247,8 @@ class Recorder:
                 self._copy(name, tensor, source)
             tensors.append(tensor)
         step = Launch(name, backend, plan, tuple(map(self._values.view, tensors)), error)
-        if not native.can_run(step):
-            self._values.require_fixed_shapes(f"{name} is launched from Python")
+        if not (self._is_native and native.can_run(step)):
+            self._values.require_fixed_shapes(f"{name} is launched from Python or on a GPU")
         self._steps.append(step)
         backend.run(replace(plan, words=_actual(plan.words)), _actual(tensors), error)
 

@@ -115,6 +115,17 @@ def test_a_cuda_run_shows_kernels_launches_memory_and_the_gpu(simulated):
     assert "Simulated GPU" in repr(result)
 
 
+def test_a_model_on_cuda_that_is_slow_to_launch_is_slow(simulated):
+    implementations = {
+        "eager": lambda: Implementation(simulated.work(kernels=30e-6, launch=9e-6)),
+        "fused": lambda: Implementation(simulated.work(kernels=10e-6, launch=60e-6)),
+    }
+    prepared = PreparedCase(implementations, lambda: [torch.ones(1)], 8, 1, is_model=True)
+    case = Case("model", (1,), "float32", Mode.FORWARD, frozenset(), lambda *_: prepared)
+    (row,) = runner.run_cases([case], CUDA, peers=False, seconds=0).rows
+    assert (row.speedup.estimate, row.verdict) == (pytest.approx(0.5), "slower")
+
+
 def as_asv_loads(suite):
     instance = suite()
     benchmark = TimeBenchmark("time_call", instance.time_call, [instance.time_call, instance])

@@ -1,11 +1,15 @@
-"""The paths for a device without the native loop, such as CUDA, and for no compiler at all."""
+"""The paths for other devices than the CPU, and for no compiler at all."""
+
+from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 
 import fused
-from fused.launch import cpu, settings
+from fused import ops
+from fused.launch import cpu, cuda, settings, shortcut
 from fused.ops import KernelFallbackWarning
 from fused.runtime import native
 from tests.cuda.host import backend as host
@@ -49,6 +53,36 @@ def test_the_cuda_kernels_run_the_plan_on_the_host(monkeypatch):
     monkeypatch.setattr(native, "library", None)
     with settings.using_backend(host.HostBackend()), settings.require_kernels():
         check(Block(), (torch.randn(3, 8),))
+
+
+@pytest.mark.skipif(bool(host.MISSING), reason=host.MISSING)
+def test_the_native_loop_launches_cuda_kernels_on_the_stream_of_the_moment(monkeypatch):
+    class Summed(Block):
+        def forward(self, x):
+            return ops.sum(super().forward(x), 0)  # two launches, and a workspace between them
+
+    now, guarded = SimpleNamespace(cuda_stream=1), []
+
+    @contextmanager
+    def guard(device):
+        yield
+        guarded.extend(launch.stream for launch in host.take_launches())
+
+    monkeypatch.setattr(torch.cuda, "device", guard)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: now)
+    monkeypatch.setattr(shortcut.Shortcut, "remember", lambda *_: None)  # It would see a CPU.
+    backend, model = cuda.CudaBackend(), Summed().eval()
+    backend.build = host.HostBackend().build
+    host.allow([(0, 2**63, True)])
+    with settings.using_backend(backend), settings.require_kernels(), torch.no_grad():
+        fast = fused.optimize(model, torch.randn(2000, 8))
+        fast(torch.randn(2000, 8))
+        monkeypatch.setattr(backend, "launch", None)
+        for now.cuda_stream in (11, 22):
+            guarded.clear()
+            result = fast(x := torch.randn(2000, 8))
+            torch.testing.assert_close(result, Block.forward(model, x).sum(0))
+            assert guarded == [now.cuda_stream] * 5
 
 
 def test_nothing_assumes_memory_on_the_host():
