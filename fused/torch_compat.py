@@ -175,6 +175,11 @@ def bind_backward(function: type, backward: Callable[..., Any]) -> None:
     """Spare autograd's engine from looking `backward` up on every call."""
 
 
+@_private("torch:Tensor._base", adapt=lambda _: operator.attrgetter("_base"))
+def view_base(tensor: Tensor) -> Tensor | None:
+    return None
+
+
 @contextmanager
 def _stashed(key: str) -> Iterator[None]:
     is_outermost = not torch._C._is_key_in_tls(key)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from fused.launch import settings, shortcut, tracing
+from fused.launch import autograd_node, settings, shortcut, tracing
 from fused.launch.backend import Backend
 from fused.launch.cpu import UNCACHED_BYTES
 from fused.launch.errors import KernelUnavailableError
@@ -54,6 +54,7 @@ def find_route(op: "KernelOp", args: Args) -> Route | None:
 
 def note_differentiable(op: "KernelOp", route: Route, args: Args) -> None:
     if route.backend.replayable and tracing.is_eager(tracing.tensors_in(args)):
+        autograd_node.start_build()
         op.shortcut.remember(args, None, None)
 
 

@@ -6,23 +6,20 @@ torch, the same kernels are launched from Python.
 
 import ctypes
 import functools
-import importlib.util
 import sys
-import sysconfig
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from types import ModuleType
 from typing import Any, ClassVar
 
 import torch
 
 from fused import torch_compat
-from fused.launch import cpu, cuda
+from fused.launch import autograd_node, cpu, cuda
 from fused.launch.backend import Library
-from fused.launch.build import SOURCES, build, find_cxx
 from fused.launch.errors import ArgumentError, KernelFallbackWarning, KernelUnavailableError
+from fused.launch.extensions import build_against_torch, import_extension
 from fused.launch.layout import Operand, Output, dense_strides
 from fused.launch.plan import LaunchPlan
 
@@ -35,34 +32,11 @@ STREAM_GETTERS: dict[str, Callable[[], int | None]] = {"cuda": functools.cache(c
 _recycling_limit = 512 << 20
 
 
-def _build() -> Path:
-    python_headers = Path(sysconfig.get_paths()["include"])
-    if not (python_headers / "Python.h").exists():
-        raise KernelUnavailableError("Python.h is missing; install it (`apt install python3-dev`)")
-    root = Path(torch.__file__).resolve().parent
-    flags = [
-        "-std=c++20",
-        "-O2",
-        "-DNDEBUG",
-        "-shared",
-        "-fPIC",
-        f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
-        f"-I{python_headers}",
-        f"-I{root / 'include'}",
-        f"-L{root / 'lib'}",
-        *("-lc10", "-ltorch_cpu", "-ltorch_python"),
-        *(("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ()),
-    ]
-    versions = f"{torch.__version__} {torch.version.git_version} {sys.version}"
-    return build("the call shortcut", SOURCES / "shortcut/module.cpp", find_cxx(), flags, versions)
-
-
 @functools.cache
 def extension() -> ModuleType | None:
     try:
-        spec = importlib.util.spec_from_file_location("shortcut", _build())
-        assert spec is not None
-        module = importlib.util.module_from_spec(spec)
+        path = build_against_torch("the call shortcut", "shortcut/module.cpp")
+        module = import_extension("shortcut", path)
         probe = torch.empty(0, device="cpu")
         address = torch_compat.implementation_address(probe)
         if module.attach(torch.nn.Parameter, probe, address, ctypes.addressof(cpu.SETTINGS)):
@@ -101,7 +75,7 @@ def recycling_allocator(
     return functools.partial(module.empty, _describe_output(shape, strides, dtype))
 
 
-def _decline(args: tuple[Any, ...], out: Any, outermost: bool) -> None:
+def _decline(args: tuple[Any, ...], out: Any = None, outermost: bool = True) -> None:
     return None
 
 
@@ -109,9 +83,11 @@ class Shortcut:
     """One op's table of plans.
 
     `call(args, out, outermost)` gives the result, True if the call needs gradients, or None.
+    `record(args)` gives the result with its autograd node, or None.
     """
 
     call: Callable[[tuple[Any, ...], Any, bool], Any]
+    record: Callable[[tuple[Any, ...]], Any]
     _all: ClassVar[weakref.WeakSet["Shortcut"]] = weakref.WeakSet()
 
     def __init__(self, name: str, follows_autocast: bool) -> None:
@@ -120,8 +96,9 @@ class Shortcut:
         self._all.add(self)
 
     def _forget(self) -> None:
-        self.call = _decline
+        self.call = self.record = _decline
         self._remember: Callable[..., None] | None = None
+        self._remember_gradient: Callable[..., None] | None = None
 
     @classmethod
     def forget_all(cls) -> None:
@@ -134,6 +111,21 @@ class Shortcut:
             self.call, self._remember = module.table(*self._settings)
         if self._remember is not None:
             self._remember(args, out, words)
+
+    @property
+    def table(self) -> object:
+        """What the autograd node finds this op's plans in, once it has any."""
+        return getattr(self.call, "__self__", None)
+
+    def can_record(self) -> bool:
+        if self._remember_gradient is None and (module := autograd_node.extension(extension())):
+            self.record, self._remember_gradient = module.table()
+        return self._remember_gradient is not None
+
+    def remember_gradient(self, args: tuple[Any, ...], *gradient: object) -> None:
+        """Have `record` serve calls like this one: see `remember` in csrc/autograd/module.cpp."""
+        if self._remember_gradient is not None and self.table is not None:
+            self._remember_gradient(self.table, args, *gradient)
 
 
 @functools.cache

@@ -165,17 +165,18 @@ def pair_gradients(
     views = [t if t is None else t.permute(order) for t in operands]
     grad = grad.permute(order)
     has_reduced = False
+    shrink: list[Callable[..., Tensor]] = [Tensor.reshape, Tensor.reshape]
     for index, view in enumerate(views):
         if view is not None and wanted[index] and view.shape != grad.shape:
             if has_reduced or not broadcasting.is_reducible(view.shape, grad.shape):
-                views[index] = view.expand(grad.shape)
+                views[index], shrink[index] = view.expand(grad.shape), Tensor.sum_to_size
             else:
                 has_reduced = True
     back = [order.index(axis) for axis in range(len(shape))]
     found = _simple_gradients(wanted[:2], grad, *views, *formula)
     return [
-        g.permute(back).sum_to_size(t.shape) if g is not None and t is not None else None
-        for g, t in zip(found, (x, y), strict=True)
+        to_shape(g.permute(back), t.shape) if g is not None and t is not None else None
+        for g, t, to_shape in zip(found, (x, y), shrink, strict=True)
     ]
 
 

@@ -75,8 +75,26 @@ class Sum(Op):
 
     def backward(self, wanted: Sequence[bool], grad: Tensor, *saved: Any) -> Sequence[Tensor]:
         shape, dim, average = saved
-        grad = grad / _count(shape, dim) if average else grad
+        grad = _MEAN_BACKWARD(grad, _count(shape, dim)) if average else grad
         return ((grad.reshape(_kept_shape(shape, dim)) if dim else grad).expand(shape),)
+
+
+class MeanBackward(BackwardOp):
+    """Each term's share of the gradient, which the sum's kernel gives as sums of one term."""
+
+    schema = "mean_backward(Tensor grad, SymInt count) -> Tensor"
+
+    def reference(self, grad: Tensor, count: int) -> Tensor:
+        return grad / count
+
+    def kernel(self, grad: Tensor, count: int) -> Kernel | None:
+        return Kernel.for_tensors("sum", "forward", grad)
+
+    def outputs(self, grad: Tensor, count: int) -> Sequence[Output]:
+        return [Output(grad.shape, grad.dtype)]
+
+    def fields(self, out: Operand, grad: Operand, count: int) -> Fields:
+        return {"out": out, **around_axes(grad, 0, 0), "factor": 1 / count}
 
 
 def _is_dense(x: Operand) -> bool:
@@ -121,6 +139,7 @@ class SumSquaresBackward(BackwardOp):
 
 SUM = Sum()
 SUM_SQUARES = SumSquares()
+_MEAN_BACKWARD = MeanBackward()
 _SQUARES_BACKWARD = SumSquaresBackward()
 
 

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 
 from fused import ops
-from fused.launch import build, cpu, shortcut
+from fused.launch import build, cpu, extensions, shortcut
 from fused.launch.backend import Library
 from fused.launch.settings import using_backend
 
@@ -142,7 +142,7 @@ def test_without_a_build_the_ops_warn_once_and_stay_right(monkeypatch, variable,
 
 
 def test_without_python_headers_the_kernels_still_run(monkeypatch, tmp_path):
-    monkeypatch.setattr(shortcut.sysconfig, "get_paths", lambda: {"include": str(tmp_path)})
+    monkeypatch.setattr(extensions.sysconfig, "get_paths", lambda: {"include": str(tmp_path)})
     monkeypatch.setattr(shortcut, "extension", functools.cache(shortcut.extension.__wrapped__))
     x = torch.randn(9)
     with (

@@ -22,6 +22,11 @@ struct Call {
     return add(out);
   }
 
+  bool add_optional(const at::TensorBase& tensor) {
+    if (!tensor.defined()) words.push_back(kNone);
+    return !tensor.defined() || add_tensor(tensor);
+  }
+
   std::string_view key() const {
     return {reinterpret_cast<const char*>(words.data()), words.size() * sizeof(int64_t)};
   }

@@ -3,45 +3,15 @@
 // A small op costs less than torch's dispatcher, so a call on plain tensors skips it: this looks up
 // the call's shapes, strides and scalars, allocates the outputs and runs the kernel. It knows no
 // op. Whatever it has not seen, or that torch might want to intercept, it declines.
-#include "torch.h"
-
-#include <unordered_map>
-
 #include "replay.h"
 
 namespace {
-
-constexpr size_t kMaxPlans = 4096;  // for each op; the table is emptied when it is full
-
-struct StringHash : std::hash<std::string_view> {
-  using is_transparent = void;
-};
-
-struct Table {
-  std::string name;
-  bool follows_autocast;
-  // A null plan stands for a call that is known to have kernels, but has only been differentiated.
-  std::unordered_map<std::string, std::shared_ptr<const Plan>, StringHash, std::equal_to<>> plans;
-};
-
-// Whether a mode, a tracer, a functorch transform or autocast expects to see this call.
-bool is_intercepted(const Table& table) {
-  constexpr DispatchKeySet kAutocast{DispatchKey::AutocastCPU, DispatchKey::AutocastCUDA};
-  const auto local = c10::impl::tls_local_dispatch_key_set();
-  return (local.included_ | c10::default_included_set) != c10::default_included_set ||
-         (table.follows_autocast && !local.excluded_.isSupersetOf(kAutocast)) ||
-         at::impl::torch_function_mode_enabled();
-}
-
-Table& table_of(PyObject* capsule) {
-  return *static_cast<Table*>(PyCapsule_GetPointer(capsule, nullptr));
-}
 
 // call(args, out, outermost): the result; True if the call needs gradients; None if declined.
 PyObject* call_op(PyObject* self, PyObject* const* argv, Py_ssize_t) try {
   const Table& table = table_of(self);
   Call call;
-  if (is_intercepted(table) || !call.read(argv[0], argv[1])) Py_RETURN_NONE;
+  if (is_intercepted(table.follows_autocast) || !call.read(argv[0], argv[1])) Py_RETURN_NONE;
   const auto found = table.plans.find(call.key());
   if (found == table.plans.end()) Py_RETURN_NONE;
   if (call.requires_grad && c10::GradMode::is_enabled()) {
@@ -49,13 +19,10 @@ PyObject* call_op(PyObject* self, PyObject* const* argv, Py_ssize_t) try {
   }
   // Another thread may empty the table while the kernel runs.
   const std::shared_ptr<const Plan> plan = found->second;
-  if (!plan) Py_RETURN_NONE;
-  if (argv[2] == Py_True && at::hasCallbacks()) {
-    at::RecordFunction profiled(at::RecordScope::FUNCTION);
-    if (profiled.isActive()) profiled.before(std::string_view(table.name));
-    return launch(*plan, call);
-  }
-  return launch(*plan, call);
+  Owned owned;
+  const Caller caller{.holds_gil = true, .is_profiled = argv[2] == Py_True};
+  if (!plan || !replay(*plan, call, owned, caller)) Py_RETURN_NONE;
+  return wrap_outputs(*plan, call);
 } catch (const std::exception&) {
   // The slow path fails in the same way, and raises what torch would.
   Py_RETURN_NONE;
@@ -68,7 +35,7 @@ PyObject* remember(PyObject* self, PyObject* const* argv, Py_ssize_t) try {
   if (!call.read(argv[0], argv[1])) Py_RETURN_NONE;
   if (table.plans.size() >= kMaxPlans) table.plans.clear();
   auto& plan = table.plans[std::string(call.key())];
-  if (argv[2] != Py_None) plan = read_plan({argv[2]});
+  if (argv[2] != Py_None) plan = read_plan(table.name, {argv[2]});
   Py_RETURN_NONE;
 } catch (const std::exception& error) {
   return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
@@ -117,7 +84,12 @@ PyObject* empty(PyObject*, PyObject* words) try {
   return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
 }
 
+PyObject* replay_address(PyObject*, PyObject*) {
+  return PyLong_FromVoidPtr(reinterpret_cast<void*>(static_cast<Replay*>(replay)));
+}
+
 PyMethodDef kMethods[] = {{"recycle", recycle, METH_O, nullptr},
+                          {"replay_address", replay_address, METH_NOARGS, nullptr},
                           {"empty", empty, METH_O, nullptr},
                           {"table", new_table, METH_VARARGS, nullptr},
                           {"attach", attach, METH_VARARGS, nullptr},

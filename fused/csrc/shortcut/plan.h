@@ -38,6 +38,7 @@ struct Accelerator {
 };
 
 struct Plan {
+  std::string name;  // for the profiler
   const char* (*run)(const void*, const fused::Context*);
   std::vector<int64_t> args;
   std::vector<Pointer> pointers;
@@ -63,9 +64,10 @@ struct Words {
   Output next_output() { return {next() != 0, next_list(), next_list(), c10::ScalarType(next())}; }
 };
 
-std::shared_ptr<const Plan> read_plan(Words words) {
+inline std::shared_ptr<const Plan> read_plan(const std::string& name, Words words) {
   auto next = [&] { return words.next(); };
   auto plan = std::make_shared<Plan>();
+  plan->name = name;
   plan->run = reinterpret_cast<decltype(plan->run)>(next());
   plan->workspace = next();
   plan->bypass_cache = next();

@@ -1,9 +1,12 @@
 // Runs a plan on the tensors of a call.
 #pragma once
 
-#include "call.h"
-#include "plan.h"
+#include "torch.h"
+
+#include <ATen/SequenceNumber.h>
+
 #include "recycling.h"
+#include "table.h"
 
 namespace {
 
@@ -35,24 +38,10 @@ bool outputs_overlap(const Plan& plan, const Call& call) {
   return false;
 }
 
-PyObject* wrap_outputs(const Plan& plan, const Call& call) {
-  size_t slot = call.inputs;
-  if (plan.outputs.size() == 1) return THPVariable_Wrap(*call.tensors[slot]);
-  PyObject* tuple = PyTuple_New(plan.outputs.size());
-  for (size_t i = 0; tuple && i < plan.outputs.size(); ++i) {
-    PyObject* item =
-        plan.outputs[i].wanted ? THPVariable_Wrap(*call.tensors[slot++]) : Py_NewRef(Py_None);
-    if (item) PyTuple_SET_ITEM(tuple, i, item);
-    if (!item) Py_CLEAR(tuple);
-  }
-  return tuple;
-}
-
-PyObject* launch(const Plan& plan, Call& call) {
+bool launch(const Plan& plan, Call& call, Owned& owned, bool holds_gil) {
   // Allocations and launches go to the current device, which need not be the tensors'.
   c10::OptionalDeviceGuard guard;
   if (plan.accelerator) guard.reset_device(plan.accelerator->device);
-  at::TensorBase owned[kMaxArgsWords / 2];  // fresh outputs, and contiguous copies
   size_t owned_count = 0;
   const bool allocates = call.tensors.size() == call.inputs;
   if (allocates) {
@@ -61,7 +50,7 @@ PyObject* launch(const Plan& plan, Call& call) {
       call.tensors.push_back(&(owned[owned_count++] = allocate(output, plan.accelerator)));
     }
   } else {
-    if (outputs_overlap(plan, call)) Py_RETURN_NONE;
+    if (outputs_overlap(plan, call)) return false;
     for (size_t slot = call.inputs; slot < call.tensors.size(); ++slot) {
       call.tensors[slot]->unsafeGetTensorImpl()->bump_version();
     }
@@ -74,7 +63,7 @@ PyObject* launch(const Plan& plan, Call& call) {
     if (pointer.copy) tensor = &(owned[owned_count++] = tensor->contiguous());
     args[pointer.field] = intptr_t(pointer.slot < call.inputs ? tensor->const_data_ptr()
                                                               : tensor->mutable_data_ptr());
-    if (!args[pointer.field]) Py_RETURN_NONE;  // its storage has been freed
+    if (!args[pointer.field]) return false;  // its storage has been freed
     bytes += pointer.bytes;
   }
 
@@ -87,17 +76,28 @@ PyObject* launch(const Plan& plan, Call& call) {
   }
   fused::Context context = *settings;
   if (accelerator && accelerator->current_stream(accelerator->device.index(), &context.stream)) {
-    Py_RETURN_NONE;
+    return false;
   }
   context.threads = at::get_num_threads();
   context.bypass_cache = plan.bypass_cache && (!allocates || fused::recycling::was_recycled);
   context.workspace = workspace.get();
-  PyThreadState* released = bytes >= kBytesWorthReleasingGil ? PyEval_SaveThread() : nullptr;
+  const bool releases_gil = holds_gil && bytes >= kBytesWorthReleasingGil;
+  PyThreadState* released = releases_gil ? PyEval_SaveThread() : nullptr;
   const char* error = plan.run(args, &context);
   if (released) PyEval_RestoreThread(released);
-  // Python's own launcher meets the same error, and words it.
-  if (error) Py_RETURN_NONE;
-  return wrap_outputs(plan, call);
+  return !error;
+}
+
+bool replay(const Plan& plan, Call& call, Owned& owned, Caller caller) try {
+  if (caller.is_profiled && at::hasCallbacks()) {
+    at::RecordFunction profiled(at::RecordScope::FUNCTION);
+    const int64_t node = caller.is_recorded ? at::sequence_number::peek() : -1;
+    if (profiled.isActive()) profiled.before(std::string_view(plan.name), node);
+    return launch(plan, call, owned, caller.holds_gil);
+  }
+  return launch(plan, call, owned, caller.holds_gil);
+} catch (const std::exception&) {
+  return false;
 }
 
 }  // namespace

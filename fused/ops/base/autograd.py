@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fused import torch_compat
+from fused.ops.base import gradient_plans
 
 if TYPE_CHECKING:
     from fused.ops.base.op import Op
@@ -15,7 +16,7 @@ Saved = tuple[Sequence[Tensor | None], Sequence[Any]]
 
 
 def function_for(op: "Op") -> Callable[..., Any]:
-    """The `apply` of an autograd Function for this op."""
+    """Runs the op and records it: natively if it has seen such a call, else by a Function."""
 
     def forward(ctx: Any, *args: Any) -> Any:
         result = op.shortcut.call(args, None, True)
@@ -33,12 +34,21 @@ def function_for(op: "Op") -> Callable[..., Any]:
         found = op.backward(wanted, *grads, *ctx.saved_tensors, *ctx.constants)
         return (*found, *(None,) * (len(wanted) - len(found)))
 
-    name = "Fused" + op.name.title().replace("_", "")
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    function: Any = type(name, (torch.autograd.Function,), methods)
+    function: Any = type(gradient_plans.node_name(op), (torch.autograd.Function,), methods)
     torch_compat.bind_backward(function, backward)
     # Function.apply only adds handling for functorch transforms, which take the reference.
-    return super(torch.autograd.Function, function).apply
+    in_python = super(torch.autograd.Function, function).apply
+
+    def apply(*args: Any) -> Any:
+        result = op.shortcut.record(args)
+        if result is None:
+            result = in_python(*args)
+            if op.shortcut.call(args, None, False) is True and op.shortcut.can_record():
+                gradient_plans.teach(op, args, result)
+        return result
+
+    return apply
 
 
 def gradients_of(

@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from fused import torch_compat
 from fused.launch import routing, tracing
 from fused.launch.kernel_op import Computation, KernelOp
-from fused.ops.base import autocast, autograd
+from fused.ops.base import autocast, autograd, gradient_plans
 
 OPS: dict[str, "Schema"] = {}
 _library = torch.library.Library("fused", "DEF")
@@ -119,6 +119,14 @@ class BackwardOp(Op):
         return self.reference(*args)
 
     def __call__(self, *args: Any, out: Any = None) -> Any:
+        if is_dynamo_compiling():
+            return self.overload(*args)
+        result = self._compute(args)
+        if (steps := gradient_plans.watched_steps.get()) is not None:
+            steps.append(gradient_plans.Step(self, args, result))
+        return result
+
+    def _compute(self, args: tuple[Any, ...]) -> Any:
         result = self.shortcut.call(args, None, True)
         if result is not None and result is not True:
             return result
