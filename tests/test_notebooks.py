@@ -61,7 +61,7 @@ def test_why_slower_finds_the_cause_that_it_plants(tmp_path, monkeypatch):
     outputs = execute(nbformat.read(WHY_SLOWER, 4))
     pages = [each.get("data", {}).get("text/html", "") for each in outputs]
     revisions, _, modules = (page for page in pages if "fused-flame" in page)
-    assert "aten::clone" in revisions
+    assert "aten::isfinite" in revisions
     assert "tiny.layers.rescale" in revisions
     assert "layers.*.self_attn" in modules
 

@@ -47,7 +47,8 @@ def test_no_other_module_names_a_private_part_of_torch():
         if not IDIOMS.match(name)
     }
     # Workers load timing/memory.py without `fused`, so it has a fallback and a test of its own.
-    assert {file for file, _ in found} == {"torch_compat.py", "memory.py"}, found
+    # The profilers' functions.py only compares the names of modules.
+    assert {file for file, _ in found} == {"torch_compat.py", "memory.py", "functions.py"}, found
 
 
 def test_the_recorded_autocast_rules_are_torch_s():

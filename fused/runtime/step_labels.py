@@ -13,6 +13,7 @@ from fused.runtime import native
 from fused.runtime.kernels.stand_ins import STAND_INS
 from fused.runtime.schedule import Launch, Step, TorchCall, Variable, View, leaves
 
+_WRAPPER = "fused.graph.capture._Function"
 _PACKED = ("linear", "addmm", "conv1d", "conv2d", "convolution")
 _SOMETIMES = ("scaled_dot_product_attention", "layer_norm", "softmax", "gelu", "index", "cat")
 
@@ -26,11 +27,24 @@ class StepLabel:
 
 def label_steps(steps: Sequence[Step], graph: Graph, device: torch.device) -> list[StepLabel]:
     nodes = {node.name: node for node in graph.nodes}
-    return [_label(step, nodes[step.name], device) for step in steps]
+    holder = _holder(graph)
+    return [_label(step, nodes[step.name], holder, device) for step in steps]
 
 
-def _label(step: Step, node: Node, device: torch.device) -> StepLabel:
-    module = _module_of(node)
+def _holder(graph: Graph) -> str:
+    """A method or a function is captured inside a module of ours, which is no part of a path."""
+    stacks = (
+        node.meta["nn_module_stack"] for node in graph.nodes if "nn_module_stack" in node.meta
+    )
+    entries = {entry for stack in stacks for entry in stack.values()}
+    if not any(str(kind).endswith(_WRAPPER) for _, kind in entries):
+        return ""
+    held = {".".join(path.split(".")[:2]) for path, _ in entries if path.startswith("models.")}
+    return held.pop() if len(held) == 1 else ""
+
+
+def _label(step: Step, node: Node, holder: str, device: torch.device) -> StepLabel:
+    module = sys.intern(_module_of(node).removeprefix(holder).removeprefix("."))
     if isinstance(step, Launch):
         return StepLabel(sys.intern(f"fused::{_plain_name(node)}"), module)
     namespace = getattr(node.target, "namespace", "fused" if _is_ours(node) else "python")

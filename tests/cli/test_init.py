@@ -108,7 +108,7 @@ def test_the_workflows_fit_the_project(command, tmp_path, monkeypatch, source):
 
 @pytest.mark.parametrize(
     ("code", "numbers"),
-    [("", "2 3 8"), ("import django", "2 3"), ("from torch import nn", "2 3 5 6 8")],
+    [("", "2 3 8"), ("import django", "2 3"), ("from torch import nn", "2 3 5 6 8 9")],
 )
 def test_only_the_notebooks_that_suit_the_project_are_written(command, tmp_path, code, numbers):
     (tmp_path / "mine.py").write_text(code)

@@ -22,11 +22,15 @@ def case():
     return fused.optimize(model, (ids,)), ids, model(ids).detach()
 
 
-@pytest.mark.parametrize("through", [lambda fast: fast, copy.deepcopy])
+def in_place(fast):
+    return fused.optimize_(copy.deepcopy(fast._model).requires_grad_(False))
+
+
+@pytest.mark.parametrize("through", [lambda fast: fast, copy.deepcopy, in_place])
 def test_each_step_is_timed_with_its_op_and_module(case, through):
     fast, ids, expected = case
     fast, times = through(fast), []
-    fast(ids)
+    fast(ids), fast(ids)
     with reporting_steps(times.extend):
         torch.testing.assert_close(fast(ids), expected)
     fast(ids)

@@ -22,6 +22,7 @@ _USABLE = 0.8
 _PAIRS_TO_QUOTE = 9
 # The cases of one culprit mostly have one cause.
 _PROFILED_CASES = 3
+_PROFILED_UNITS = ("seconds", "bytes", "allocations")
 
 
 @dataclass
@@ -85,7 +86,8 @@ class Comparer:
     def profiled(self, culprit: Culprit) -> Culprit:
         """With profiles of its largest changes. If they cannot be had, it comes back as it is."""
         comparison = culprit.comparison
-        largest = sorted(comparison.rows, key=lambda row: -row.size)[:_PROFILED_CASES]
+        fitting = (row for row in comparison.rows if row.unit in _PROFILED_UNITS)
+        largest = sorted(fitting, key=lambda row: -row.size)[:_PROFILED_CASES]
         due = tuple(row for row in largest if row.breakdown is None)
         if not (self.profiles and due) or self.deadline.left <= 0:
             return culprit

@@ -66,11 +66,11 @@ def legacy_profiler(**options: bool) -> tuple[Callable[[], None], Callable[[], A
 
     It is deprecated, but the public profiler is slower and logs to stderr on every use.
     """
-    autograd = importlib.import_module("torch.autograd")
+    torch = importlib.import_module("torch")
     legacy = importlib.import_module("torch.autograd.profiler_legacy")
     settings = legacy.profile(profile_memory=True, **options).config()
-    start = autograd._enable_profiler_legacy
-    return lambda: start(settings), autograd._disable_profiler_legacy
+    start = torch.autograd._enable_profiler_legacy
+    return lambda: start(settings), torch.autograd._disable_profiler_legacy
 
 
 @contextmanager
