@@ -13,8 +13,6 @@ from .case import CONTROL, Builder, Case, Implementation, installed_ops
 TOLERANCE = {"float32": 1e-4, "bfloat16": 6e-2, "float16": 1e-2}
 # A peer that trades some accuracy for speed still gets to race.
 PEER_TOLERANCE = {**TOLERANCE, "float32": 1e-3}
-# Two orders of summing give errors of one size, but the largest of each varies by about this much.
-TIMES_EAGERS_ERROR = 3
 # Compared a piece at a time, so that temporaries stay in cache.
 _PIECE = 1 << 16
 
@@ -64,18 +62,12 @@ def check_outputs(
         _check_values(index, got.detach().flatten(), wanted.detach().flatten(), tolerance[dtype])
 
 
-def check_against_exact(
-    actual: Sequence[torch.Tensor], eager: Sequence[torch.Tensor], exact: Sequence[torch.Tensor]
-) -> None:
-    """For float32 work that magnifies rounding, so that eager itself misses the tolerance."""
-    check_outputs(actual, eager, "float32", PEER_TOLERANCE)
-    for index, (got, baseline, wanted) in enumerate(zip(actual, eager, exact, strict=True)):
-        scale = wanted.abs() + wanted.square().mean().sqrt()
-        ours, eagers = (((each - wanted).abs() / scale).max().item() for each in (got, baseline))
-        if not ours <= max(TOLERANCE["float32"], TIMES_EAGERS_ERROR * eagers):
-            raise WrongOutputError(
-                f"output {index} is {ours:.1e} from the float64 answer, and eager's {eagers:.1e}"
-            )
+def distance(actual: Sequence[torch.Tensor], exact: Sequence[torch.Tensor]) -> float:
+    """The least tolerance with which `check_outputs` would accept them."""
+    return max(
+        ((got - wanted).abs() / (wanted.abs() + wanted.square().mean().sqrt())).max().item()
+        for got, wanted in zip(actual, exact, strict=True)
+    )
 
 
 def _check_values(index: int, got: torch.Tensor, wanted: torch.Tensor, tolerance: float) -> None:

@@ -14,9 +14,10 @@ import numpy as np
 from fused.benchmarks.case import FUSED, UnavailableError
 from fused.benchmarks.check import (
     PEER_TOLERANCE,
+    TOLERANCE,
     WrongOutputError,
-    check_against_exact,
     check_outputs,
+    distance,
 )
 from fused.errors import summary
 from fused.perf.comparison.model import Peer, Row
@@ -27,6 +28,9 @@ if TYPE_CHECKING:
     from benchmarks.case import Case, Implementation, PreparedStream
 
 _STRETCHES = 10
+# Where a model magnifies rounding, either side may be the luckier by far on one request. So their
+# worst distances from float64, over the requests on which they differ, are compared.
+_TIMES_EAGERS_ERROR = 3
 
 
 def measure_stream(case: Case, stream: PreparedStream, peers: bool) -> Row:
@@ -49,6 +53,7 @@ def measure_stream(case: Case, stream: PreparedStream, peers: bool) -> Row:
         except Exception as error:
             absent.append(Peer(name, note=f"{name}: {summary(error)}"))
     exact = stream.exact and functools.cache(stream.exact)
+    worst = {FUSED: 0.0, case.baseline: 0.0}
 
     def check(request: Mapping[str, Any], outputs: Mapping[str, Any]) -> None:
         ours, baseline = outputs[FUSED], outputs[case.baseline]
@@ -57,15 +62,23 @@ def measure_stream(case: Case, stream: PreparedStream, peers: bool) -> Row:
         except WrongOutputError:
             if exact is None:
                 raise
-            check_against_exact(ours, baseline, _answer(exact(), request)[1])
+            check_outputs(ours, baseline, case.dtype, PEER_TOLERANCE)
+            wanted = _answer(exact(), request)[1]
+            worst.update(
+                {name: max(worst[name], distance(outputs[name], wanted)) for name in worst}
+            )
 
     times = _in_turns(ready, stream.requests, check)
+    errors = "furthest from float64: " + ", ".join(f"{n} {e:.1e}" for n, e in worst.items())
+    if worst[FUSED] > max(TOLERANCE[case.dtype], _TIMES_EAGERS_ERROR * worst[case.baseline]):
+        raise WrongOutputError(errors)
     means = {
         name: [[float(part.mean())] for part in np.array_split(each, min(_STRETCHES, len(each)))]
         for name, each in times.items()
     }
     row = paired_row(case.name, means, base=case.baseline, head=FUSED)
     note = "; ".join(_describe(name, each) for name, each in times.items())
+    note += f"; {errors}" if worst[FUSED] else ""
     return replace(row, peers=(*row.peers, *absent), note=f"median, p99 and total: {note}")
 
 
