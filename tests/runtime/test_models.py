@@ -75,3 +75,9 @@ def test_float64_uses_torchs_matrix_products():
     for _ in range(2):
         torch.testing.assert_close(fast(x), model(x))
     assert fast.held_memory().packed_weights == 0
+
+
+def test_merged_layers_of_which_one_has_no_bias_are_recorded_once():
+    biased, bare = nn.Linear(8, 4).eval(), nn.Linear(8, 4, bias=False).eval()
+    fast = check(lambda x: biased(x) * bare(x), *((torch.randn(n, 8),) for n in (20, 30, 40)))
+    assert fused.runtime.usage(fast).modules[0].recorded == 1

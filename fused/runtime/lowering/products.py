@@ -136,9 +136,11 @@ class Packer:
     def _merged_bias(self, group: Sequence[_Linear]) -> Node | None:
         if len(group) == 1 or not any(linear.bias for linear in group):
             return group[0].bias
+        # Padding nothing, since `new_zeros` would count as following from a shape.
         some = next(linear.bias for linear in group if linear.bias)
+        nothing = self.constant(aten.narrow.default, some, 0, 0, 0)
         parts = [
-            linear.bias or self.constant(aten.new_zeros.default, some, [linear.columns])
+            linear.bias or self.constant(aten.constant_pad_nd.default, nothing, [0, linear.columns])
             for linear in group
         ]
         return self.constant(aten.cat.default, parts)
