@@ -84,7 +84,7 @@ def test_generation_is_timed_with_its_loss_and_drawn(saved, monkeypatch, kind):
     assert 0 < float(lossy.params["kl"]) < 0.01
     assert "KL" in first.note
     assert "KL" not in exact.note
-    assert lossy.bytes_moved < exact.bytes_moved / 3
+    assert lossy.bytes_moved < exact.bytes_moved / 2
     assert first.head.memory.held_bytes > lossy.bytes_moved
     assert figures.speed_against_loss(result).data[0].x == (0, float(lossy.params["kl"]))
     assert figures.speed_against_bandwidth(result).data[0].y[1] == 1 / lossy.head.value

@@ -54,11 +54,13 @@ def test_the_kernel_multiplies_by_exactly_what_was_packed(panel_width, dtype):
 
 @pytest.mark.parametrize("width", [4, 16, 64])
 def test_int8_is_within_half_a_step_of_each_block(width):
-    spread = randn(300, 192) * torch.logspace(-2, 1, 300)[:, None]
-    weight = spread + 50 * randn(192)  # What the columns share costs nothing.
+    sizes = torch.logspace(-2, 1, 300)[:, None] * torch.logspace(-1, 1, 192)
+    weight = randn(300, 192) * sizes + 50 * randn(192)  # Neither way costs an input its accuracy.
     error = unpack(Packing(300, 192, width, torch.int8)(weight), 300, 192) - weight
-    steps = (weight - weight.mean(0)).unflatten(1, (-1, 64)).abs().amax(-1, keepdim=True) / 127
-    assert (error.unflatten(1, (-1, 64)).abs() <= 0.51 * steps + 2e-5).all()
+    spreads = weight.std(0, correction=0)
+    blocks = ((weight - weight.mean(0)) / spreads).unflatten(1, (-1, 64))
+    steps = (blocks.abs().amax(-1, keepdim=True) / 127).expand_as(blocks).flatten(1) * spreads
+    assert (error.abs() <= 0.51 * steps + 5e-5).all()
 
 
 def test_int8_keeps_zeros_and_keeps_a_nan_to_its_column():
@@ -70,7 +72,7 @@ def test_int8_keeps_zeros_and_keeps_a_nan_to_its_column():
 
 
 @pytest.mark.parametrize(
-    ("weights", "share", "error"), [("bfloat16", 0.5, 4e-3), ("int8", 0.3, 2e-2)]
+    ("weights", "share", "error"), [("bfloat16", 0.5, 4e-3), ("int8", 0.35, 2e-2)]
 )
 def test_narrow_weights_are_smaller_close_and_followed(weights, share, error):
     model, x = layers().eval(), randn(5, 128)

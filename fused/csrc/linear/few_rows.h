@@ -63,6 +63,18 @@ class FewRows {
 
   FUSED_INLINE void add_block(Sums& sums, const char* const (&block)[kStreams], int64_t first,
                               int64_t depth) const {
+    float spread[rows][kFormatBlock];
+    const float* row[rows];
+    for (int r = 0; r < rows; ++r) {
+      row[r] = row_[r] + first;
+      if constexpr (Format::kIsScaled) {
+        for_each_vector(depth, [&](int64_t k, auto lanes) {
+          const Vec factor = load(weight_.spreads() + first + k, lanes);
+          store_all(spread[r] + k, load(row[r] + k, lanes) * factor);
+        });
+        row[r] = spread[r];
+      }
+    }
     for_fours(depth, [&](int64_t k, auto count) {
 #pragma GCC unroll 8
       for (int s = 0; s < kStreams; ++s) {
@@ -71,7 +83,7 @@ class FewRows {
           prefetch(block[s], k * Format::kRowBytes + line + kBytesAhead);
         }
         for (int i = 0; i < count; ++i) {
-          add_step(sums[s], row_, first + k + i, Format::row(block[s], k, i));
+          add_step(sums[s], row, k + i, Format::row(block[s], k, i));
         }
       }
     });

@@ -23,8 +23,9 @@ struct Plain {
   static Vec scales(const char*, int) { return splat(1); }
 };
 
-// weight[column][k] = centre[k] + scale * byte, where four rows share each column's word: see
-// simd/bytes.h. A block starts with its columns' scales. The centres follow the last panel.
+// weight[column][k] = centre[k] + spread[k] * scale * byte, where four rows share each column's
+// word: see simd/bytes.h. A block starts with its columns' scales. After the last panel come the
+// centres, and a panel further on the spreads.
 struct Int8 {
   static constexpr bool kIsScaled = true;
   static constexpr int64_t kRowBytes = kPanel, kScaleBytes = kPanel * sizeof(BFloat16);
@@ -63,6 +64,7 @@ class Weight {
     return start_ + panel * panel_bytes + Format::offset_of(k);
   }
   const float* centres() const { return reinterpret_cast<const float*>(block(panels, 0)); }
+  const float* spreads() const { return reinterpret_cast<const float*>(block(panels + 1, 0)); }
 
   // Some rows of a panel as floats, which are put in `room` unless they are stored so.
   const float* widened(int64_t panel, int64_t first, int64_t rows, float* room) const {
@@ -81,7 +83,8 @@ class Weight {
  private:
   FUSED_HOT void widen_block(int64_t panel, int64_t first, int64_t rows, float* to) const {
     const char* const from = block(panel, first);
-    const float* const centre = centres();
+    const float* const centre = Format::kIsScaled ? centres() : nullptr;
+    const float* const spread = Format::kIsScaled ? spreads() : nullptr;
     Vec scale[kTileVectors];
     for (int v = 0; v < kTileVectors; ++v) scale[v] = Format::scales(from, v);
     for_fours(rows, [&](int64_t k, auto count) {
@@ -89,7 +92,10 @@ class Weight {
 #pragma GCC unroll 4
         for (int v = 0; v < kTileVectors; ++v) {
           Vec wide = load_all(Format::row(from, k, i) + v * kLanes);
-          if (Format::kIsScaled) wide = multiply_add(wide, scale[v], splat(centre[first + k + i]));
+          if constexpr (Format::kIsScaled) {
+            const int64_t row = first + k + i;
+            wide = multiply_add(wide * scale[v], splat(spread[row]), splat(centre[row]));
+          }
           store_all(to + (k + i) * kPanel + v * kLanes, wide);
         }
       }

@@ -122,6 +122,7 @@ class GenerationRace:
         absent = {}
         for name, (_, build) in self.peers.items():
             try:
+                build().stamps(prompt, tokens)  # A second text may compile again, or fail.
                 if len(build().stamps(prompt, tokens)) != tokens:
                     raise UnavailableError("it did not give as many tokens as were asked for")
                 sides[name] = build()

@@ -4,7 +4,6 @@ import copy
 import importlib.util
 import tempfile
 import time
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
 import numpy as np
@@ -13,7 +12,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fused.benchmarks.case import UnavailableError
-from fused.benchmarks.model_peers import freezing
 
 
 class Generator(Protocol):
@@ -55,12 +53,9 @@ class InTransformers:
         start = model.generation_config.decoder_start_token_id
         model.generation_config = defaults(decoder_start_token_id=start, use_cache=True)
 
-    def _settings(self) -> AbstractContextManager[object]:
-        return nullcontext()
-
     def generate(self, prompt: Tensor, tokens: int, **options: Any) -> Any:
         options |= {"attention_mask": torch.ones_like(prompt), "max_new_tokens": tokens}
-        with torch.inference_mode(), self._settings():
+        with torch.inference_mode():
             return self.model.generate(prompt, **options)
 
     def stamps(self, prompt: Tensor, tokens: int) -> list[float]:
@@ -94,7 +89,10 @@ class Eager(InTransformers):
 
 
 class Compiled(InTransformers):
-    """transformers' own way: a static cache, and a frozen graph for each step after the prompt."""
+    """transformers' own way: a static cache, and a graph for the steps after the prompt.
+
+    It is not frozen, which would freeze the cache of the first text too.
+    """
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)
@@ -103,9 +101,6 @@ class Compiled(InTransformers):
         )
         options._compile_all_devices = True  # It compiles only on accelerators otherwise.
         model.generation_config.update(cache_implementation="static", compile_config=options)
-
-    def _settings(self) -> AbstractContextManager[object]:
-        return freezing()  # type: ignore[no-any-return]
 
 
 class Converted:

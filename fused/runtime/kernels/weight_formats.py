@@ -13,6 +13,7 @@ PANEL_WIDTHS = {"avx512-bf16": 64, "avx512": 64, "avx2": 16, "neon": 16, "scalar
 # What `weights=` may ask for.
 NARROW_FORMATS = {"bfloat16": torch.bfloat16, "int8": torch.int8}
 _BLOCK, _WORD, _SCALE_BYTES = 64, 4, 2
+_LEAST_SPREAD = 1e-6  # of the largest
 _PIECE = 1 << 17  # Elements that are rounded together, so that temporaries stay in cache.
 
 
@@ -45,8 +46,8 @@ class Packing:
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        """In int8, one more panel holds the centres."""
-        panels = -(-self.columns // self.width) + (self.dtype == torch.int8)
+        """In int8, two more panels hold the centres and the spreads."""
+        panels = -(-self.columns // self.width) + 2 * (self.dtype == torch.int8)
         return panels, panel_rows(self.depth, self.dtype), self.width
 
     def __call__(self, *weights: Tensor, out: Tensor | None = None) -> Tensor:
@@ -68,15 +69,23 @@ def _cut(weight: Tensor, out: Tensor) -> None:
 
 
 def _quantise(weight: Tensor, out: Tensor) -> None:
-    """What all columns share is kept exactly. In a tied embedding that is most of the largest."""
+    """Each input's weights are first centred, and scaled to a like spread.
+
+    Models have a few inputs that are huge, and meet them with weights that hardly differ.
+    """
     depth, width = weight.shape[1], out.shape[-1]
-    centres = weight.mean(0, dtype=torch.float32).nan_to_num(0, 0, 0)
-    out[-1] = 0
-    out[-1].flatten()[: centres.nbytes] = centres.view(torch.int8)
     step = max(_PIECE // (depth * width), 1)
-    for panels, columns in zip(out[:-1].split(step), weight.split(step * width), strict=True):
+    pieces = weight.split(step * width)
+    centres = weight.mean(0, dtype=torch.float32).nan_to_num(0, 0, 0)
+    squares = torch.stack([(columns - centres).square_().sum(0) for columns in pieces]).sum(0)
+    spreads = (squares / len(weight)).sqrt().nan_to_num(1, 1, 1)
+    spreads = spreads.clamp(min=_LEAST_SPREAD * float(spreads.max()) or 1)
+    out[-2:] = 0
+    for panel, numbers in zip(out[-2:], (centres, spreads), strict=True):
+        panel.flatten()[: numbers.nbytes] = numbers.view(torch.int8)
+    for panels, columns in zip(out[:-2].split(step), pieces, strict=True):
         blocks = centres.new_zeros(len(panels), depth + -depth % _BLOCK, width)
-        _cut(columns - centres, blocks[:, :depth])
+        _cut((columns - centres) / spreads, blocks[:, :depth])
         stored = _scales_and_words(blocks.unflatten(1, (-1, _BLOCK))).flatten(1)
         panels.flatten(1).copy_(stored[:, : panels[0].numel()])
 
@@ -103,11 +112,11 @@ def unpack(packed: Tensor, columns: int, depth: int) -> Tensor:
 
 
 def _dequantised(packed: Tensor, depth: int) -> Tensor:
-    centres = packed[-1].flatten()[: depth * torch.float32.itemsize].view(torch.float32)
+    centres, spreads = (x.flatten()[: 4 * depth].view(torch.float32) for x in packed[-2:])
     rows = _SCALE_BYTES + _BLOCK
-    blocks = F.pad(packed[:-1], (0, 0, 0, -packed.shape[1] % rows)).unflatten(1, (-1, rows))
+    blocks = F.pad(packed[:-2], (0, 0, 0, -packed.shape[1] % rows)).unflatten(1, (-1, rows))
     scales = blocks[:, :, :_SCALE_BYTES].flatten(2).view(torch.bfloat16)
     words = blocks[:, :, _SCALE_BYTES:].unflatten(2, (-1, _WORD)).flatten(3).view(torch.int32)
     steps = torch.stack([words << 24 - 8 * byte for byte in range(_WORD)], 3) / 2**24
     rounded: Tensor = (steps.flatten(2, 3) * scales[:, :, None]).flatten(1, 2)[:, :depth]
-    return rounded + centres[:, None]
+    return rounded * spreads[:, None] + centres[:, None]
