@@ -118,5 +118,5 @@ def _dequantised(packed: Tensor, depth: int) -> Tensor:
     scales = blocks[:, :, :_SCALE_BYTES].flatten(2).view(torch.bfloat16)
     words = blocks[:, :, _SCALE_BYTES:].unflatten(2, (-1, _WORD)).flatten(3).view(torch.int32)
     steps = torch.stack([words << 24 - 8 * byte for byte in range(_WORD)], 3) / 2**24
-    rounded: Tensor = (steps.flatten(2, 3) * scales[:, :, None]).flatten(1, 2)[:, :depth]
-    return rounded * spreads[:, None] + centres[:, None]
+    rounded = (steps.flatten(2, 3) * scales[:, :, None]).flatten(1, 2)[:, :depth]
+    return torch.addcmul(centres[:, None], rounded, spreads[:, None])
