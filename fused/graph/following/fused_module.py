@@ -8,6 +8,7 @@ import torch
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
+from torch.utils import _pytree as pytree
 
 from fused.graph.capture import Arguments, Keywords, Model, as_module, capture, examples
 from fused.graph.following.follower import Follower, Runner, warn_of
@@ -82,13 +83,21 @@ class _FusedFollower(Follower[Runner]):
         """A copy of the module is its graph alone."""
 
 
+def _is_packed(given: object) -> bool:
+    return type(given) is torch.Tensor and given.layout is torch.strided and given.is_contiguous()
+
+
 def _without_its_forward(module: GraphModule) -> Runner:
     """With the hooks that check and copy the inputs, which the model itself must not get."""
     hooks = list(module._forward_pre_hooks.values())
+    count = len(module.graph.find_nodes(op="placeholder"))
+    is_flat = module._in_spec == pytree.tree_structure(((0,) * count, {}))
 
     def run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        for hook in hooks:
-            args, kwargs = hook(module, args, kwargs) or (args, kwargs)
+        # The hooks would find nothing to do, and take longer over it than a tiny model runs.
+        if not (is_flat and not kwargs and len(args) == count and all(map(_is_packed, args))):
+            for hook in hooks:
+                args, kwargs = hook(module, args, kwargs) or (args, kwargs)
         return type(module).forward(module, *args, **kwargs)
 
     return run
