@@ -77,8 +77,11 @@ class PairOp(Op):
         return {"out": out, **broadcasting.walk(out, x, y), **_formula(y, first, second, scale)}
 
     def save(self, *args: Any, **kwargs: Any) -> Saved:
-        pair = self.as_pair(*args[1:])
-        return pair[:2], pair[2:]
+        result, (x, y, *formula) = args[0], self.as_pair(*args[1:])
+        if formula[:2] == ["add", "relu"] and x.shape == y.shape:
+            # The result has the sign of the sum, so one tensor is held and read in place of two.
+            x = y = result
+        return (x, y), formula
 
     def backward(self, *args: Any, **kwargs: Any) -> Sequence[Tensor | None]:
         return pair_gradients(*args)

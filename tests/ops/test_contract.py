@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from fused import ops
 from fused.launch import routing
 from fused.launch.settings import using_backend
+from fused.launch.shortcut import Shortcut
 from fused.launch.tracing import tensors_in
 from fused.ops.base.op import BackwardOp
 from fused.ops.registry import OPS
@@ -149,6 +150,19 @@ def test_out_is_filled_and_nothing_around_it_changes(on, example, uncached, monk
         for buffer, result in zip(buffers, fresh, strict=True):
             assert (buffer[:start] == -7).all()
             assert (buffer[start + result.numel() :] == -7).all()
+
+
+@pytest.mark.parametrize("example", MAIN_EXAMPLES, ids=str)
+def test_gradients_written_past_the_cache_have_the_same_bits(on, example, monkeypatch):
+    found = []
+    for limit in (0, 1 << 40):
+        monkeypatch.setattr(routing, "UNCACHED_BYTES", limit)
+        make = on.maker()
+        args = example.args(make, 5, 43)
+        grads = [make.parameter(*result.shape) for result in as_tuple(example.op(*args))]
+        Shortcut.forget_all()
+        found.append(evaluate(example.op, args, differentiable(example.op, args), grads))
+    assert_identical(*found)
 
 
 @pytest.mark.parametrize("example", MAIN_EXAMPLES, ids=str)

@@ -36,7 +36,8 @@ FUSED_EXPORT const char* fused_run(const Args* args, const Context* context) {
   double divisor;
   if (!find_divisor(*args, divisor)) return kBadLabel;
   const double per_loss = 1 / divisor;
-  const SoftmaxRows rows{args->x, args->grad_x, args->x_stride, args->classes, false};
+  const SoftmaxRows rows{args->x, args->grad_x, args->x_stride, args->classes,
+                         context->bypass_cache != 0};
   softmax_rows(Workers(*context, kParallelThreshold), rows, args->rows,
                [=](int64_t row) { return RowGradient(*args, row, per_loss); });
   return nullptr;

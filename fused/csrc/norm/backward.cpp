@@ -12,7 +12,7 @@ constexpr int64_t kParallelThreshold = 16384;
 // `sums` holds the running gradients of weight, bias and input_bias, `stride` apart, or is null.
 template <bool centered>
 FUSED_HOT void backward_rows(const Args& shared, int64_t begin, int64_t end, float* sums,
-                             int64_t stride) {
+                             int64_t stride, bool uncached) {
   const Args args = shared;
   const int64_t width = args.width, group = row_group(width);
   const double per_element = 1.0 / width;
@@ -46,18 +46,19 @@ FUSED_HOT void backward_rows(const Args& shared, int64_t begin, int64_t end, flo
       const Element *x = args.x + row * args.x_stride, *grad = args.grad + row * args.grad_stride;
       const Moments moment = moments[k];
       const float row_mean = mean[k], row_along = along[k];
-      for_each_vector(width, [&](int64_t i, auto lanes) {
+      for_each_output(args.grad_x + row * width, width, uncached, [&](int64_t i, auto lanes) {
         prefetch(grad, group * args.grad_stride + i);
         const Vec unit = moment.normalise<centered>(load(x + i, lanes)), g = load(grad + i, lanes);
         Vec grad_x = (weighted(g, i, lanes) - row_mean - unit * row_along) * moment.rstd;
         if (args.grad_sum) grad_x += load(args.grad_sum + row * args.grad_sum_stride + i, lanes);
-        if (args.grad_x) store(args.grad_x + row * width + i, grad_x, lanes);
+        if (args.grad_x) emit(args.grad_x + row * width + i, grad_x, lanes);
         if (args.grad_weight) accumulate(sums + i, g * unit, lanes);
         if (centered && args.grad_bias) accumulate(sums + stride + i, g, lanes);
         if (centered && args.grad_input_bias) accumulate(sums + 2 * stride + i, grad_x, lanes);
       });
     }
   }
+  if (uncached) finish_uncached_stores();
 }
 
 int64_t sums_needed(const Args& args) {
@@ -73,16 +74,18 @@ FUSED_EXPORT int64_t fused_workspace(const Args* args) {
 FUSED_EXPORT const char* fused_run(const Args* args, const Context* context) {
   const auto run = args->centered ? backward_rows<true> : backward_rows<false>;
   const Workers workers(*context, kParallelThreshold);
+  const bool uncached = context->bypass_cache;
   if (sums_needed(*args) == 0) {
-    workers.for_ranges(args->rows, args->width,
-                       [&](int64_t begin, int64_t end) { run(*args, begin, end, nullptr, 0); });
+    workers.for_ranges(args->rows, args->width, [&](int64_t begin, int64_t end) {
+      run(*args, begin, end, nullptr, 0, uncached);
+    });
     return nullptr;
   }
   const ColumnSums columns(args->rows, args->width, sums_needed(*args));
   const int64_t stride = columns.stride();
   const float* sums =
       columns.run(workers, context->workspace, [&](int64_t first, int64_t last, float* running) {
-        run(*args, first, last, running, stride);
+        run(*args, first, last, running, stride, uncached);
       });
   if (args->grad_weight) columns.write(args->grad_weight, sums);
   if (args->grad_bias) columns.write(args->grad_bias, sums + stride);

@@ -1,6 +1,7 @@
 // Bias, residual and norm with one read of each input from memory and one write of the result.
 // The second pass finds its row in the cache, and fetches the next one while it writes.
 #include "../cpu/parallel.h"
+#include "../cpu/second_output.h"
 #include "args.h"
 #include "moments.h"
 
@@ -58,7 +59,7 @@ FUSED_HOT void forward_rows(const Args& shared, int64_t begin, int64_t end, bool
         Vec y = moment.normalise<centered>(sum);
         if (args.weight) y *= load(args.weight + i, lanes);
         if (centered && args.bias) y += load(args.bias + i, lanes);
-        if (prologue != kPlain && args.sum) emit(args.sum + offset + i, sum, lanes);
+        if (prologue != kPlain && args.sum) emit_second(args.sum + offset + i, sum, lanes);
         emit(args.out + offset + i, y, lanes);
       });
     }

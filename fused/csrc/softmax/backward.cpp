@@ -13,11 +13,11 @@ FUSED_HOT double dot(const Element* p, const Element* grad, int64_t n) {
 }
 
 FUSED_HOT void write_run(const Element* p, const Element* grad, Element* out, int64_t n,
-                         float expected) {
-  for_each_vector(n, [&](int64_t i, auto lanes) {
+                         float expected, bool uncached) {
+  for_each_output(out, n, uncached, [&](int64_t i, auto lanes) {
     prefetch(p, n + i);
     prefetch(grad, n + i);
-    store(out + i, load(p + i, lanes) * (load(grad + i, lanes) - expected), lanes);
+    emit(out + i, load(p + i, lanes) * (load(grad + i, lanes) - expected), lanes);
   });
 }
 
@@ -47,6 +47,7 @@ FUSED_EXPORT const char* fused_run(const Args* args, const Context* context) {
         [&](int64_t offset, int64_t, int64_t columns) { backward_strip(*args, offset, columns); });
     return nullptr;
   }
+  const bool uncached = context->bypass_cache;
   auto backward_rows = [&](int64_t begin, int64_t end, const Workers& within) {
     for (int64_t row = begin; row < end; ++row) {
       const Element* p = args->x + row * args->x_stride;
@@ -56,7 +57,8 @@ FUSED_EXPORT const char* fused_run(const Args* args, const Context* context) {
       });
       within.for_ranges(args->length, 1, [&](int64_t from, int64_t to) {
         write_run(p + from, grad + from, args->out + row * args->length + from, to - from,
-                  expected);
+                  expected, uncached);
+        if (uncached && (to - from < args->length || row + 1 == end)) finish_uncached_stores();
       });
     }
   };

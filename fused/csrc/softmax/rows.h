@@ -61,6 +61,49 @@ struct SoftmaxRows {
   bool uncached;
 };
 
+// Up to this width a row is summed in one vector of floats, each lane of which adds few terms. Its
+// last vector overlaps the one before, since a partial load or store costs several whole ones.
+constexpr int64_t kNarrowWidth = 16 * kLanes;
+
+template <class Finisher>
+FUSED_HOT void narrow_softmax(SoftmaxRows rows, int64_t begin, int64_t end, Finisher finisher) {
+  const int64_t width = rows.width, last = width - kLanes, whole = round_up(last, kLanes);
+  const auto is_new = lane_indices() >= float(whole - last);
+  alignas(64) float staged[kMaxRowGroup][kNarrowWidth];
+  for (int64_t first = begin; first < end; first += kMaxRowGroup) {
+    const int64_t count = min(kMaxRowGroup, end - first);
+    float max[kMaxRowGroup], sum[kMaxRowGroup];
+    for (int64_t k = 0; k < count; ++k) {
+      const Element* x = rows.x + (first + k) * rows.x_stride;
+      Vec most = load_all(x + last);
+      for (int64_t i = 0; i < whole; i += kLanes) most = larger(load_all(x + i), most);
+      max[k] = max_lanes(most);
+    }
+    for (int64_t k = 0; k < count; ++k) {
+      const Element* x = rows.x + (first + k) * rows.x_stride;
+      const float row_max = max[k];
+      const Vec tail = exp_nonpositive(load_all(x + last) - row_max);
+      store_all(staged[k] + whole, tail);
+      Vec sums = is_new ? tail : Vec{};
+      for (int64_t i = 0; i < whole; i += kLanes) {
+        const Vec exponential = exp_nonpositive(load_all(x + i) - row_max);
+        store_all(staged[k] + i, exponential);
+        sums += exponential;
+      }
+      sum[k] = sum_lanes(sums);
+    }
+    for (int64_t k = 0; k < count; ++k) {
+      Element* out = rows.out + (first + k) * width;
+      const auto finish = finisher(first + k);
+      const float scale = 1.f / sum[k];
+      for (int64_t i = 0; i < whole; i += kLanes) {
+        store_all(out + i, finish(load_all(staged[k] + i) * scale, i, AllLanes{}));
+      }
+      store_all(out + last, finish(load_all(staged[k] + whole) * scale, last, AllLanes{}));
+    }
+  }
+}
+
 template <class Finisher>
 FUSED_HOT void staged_softmax(SoftmaxRows rows, int64_t begin, int64_t end, Finisher finisher) {
   const int64_t width = rows.width, pitch = round_up(width, kLanes), group = row_group(width);
@@ -117,8 +160,10 @@ FUSED_HOT void finish_wide_row(SoftmaxRows rows, int64_t row, int64_t from, int6
 // Writes finisher(row)(probability, column, lanes) for every element of `count` rows.
 template <class Finisher>
 void softmax_rows(const Workers& workers, SoftmaxRows rows, int64_t count, Finisher finisher) {
+  const bool narrow = rows.width >= kLanes && rows.width <= kNarrowWidth;
   const bool wide = rows.width > kStagedWidth;
   workers.for_rows(count, rows.width, wide, [&](int64_t begin, int64_t end, const Workers& within) {
+    if (narrow) return narrow_softmax(rows, begin, end, finisher);
     if (!wide) return staged_softmax(rows, begin, end, finisher);
     for (int64_t row = begin; row < end; ++row) {
       const Normaliser normaliser =

@@ -7,9 +7,9 @@ namespace {
 
 constexpr int64_t kParallelThreshold = 65536;
 
-FUSED_HOT void scale_run(const Element* x, Element* out, int64_t n, float scale) {
-  for_each_vector(
-      n, [&](int64_t i, auto lanes) { store(out + i, load(x + i, lanes) * scale, lanes); });
+FUSED_HOT void scale_run(const Element* x, Element* out, int64_t n, float scale, bool uncached) {
+  for_each_output(out, n, uncached,
+                  [&](int64_t i, auto lanes) { emit(out + i, load(x + i, lanes) * scale, lanes); });
 }
 
 FUSED_HOT void scale_strip(const Args& shared, int64_t offset, int64_t grad_offset,
@@ -35,12 +35,14 @@ FUSED_EXPORT const char* fused_run(const Args* args, const Context* context) {
                    });
     return nullptr;
   }
+  const bool uncached = context->bypass_cache;
   auto scale_rows = [&](int64_t begin, int64_t end, const Workers& within) {
     for (int64_t row = begin; row < end; ++row) {
       const float scale = 2 * args->factor * load_one(args->grad + row);
       within.for_ranges(args->length, 1, [&](int64_t from, int64_t to) {
         scale_run(args->x + row * args->x_stride + from, args->grad_x + row * args->length + from,
-                  to - from, scale);
+                  to - from, scale, uncached);
+        if (uncached && (to - from < args->length || row + 1 == end)) finish_uncached_stores();
       });
     }
   };
