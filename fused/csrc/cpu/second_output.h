@@ -5,7 +5,7 @@
 
 namespace fused {
 
-// Two streams of uncached stores that each leave lines half written can evict each other's: on AMD's
+// Two streams of uncached stores that each leave lines half written can evict each other's: on
 // Zen 3 that takes ten times as long. So the second stays cached unless a vector fills a line.
 template <class T, class Lanes>
 FUSED_INLINE void emit_second(T* to, Vec x, Lanes lanes) {

@@ -49,10 +49,16 @@ FUSED_HOT void backward_rows(const Args& shared, int64_t begin, int64_t end, flo
       for_each_output(args.grad_x + row * width, width, uncached, [&](int64_t i, auto lanes) {
         prefetch(grad, group * args.grad_stride + i);
         const Vec unit = moment.normalise<centered>(load(x + i, lanes)), g = load(grad + i, lanes);
-        Vec grad_x = (weighted(g, i, lanes) - row_mean - unit * row_along) * moment.rstd;
-        if (args.grad_sum) grad_x += load(args.grad_sum + row * args.grad_sum_stride + i, lanes);
+        // Spelled out, so that a partial vector is rounded as a whole one is.
+        const Vec weight = args.weight ? load(args.weight + i, lanes) : splat(1.f);
+        const Vec centred = multiply_add(g, weight, splat(-row_mean));
+        const Vec across = multiply_add(unit, splat(-row_along), centred);
+        const Vec from_sum = args.grad_sum
+                                 ? load(args.grad_sum + row * args.grad_sum_stride + i, lanes)
+                                 : splat(-0.f);
+        const Vec grad_x = multiply_add(across, splat(moment.rstd), from_sum);
         if (args.grad_x) emit(args.grad_x + row * width + i, grad_x, lanes);
-        if (args.grad_weight) accumulate(sums + i, g * unit, lanes);
+        if (args.grad_weight) store(sums + i, multiply_add(g, unit, load(sums + i, lanes)), lanes);
         if (centered && args.grad_bias) accumulate(sums + stride + i, g, lanes);
         if (centered && args.grad_input_bias) accumulate(sums + 2 * stride + i, grad_x, lanes);
       });

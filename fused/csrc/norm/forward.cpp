@@ -57,8 +57,10 @@ FUSED_HOT void forward_rows(const Args& shared, int64_t begin, int64_t end, bool
         if (prologue != kPlain) prefetch(row.residual, group * args.residual_stride + i);
         const Vec sum = row(i, lanes);
         Vec y = moment.normalise<centered>(sum);
-        if (args.weight) y *= load(args.weight + i, lanes);
-        if (centered && args.bias) y += load(args.bias + i, lanes);
+        // Spelled out, so that a partial vector is rounded as a whole one is.
+        const Vec weight = args.weight ? load(args.weight + i, lanes) : splat(1.f);
+        y = centered && args.bias ? multiply_add(y, weight, load(args.bias + i, lanes))
+                                  : y * weight;
         if (prologue != kPlain && args.sum) emit_second(args.sum + offset + i, sum, lanes);
         emit(args.out + offset + i, y, lanes);
       });
