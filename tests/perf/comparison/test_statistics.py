@@ -110,8 +110,8 @@ def test_a_ratio_that_differs_from_the_medians_is_explained():
         row = assess(Evidence("case", base=base, head=head), Rule())
         return Comparison(Kind.REVISIONS, Side("a"), Side("b"), (row,)).to_markdown()
 
-    assert "pairs of turns" in text([[1], [2], [9]], [[3], [2], [27]])
-    assert "pairs of turns" not in text([[1], [2], [9]], [[3], [6], [27]])
+    assert "that of the two medians" in text([[1], [2], [9]], [[3], [2], [27]])
+    assert "that of the two medians" not in text([[1], [2], [9]], [[3], [6], [27]])
 
 
 def test_one_freak_pair_does_not_hide_a_regression():
