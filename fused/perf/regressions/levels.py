@@ -16,7 +16,7 @@ Floats = NDArray[np.float64]
 # Fewer points than this at one level are outliers.
 MIN_RUN = 3
 
-# The constants below were tuned on public asv histories; docs/report.md gives the scores.
+# The constants below were tuned on public asv histories; docs/verdicts.md has the scores.
 _FIRST_PENALTY = 9.0  # log-likelihood that a step must gain under the first, guessed density
 _PENALTY = 6.0  # and under a learned one
 _PASSES = 3
