@@ -77,10 +77,8 @@ class PairOp(Op):
         return {"out": out, **broadcasting.walk(out, x, y), **_formula(y, first, second, scale)}
 
     def save(self, *args: Any, **kwargs: Any) -> Saved:
-        result, (x, y, *formula) = args[0], self.as_pair(*args[1:])
-        if formula[:2] == ["add", "relu"] and x.shape == y.shape:
-            # The result has the sign of the sum, so one tensor is held and read in place of two.
-            x = y = result
+        # Never the result, even where that would do: callers may change it in place.
+        x, y, *formula = self.as_pair(*args[1:])
         return (x, y), formula
 
     def backward(self, *args: Any, **kwargs: Any) -> Sequence[Tensor | None]:

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from fused import ops
 from fused.launch import autograd_node, shortcut
 from fused.launch.shortcut import Shortcut
+from fused.ops.elementwise import BINARY, UNARY, apply_pair
 from tests.ops.example import Maker, all_examples
 from tests.ops.oracle import as_tuple, assert_identical, differentiable, evaluate
 
@@ -203,3 +204,13 @@ def test_compiled_autograd_traces_through_the_node():
         with torch._dynamo.compiled_autograd._enable(compiler):
             result.backward()
         assert_close([tensor.grad for tensor in inputs], list(expected), rtol=1e-6, atol=1e-8)
+
+
+@pytest.mark.parametrize("activation", UNARY)
+@pytest.mark.parametrize("binary", BINARY)
+def test_an_elementwise_result_may_be_changed_in_place(binary, activation):
+    x, y = leaves((5, 43), (5, 43))
+    expected = torch.autograd.grad(apply_pair(x, y, binary, activation, 1).sum(), x)
+    for _ in ("taught", "planned", "replayed"):
+        result = ops.elementwise(x, y, (binary, activation)).sub_(3)
+        assert_close(torch.autograd.grad(result.sum(), x), expected)
