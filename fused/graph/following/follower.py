@@ -22,7 +22,6 @@ from fused.graph.following.examination import Examination, examine
 from fused.graph.following.watch import Places, StateWatch
 from fused.graph.guards import CaptureWarning, FallbackWarning, UncoveredError
 
-MAX_KEPT = 4
 # A capture takes seconds, so a model that keeps changing is left to run as it is.
 MAX_CAPTURES = 12
 _SECONDS_TO_REGAIN_ONE = 300
@@ -69,7 +68,7 @@ class Capture(Generic[RunnerT]):
 
 class Follower(ABC, Generic[RunnerT]):
     for_inference: bool
-    most_kept = MAX_KEPT
+    most_kept = 4
 
     def __init__(self, model: Callable[..., Any]) -> None:
         self.followed_model = model

@@ -205,7 +205,7 @@ def test_a_state_that_returns_finds_its_capture(captures):
 
 def test_a_model_that_keeps_changing_runs_as_it_is_with_one_warning(captures, monkeypatch):
     monkeypatch.setattr(follower, "MAX_CAPTURES", 2)
-    monkeypatch.setattr(follower, "MAX_KEPT", 2)
+    monkeypatch.setattr(follower.Follower, "most_kept", 2)
     model, x = nn.LeakyReLU().eval(), randn(3, 4)
     fast = fused.optimize(model, (x,))
     with warnings.catch_warnings(record=True, action="always") as caught:
