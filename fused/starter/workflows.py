@@ -1,4 +1,4 @@
-"""This project's own two GitHub workflows, fitted to another project."""
+"""This project's two benchmarking workflows, fitted to another project."""
 
 import json
 import re
@@ -22,7 +22,7 @@ _TORCH_FAMILY = ("torch", "torchvision", "torchaudio")
 def fit_workflows(templates: Path, folder: Path, top: Path) -> dict[Path, bytes]:
     files = {}
     within = "" if folder == top else f" --config {shlex.quote(str(folder.relative_to(top)))}"
-    for template in sorted(templates.glob("*.yml")):
+    for template in (templates / "nightly.yml", templates / "pull-request.yml"):
         text = _OWN_LINES.sub("", template.read_text(encoding="utf-8"))
         text = _OWN_INSTALL.sub(lambda own: _install_step(own[0], folder), text)
         text = _COMMAND.sub(lambda command: command[0] + within, text)

@@ -98,6 +98,7 @@ def test_the_workflows_fit_the_project(command, tmp_path, monkeypatch, source):
     (project := tmp_path / "lib").mkdir()
     (project / "pyproject.toml").write_text('[project]\ndependencies = ["torch<3", "rich"]')
     assert command("init", project, "--workflows").status == 0
+    assert len(list(tmp_path.glob(".github/workflows/*"))) == 2
     for name, line in (("nightly", "nightly"), ("pull-request", "compare")):
         text = (tmp_path / f".github/workflows/fused-{name}.yml").read_text()
         assert f"run: fused {line} --config lib " in text
