@@ -118,7 +118,7 @@ def test_the_public_names_are_those_listed():
     assert [name for name in ops.__all__ if not re.search(rf"[`.]{name}\b", manual)] == []
 
 
-def test_the_commands_and_shared_flags_are_those_listed():
+def test_the_commands_and_flags_are_those_listed():
     rows = table_rows("commands.md")
     assert [row[0].split()[1].strip("`") for row in rows if row[0].startswith("`fused")] == [
         *COMMANDS
@@ -129,3 +129,6 @@ def test_the_commands_and_shared_flags_are_those_listed():
             users[flag].append(name)
     listed = {f: row[2].split(", ") for row in rows for f in quoted(row[0]) if f[0] == "-"}
     assert listed == {flag: names for flag, names in users.items() if len(names) > 1}
+    for row, each in zip(rows, COMMANDS.values(), strict=False):
+        flags = {flag for option in each.params for flag in option.opts if flag[0] == "-"}
+        assert flags - listed.keys() <= set(quoted(row[-1]))
