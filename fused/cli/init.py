@@ -49,7 +49,7 @@ def init(
         more = f" and {len(others)} more" if others else ""
         print(plain_lines(f"\nYour benchmarks ({first}{more}) run as they are:"))
     if not starter.has_commit:
-        print("  git init && git add . && git commit")
+        print(f"  {'' if starter.is_in_git else 'git init && '}git add . && git commit")
     print("  fused compare HEAD    # the working tree against the last commit")
     print("  fused history HEAD    # store results for every commit")
     print(f"  jupyter lab {_short(starter.notebooks)}    # needs the lab extra")

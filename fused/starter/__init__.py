@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from fused.errors import UsageError
-from fused.git import find_commit
+from fused.git import find_commit, try_git
 from fused.measure.project.config import Project
 from fused.measure.project.locating import asv_config_in
 from fused.measure.project.pytest_files import find_benchmark_tests
@@ -35,6 +35,7 @@ class StarterFiles:
     benchmark: Path | None  # the starter benchmark, unless the project has tests or commands
     found: tuple[str, ...]  # those tests or commands
     notebooks: Path
+    is_in_git: bool
     has_commit: bool
 
 
@@ -78,8 +79,9 @@ def starter_files(folder: Path, workflows: bool = False) -> StarterFiles:
         text = _RESULTS_LINE.sub(lambda _: json.dumps(line)[:-1], path.read_text(encoding="utf-8"))
         files[notebooks / path.name] = text.encode()
     found = (*own.config.pytest, *own.config.run) if own else ()
+    is_in_git = bool(try_git(folder, "rev-parse", "--git-dir"))
     has_commit = bool(find_commit(folder, "HEAD"))
-    return StarterFiles(files, sample, benchmark, found, notebooks, has_commit)
+    return StarterFiles(files, sample, benchmark, found, notebooks, is_in_git, has_commit)
 
 
 def _suite_without_asv(folder: Path) -> Project | None:

@@ -48,6 +48,11 @@ def test_the_notebooks_open_a_sample_until_there_are_results(command, tmp_path):
         assert table.commit.nunique() > 20
 
 
+def test_a_repository_without_a_commit_is_not_told_to_start_another(command, tmp_path):
+    git(tmp_path, "init", "--quiet")
+    assert "\n  git add . && git commit" in command("init", tmp_path).out
+
+
 def test_nothing_is_overwritten(command, tmp_path):
     command("init", tmp_path)
     for path in contents(tmp_path).keys() - {tmp_path / "asv.conf.json"}:
