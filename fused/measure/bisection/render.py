@@ -8,7 +8,7 @@ from typing import Any
 from fused.measure.bisection.culprit import Culprit
 from fused.measure.bisection.outcome import Bisection
 from fused.perf.comparison.comparison import Comparison
-from fused.perf.comparison.model import Row
+from fused.perf.comparison.model import Row, Verdict
 from fused.perf.comparison.render.layout import verdict_word
 from fused.perf.comparison.render.profile import profile_lines
 from fused.text.escape import escape_markdown, plain
@@ -35,7 +35,10 @@ def describe_comparison(comparison: Comparison) -> str:
     """One line for a log."""
     rows = comparison.rows
     if len(rows) == 1:
-        outcome = f"{verdict_word(rows[0])}: {rows[0].note or describe_effect(rows[0])}"
+        verdict = verdict_word(rows[0])
+        if rows[0].verdict is Verdict.UNCHANGED:  # A search raises the threshold as it sees fit.
+            verdict += f" within {100 * comparison.min_effect:.2g}%"
+        outcome = f"{verdict}: {rows[0].note or describe_effect(rows[0])}"
     else:
         counts = Counter(map(verdict_word, rows)).items()
         outcome = ", ".join(f"{n} {verdict}" for verdict, n in counts) or "no such case"

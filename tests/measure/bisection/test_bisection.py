@@ -37,6 +37,12 @@ def test_one_slow_commit_among_64(world, place):
     assert 1.025 < ratio.low < 1.05 < ratio.high < 1.075
 
 
+def test_the_log_says_within_what_a_probe_is_unchanged(world):
+    commits = world.grow(2, {})
+    probe = SimulatedPool(world).comparer(None).compare(*commits, ["add"], min_effect=0.125)
+    assert " unchanged within 12%: " in render.describe_comparison(probe)
+
+
 def test_heavy_noise_costs_time_and_never_blames_the_innocent(world):
     culprit = world.grow(64, {40: {"add": 1.05}})[40]
     pools = [SimulatedPool(world, seed, noise=0.05) for seed in range(20)]
