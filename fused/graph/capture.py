@@ -79,7 +79,7 @@ def capture(
             inputs, minds_layout, watch.reads_requires_grad, watch.squeezes
         )
         guard.lost_backward, guard.fixed_sizes = watch.lost_backward, traced.fixed_sizes
-        guard.loses_tensor_hook = watch.hooks_a_tensor
+        guard.loses_tensor_hook, guard.reads_offset = watch.hooks_a_tensor, watch.reads_offset
         packs = not minds_layout
     for child in list(graphs(captured)):
         tidy(child.graph)
@@ -116,6 +116,8 @@ class _Function(nn.Module):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
         self.forward = function
+        if inspect.isbuiltin(function):  # Such as torch.sin, which has no signature to read.
+            self.forward = lambda *args, **kwargs: function(*args, **kwargs)
         # Export freezes the parameters of a module that is not a child.
         visible = [getattr(function, "__self__", None)]
         if inspect.isfunction(function):

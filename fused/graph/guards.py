@@ -124,7 +124,7 @@ def _kind(argument: Any) -> _TensorKind | str:
     return "None" if argument is None else "a plain value"
 
 
-def _autocast_state() -> dict[str, torch.dtype]:
+def autocast_state() -> dict[str, torch.dtype]:
     devices = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
     return {device: torch.get_autocast_dtype(device) for device in devices}
 
@@ -135,7 +135,7 @@ class Guard(nn.Module):
     def __init__(self, module: GraphModule) -> None:
         super().__init__()
         self.lost_backward: str | None = None
-        self.loses_tensor_hook = False
+        self.loses_tensor_hook = self.reads_offset = False
         self.assumptions: Assumptions | None = None
         self.fixed_sizes: str | None = None  # why only the example's sizes are served
         # Why the graph no longer stands for its model, while there is one to ask.
@@ -149,7 +149,7 @@ class Guard(nn.Module):
         # `to` converts every weight, so one stands for all. A list keeps it out of state_dict.
         weights = itertools.islice(module.parameters(), 1)
         self.weights = [(weight, _kind(weight)) for weight in weights]
-        self.autocast = _autocast_state()
+        self.autocast = autocast_state()
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has no model to follow or to fall back on."""
@@ -175,7 +175,7 @@ class Guard(nn.Module):
                 f"the captured graph holds only if {condition}; {advice}",
                 self.assumptions is not None and self.assumptions.settles_sizes,
             ) from None
-        if _autocast_state() != self.autocast:
+        if autocast_state() != self.autocast:
             raise UsageError(
                 "autocast is not set as it was when the model was captured; capture it inside "
                 "the same autocast block, or use torch.compile(model, backend='fused')"

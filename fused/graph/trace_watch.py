@@ -24,7 +24,7 @@ class TraceWatch(TorchFunctionMode):
         self.lost_backward: str | None = None
         self.hooks_a_tensor = self.reads_requires_grad = False
         self.squeezes = False
-        self.reads_layout = False
+        self.reads_layout = self.reads_offset = False
         self.dropped_contiguous = False
 
     def __torch_function__(
@@ -38,6 +38,8 @@ class TraceWatch(TorchFunctionMode):
             self._settle_squeeze(*args, **kwargs)
         elif name in _LAYOUT_QUESTIONS and _is_called_by_the_model():
             self.reads_layout = True
+        elif name == "storage_offset":
+            self.reads_offset |= _is_called_by_the_model()
         elif name == "register_hook":
             self.hooks_a_tensor = True
         elif name == "__get__" and function.__self__.__name__ == "requires_grad":

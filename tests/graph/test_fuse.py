@@ -14,6 +14,7 @@ from torch import nn
 import fused
 from fused.benchmarks.networks import PyTextGelu, Tagger, chain
 from fused.graph.capture import capture
+from fused.graph.guards import FallbackWarning, guard_of
 from fused.graph.passes import backend, rewrite
 from tests.graph.support import FRONT_ENDS, Compiled, fused_ops, randn
 
@@ -136,6 +137,59 @@ def test_calls_outside_the_capture_are_refused():
     ]:
         with pytest.raises(fused.UsageError, match=message):
             call()
+
+
+def test_a_repeated_call_skips_the_guard_and_no_other_does():
+    class Halves(nn.Linear):
+        def forward(self, x, y):
+            return {"low": super().forward(x), "high": y * 2} if len(x) > 1 else x
+
+    model, (x, y) = Halves(8, 8), randn((2, 8), (2, 8))
+    module, guarded = fused.fuse(model, (x, y)), []
+    guard_of(module).register_forward_pre_hook(lambda *_: guarded.append(True))
+    for _ in range(3):
+        with torch.no_grad():
+            model.weight += 1
+        torch.testing.assert_close(module(x, y), model(x, y))
+    assert len(guarded) == 1
+    zeros = {"weight": torch.zeros(8, 8), "bias": torch.zeros(8)}
+    assert not torch.func.functional_call(module, zeros, (x, y))["low"].any()
+    for call, message in [
+        (lambda: module(x.double(), y), "float64"),
+        (lambda: module(x[:1], y[:1]), "holds only if"),
+        (torch.autocast("cpu")(lambda: module(x, y)), "autocast"),
+        (lambda: (model.double(), module(x, y)), "dtype or device has changed"),
+    ]:
+        module(x, y)
+        with pytest.raises(fused.UsageError, match=message):
+            call()
+
+
+def test_a_graph_that_is_edited_after_a_repeated_call_runs_as_edited():
+    (x,) = randn((2, 8))
+    module = fused.fuse(torch.sin, (x,))
+    module(x), module(x)
+    (node,) = module.graph.find_nodes(op="call_function", target=torch.ops.aten.sin.default)
+    node.target = torch.ops.aten.cos.default
+    module.recompile()
+    torch.testing.assert_close([module(x), module(x)], [x.cos()] * 2)
+
+
+@pytest.mark.parametrize("speed_up", [fused.fuse, fused.optimize])
+def test_one_of_torchs_own_functions_is_a_model(speed_up):
+    x, y = randn((2, 8), (3, 8))
+    torch.testing.assert_close(speed_up(F.gelu, (x,))(y), F.gelu(y))
+
+
+@pytest.mark.parametrize("speed_up", [fused.fuse, fused.optimize])
+def test_a_model_that_reads_a_storage_offset_answers_itself(speed_up):
+    def windows(x):
+        return x.as_strided((3, 2), (1, 1), x.storage_offset()) * 2
+
+    x = torch.arange(8.0)
+    with pytest.warns(FallbackWarning, match="storage_offset"):
+        fast = speed_up(windows, (x[:4],))
+    torch.testing.assert_close(fast(x[4:]), windows(x[4:]))
 
 
 def test_the_mode_is_fixed_only_where_the_model_reads_it():

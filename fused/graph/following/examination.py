@@ -95,6 +95,8 @@ def examine(
                 found.refusal = str(error).partition("\nCheck that")[0]
         if expected is not None and found.graph is not None and found.refusal is None:
             found.refusal = _compare(trials, found.graph, expected)
+            if guard_of(found.graph).reads_offset:
+                found.refusal = "the model reads storage_offset(), which a graph would fix"
             if not for_inference and _loses_hooks(trials.reach, found.graph):
                 found.refusal = (
                     found.refusal or "the model has a backward hook, which a graph drops"

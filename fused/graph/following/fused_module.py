@@ -8,10 +8,10 @@ import torch
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
-from torch.utils import _pytree as pytree
 
 from fused.graph.capture import Arguments, Keywords, Model, as_module, capture, examples
 from fused.graph.following.follower import Follower, Runner, warn_of
+from fused.graph.following.graph_runner import GraphRunner
 from fused.graph.following.trial_run import activity
 from fused.graph.following.watch import Places
 from fused.graph.guards import GuardError, UncoveredError, guard_of
@@ -31,7 +31,7 @@ class _FusedFollower(Follower[Runner]):
 
     def prepare(self, graph: GraphModule) -> tuple[Runner, Places]:
         if graph is self.module:
-            return _without_its_forward(graph), ()
+            return GraphRunner(graph), ()
         self._rewrite(graph)
 
         def run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -81,26 +81,6 @@ class _FusedFollower(Follower[Runner]):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> None:
         """A copy of the module is its graph alone."""
-
-
-def _is_packed(given: object) -> bool:
-    return type(given) is torch.Tensor and given.layout is torch.strided and given.is_contiguous()
-
-
-def _without_its_forward(module: GraphModule) -> Runner:
-    """With the hooks that check and copy the inputs, which the model itself must not get."""
-    hooks = list(module._forward_pre_hooks.values())
-    count = len(module.graph.find_nodes(op="placeholder"))
-    is_flat = module._in_spec == pytree.tree_structure(((0,) * count, {}))
-
-    def run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        # The hooks would find nothing to do, and take longer over it than a tiny model runs.
-        if not (is_flat and not kwargs and len(args) == count and all(map(_is_packed, args))):
-            for hook in hooks:
-                args, kwargs = hook(module, args, kwargs) or (args, kwargs)
-        return type(module).forward(module, *args, **kwargs)
-
-    return run
 
 
 def capture_and_follow(
