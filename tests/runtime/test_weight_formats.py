@@ -27,8 +27,10 @@ def _without_gradients():
         yield
 
 
-def layers():
-    return nn.Sequential(nn.Linear(128, 256), nn.GELU(), nn.Linear(256, 128), nn.LayerNorm(128))
+def layers(hidden=256, out=128):
+    return nn.Sequential(
+        nn.Linear(128, hidden), nn.GELU(), nn.Linear(hidden, out), nn.LayerNorm(out)
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, *NARROW], ids=str)
@@ -75,7 +77,8 @@ def test_int8_keeps_zeros_and_keeps_a_nan_to_its_column():
     ("weights", "share", "error"), [("bfloat16", 0.5, 4e-3), ("int8", 0.35, 2e-2)]
 )
 def test_narrow_weights_are_smaller_close_and_followed(weights, share, error):
-    model, x = layers().eval(), randn(5, 128)
+    # Wide, since int8 adds two panels to a layer, and AVX-512's have 64 columns.
+    model, x = layers(1024, 512).eval(), randn(5, 128)
     before = copy.deepcopy(model.state_dict())
     exact, fast = fused.optimize(model, x), fused.optimize(model, x, weights=weights)
     assert fast.held_memory().packed_weights <= share * exact.held_memory().packed_weights
