@@ -7,6 +7,7 @@ import os
 import pickle
 import subprocess
 import sys
+import warnings
 import zipfile
 from pathlib import Path
 
@@ -172,7 +173,6 @@ def _copy_on_the_same_model(model, *example):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.filterwarnings("ignore::fused.graph.CaptureWarning")
 @pytest.mark.parametrize(
     "name", [n for n, (*_, ways) in stories.STORIES.items() if "optimize" in ways]
 )
@@ -182,9 +182,10 @@ def test_the_stories_hold_for_a_copy(name, monkeypatch):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.filterwarnings("ignore:the model was captured for the example's sizes")
 @pytest.mark.parametrize("name", traps.CASES)
 def test_the_traps_hold_for_a_copy(name):
+    # Not a mark, which the module's would override.
+    warnings.filterwarnings("ignore", "the model was captured for the example's sizes")
     traps.judge(name, lambda *example: copy.deepcopy(fused.optimize(*example)))
 
 
