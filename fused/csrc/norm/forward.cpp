@@ -12,6 +12,10 @@ constexpr int64_t kParallelThreshold = 32768;
 
 enum Prologue { kPlain, kResidual, kBiasAndResidual };
 
+// In narrow vectors, widening and rounding a half type's sum again costs more than keeping it.
+constexpr bool kKeepsSums = sizeof(Element) < sizeof(float) && kLanes <= 8;
+constexpr int64_t kKeptWidth = 8192;
+
 // The values that are normalised.
 template <Prologue prologue>
 struct SumRow {
@@ -41,12 +45,21 @@ FUSED_HOT void forward_rows(const Args& shared, int64_t begin, int64_t end, bool
   const Args args = shared;
   const int64_t width = args.width, group = row_group(width);
   const double per_element = 1.0 / width;
+  constexpr bool may_keep = kKeepsSums && prologue != kPlain;
+  const bool keeps = may_keep && width <= kKeptWidth;
+  const int64_t pitch = round_up(width, kLanes);
+  alignas(kCacheLine) float kept[may_keep ? kKeptWidth : 1];
   for (int64_t first = begin; first < end; first += group) {
     const int64_t count = min(group, end - first);
     Moments moments[kMaxRowGroup];
     for (int64_t k = 0; k < count; ++k) {
-      moments[k] =
-          moments_of<centered>(width, per_element, args.eps, SumRow<prologue>(args, first + k));
+      const SumRow<prologue> row(args, first + k);
+      float* const room = kept + (keeps ? k * pitch : 0);
+      moments[k] = moments_of<centered>(width, per_element, args.eps, [=](int64_t i, auto lanes) {
+        const Vec sum = row(i, lanes);
+        if (may_keep && keeps) store_all(room + i, sum);
+        return sum;
+      });
     }
     for (int64_t k = 0; k < count; ++k) {
       const SumRow<prologue> row(args, first + k);
@@ -55,7 +68,7 @@ FUSED_HOT void forward_rows(const Args& shared, int64_t begin, int64_t end, bool
       for_each_output(args.out + offset, width, uncached, [&](int64_t i, auto lanes) {
         prefetch(row.x, group * args.x_stride + i);
         if (prologue != kPlain) prefetch(row.residual, group * args.residual_stride + i);
-        const Vec sum = row(i, lanes);
+        const Vec sum = keeps ? load(kept + k * pitch + i, lanes) : row(i, lanes);
         Vec y = moment.normalise<centered>(sum);
         // Spelled out, so that a partial vector is rounded as a whole one is.
         const Vec weight = args.weight ? load(args.weight + i, lanes) : splat(1.f);
