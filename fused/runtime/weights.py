@@ -9,12 +9,14 @@ Any of these signs only prompts a digest of the whole tensor, which decides.
 """
 
 import operator
+import threading
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
+from typing import Any, ClassVar
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -102,8 +104,9 @@ class Weights:
 class WeightWatch:
     """The weights at one moment."""
 
-    # Counts markings. A storage may be shared with another watch, whose marking hides a write.
-    _markings = 0
+    # A storage may be shared with another watch, whose marking hides a write, so it tells the rest.
+    _all: ClassVar[WeakSet["WeightWatch"]] = WeakSet()
+    _lock = threading.Lock()
 
     def __init__(
         self, weights: Weights, values: Mapping[Node, Any], copied: Collection[Node]
@@ -136,7 +139,11 @@ class WeightWatch:
         self._positions = {id(tensor): index for index, tensor in enumerate(self.copied)}
         self._values = values  # Keeps the memory alive, so that no address is used again.
         self._has_signs = not self.copied or all(map(torch_compat.has, _SIGNS))
-        self._markings = self._arm()
+        self._storages = {tensor.untyped_storage() for tensor in self.copied}
+        self._markings = 0  # of those storages, by any watch
+        with self._lock:
+            self._all.add(self)
+        self._verified_markings = self._arm()
         self._digests = list(map(digests.of, self.copied))
 
     def fingerprint(self, node: Node) -> Hashable:
@@ -154,7 +161,7 @@ class WeightWatch:
             and self._is_in_place()
             and all(map(torch_compat.is_copy_on_write, self._marked))
             and (not self._sampled or self._sample() == self._samples)
-            and self._markings == WeightWatch._markings
+            and self._verified_markings == self._markings
         )
 
     def holds(self) -> bool:
@@ -163,11 +170,11 @@ class WeightWatch:
             return False
         # Marked first, so that a write during the digest is not missed. Until the digest agrees,
         # no other thread may find this quiet.
-        self._markings = -1
+        self._verified_markings = -1
         markings = self._arm()
         if self._digests == list(map(digests.of, self.copied)):
-            self._markings = markings
-        return self._markings >= 0
+            self._verified_markings = markings
+        return self._verified_markings >= 0
 
     def _is_in_place(self) -> bool:
         return (
@@ -180,7 +187,7 @@ class WeightWatch:
         for tensor in self.copied:
             # A storage that NumPy has seen is not resizable, and can change behind torch's back.
             if tensor.untyped_storage().resizable() and not torch_compat.is_copy_on_write(tensor):
-                WeightWatch._markings += 1
+                self._announce_marking(tensor.untyped_storage())
                 with suppress(RuntimeError):
                     torch_compat.lazy_clone(tensor.detach())
         self._marked = [tensor for tensor in self.copied if torch_compat.is_copy_on_write(tensor)]
@@ -191,7 +198,12 @@ class WeightWatch:
         regions = (digests.region(tensor, _SAMPLES) for tensor in self._sampled)
         self._regions = native.encode(list(chain.from_iterable(regions)))
         self._samples = self._sample() if self._sampled else None
-        return WeightWatch._markings
+        return self._markings
+
+    def _announce_marking(self, storage: torch.UntypedStorage) -> None:
+        with self._lock:
+            for watch in self._all:
+                watch._markings += storage in watch._storages
 
     def _sample(self) -> tuple[int, int]:
         digest = digests.of_regions(self._regions)

@@ -10,7 +10,7 @@ import torch
 from torch import nn, randn
 
 import fused
-from fused.runtime import call_plans
+from fused.runtime import call_plans, digests
 from tests.runtime.support import assert_like
 
 
@@ -223,3 +223,12 @@ def test_a_model_that_calls_a_broadcasting_op_serves_a_batch_of_one(op):
 
     fast, single = fused.optimize(model, (torch.randn(3, 8),)), torch.randn(1, 8)
     torch.testing.assert_close(fast(single), model(single))
+
+
+def test_a_write_is_seen_by_all_who_share_the_weight_and_costs_no_one_else(monkeypatch):
+    shared, unrelated, x = nn.Linear(32, 32).eval(), nn.Linear(32, 32).eval(), randn(2, 32)
+    first, second, other = (fused.optimize(model, x) for model in (shared, shared, unrelated))
+    shared.weight.data[5, 7] += 1
+    assert_like([first(x), second(x)], [shared(x)] * 2)
+    monkeypatch.setattr(digests, "of", lambda _: pytest.fail("it read its weights again"))
+    assert_like(other(x), unrelated(x))

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
+from copy import deepcopy
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from statistics import median
@@ -60,7 +61,8 @@ class GenerationRace:
         convert = partial(generators.Converted, self._name, self._model.config.is_encoder_decoder)
         converted = cache(partial(convert, self._tokenizer))
         peers: dict[str, tuple[str, Callable[[], Generator]]] = {
-            "torch.compile": (EXACT, lambda: generators.Compiled(twin_of(self._model))),
+            # On shared weights its calls would look like writes, which our next call must rule out.
+            "torch.compile": (EXACT, lambda: generators.Compiled(deepcopy(self._model))),
             "CTranslate2": (EXACT, lambda: generators.CTranslate2(converted(), "float32")),
             "CTranslate2 int8": ("int8", lambda: generators.CTranslate2(converted(), "int8")),
             "eager bfloat16": (
