@@ -1,7 +1,7 @@
 """Runs the graph that `fuse` returned, with as few checks as are safe for the call."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -72,7 +72,8 @@ def _is_packed(given: object) -> bool:
 
 def _without_checks(module: GraphModule) -> Callable[..., Any]:
     """The graph as a function of flat inputs. It looks up each weight, but not by attribute."""
-    graph, weights, places = Graph(), dict[Node, Node](), []
+    graph, weights = Graph(), dict[Node, Node]()
+    places: list[tuple[Mapping[str, Any], str]] = []
     for node in module.graph.find_nodes(op="get_attr"):
         path, _, key = str(node.target).rpartition(".")
         owner = module.get_submodule(path)
