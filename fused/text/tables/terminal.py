@@ -44,8 +44,8 @@ def _lines(layout: Layout, width: int) -> list[Text]:
     tables: list[Table] = []
     for table in layout.tables:
         # Nothing folds in a terminal, so the routine rows just continue the table.
-        if table.folded and tables:
-            tables[-1].rows.extend(table.rows)
+        if table.folded and tables and tables[-1].headers == table.headers:
+            tables[-1] = replace(tables[-1], rows=tables[-1].rows + table.rows)
         else:
             tables.append(table)
     for table in tables:

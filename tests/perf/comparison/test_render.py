@@ -42,6 +42,16 @@ def test_the_terminal_table():
     ]
 
 
+@pytest.mark.parametrize("counted", [SAME, SLOWER])
+@pytest.mark.parametrize("verdict", Verdict)
+def test_tensor_memory_is_shown_beside_a_case_that_has_none(counted, verdict):
+    table = comparison(counted, Row("plain", verdict))
+    lines = {line.split()[0]: line for line in repr(table).splitlines() if line}
+    assert lines["case"].endswith("tensor peak  allocs")
+    assert "MiB" in lines[counted.name]
+    assert lines["plain"].split()[-2:] == ["–", "–"]
+
+
 @pytest.mark.parametrize("kind", Kind)
 def test_eighty_columns_lose_no_name_or_number(kind):
     name = "history.Latency.time_call(add_layer_norm 4096x768 float32, fused)"

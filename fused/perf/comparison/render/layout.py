@@ -77,11 +77,11 @@ def _add_changes(layout: Layout, comparison: ComparisonData) -> None:
     counts = Counter(verdict_word(row) for row in rows)
     layout.summary = ", ".join(f"{n} {word}" for word, n in counts.items()) or "no cases"
     headers = ["case", _short(comparison.base.label), _short(comparison.head.label), "change"]
+    tensors = _TENSOR_COLUMNS if any(row.head and row.head.memory for row in rows) else {}
     for routine in (False, True):
         chosen = [row for row in rows if (row.verdict in _ROUTINE) == routine]
         if not chosen:
             continue
-        tensors = _TENSOR_COLUMNS if any(row.head and row.head.memory for row in chosen) else {}
         cells = [
             [
                 Cell(row.name),
