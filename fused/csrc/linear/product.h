@@ -34,7 +34,6 @@ void multiply_strip(const Args& args, const EvenParts& tiles, const EvenParts& b
   const Weight<Format> weight(args.packed, args.segments * args.run, args.columns);
   const int64_t column = strip.panel * kPanel, first_row = tiles.begin(strip.first_tile);
   const int64_t count = strip.end_tile - strip.first_tile;
-  const Epilogue epilogue(args.activation);
   TileProduct tile;
   tile.width = min(kPanel, args.columns - column);
   tile.out_stride = args.columns;
@@ -46,7 +45,6 @@ void multiply_strip(const Args& args, const EvenParts& tiles, const EvenParts& b
       const int64_t offset = segment * args.x_segment + begin, k = segment * args.run + begin;
       tile.depth = min(blocks.size(block) * kDepthUnit<Format>, args.run - begin);
       tile.panel = weight.widened(strip.panel, k, tile.depth, room);
-      tile.ceiling = is_last ? epilogue.ceiling : 0;
       tile.ahead = uintptr_t(weight.block(strip.panel, k + tile.depth));
       int64_t owed = count - 1;  // in lines, times count
       for (int64_t index = strip.first_tile; index < strip.end_tile; ++index) {
@@ -66,7 +64,9 @@ void multiply_strip(const Args& args, const EvenParts& tiles, const EvenParts& b
         }
         multiply(tile, rows);
         tile.ahead += tile.streams * tile.stream_bytes();
-        if (is_last) epilogue.after_storing(tile.out, rows, tile.width, args.columns);
+        if (is_last && args.activation != kScale) {
+          kActivations[args.activation](tile.out, tile.out, rows, tile.width, args.columns);
+        }
       }
     }
   }

@@ -19,7 +19,6 @@ FUSED_HOT void multiply_all_panels(const Args& args, const float* const* starts,
   const float* row[rows];
   for (int r = 0; r < rows; ++r) row[r] = starts[r];
   tile.out_stride = args.columns;
-  tile.ceiling = epilogue.ceiling;
   const float* panel = static_cast<const float*>(args.packed);
   const int64_t segments = args.segments, run = args.run, next_segment = args.x_segment;
   for (int64_t column = 0; column < tile.out_stride; column += kPanel) {
@@ -35,7 +34,7 @@ FUSED_HOT void multiply_all_panels(const Args& args, const float* const* starts,
           add_step(sums, row, k, panel);
         }
       }
-      finish_tile(tile, sums);
+      finish_tile(tile, sums, epilogue.ceiling);
     });
   }
   epilogue.after_storing(out, 1, rows * args.columns, 0);

@@ -23,7 +23,6 @@ struct TileProduct {
   int64_t start_stride;
   float* out;
   int64_t out_stride;
-  float ceiling;  // if positive, the result is held between zero and this
   // Memory to fetch meanwhile: this many adjacent streams, a line of each for each kUnroll of
   // depth. One core reads several streams at once a fifth faster than one.
   uintptr_t ahead;
@@ -48,7 +47,8 @@ FUSED_INLINE void add_step(Vec (&sums)[rows][vectors], const float* const (&row)
 }
 
 template <int rows, int vectors, class Lanes>
-FUSED_INLINE void finish_tile(const TileProduct& tile, Vec (&sums)[rows][vectors], Lanes last) {
+FUSED_INLINE void finish_tile(const TileProduct& tile, Vec (&sums)[rows][vectors], float ceiling,
+                              Lanes last) {
   constexpr int kLast = vectors - 1;
   const int64_t start_stride = tile.start_stride, out_stride = tile.out_stride;
   if (const float* start = tile.start) {
@@ -59,7 +59,7 @@ FUSED_INLINE void finish_tile(const TileProduct& tile, Vec (&sums)[rows][vectors
       sums[r][kLast] += load(start + kLast * kLanes, last);
     }
   }
-  if (const float ceiling = tile.ceiling; ceiling > 0) {
+  if (ceiling > 0) {
 #pragma GCC unroll 8
     for (int r = 0; r < rows; ++r) {
 #pragma GCC unroll 4
@@ -75,11 +75,14 @@ FUSED_INLINE void finish_tile(const TileProduct& tile, Vec (&sums)[rows][vectors
   }
 }
 
+// A positive `ceiling` holds the result between zero and it. Deep tiles pass none: on AVX2, the
+// mere presence of that branch makes them a tenth slower.
 template <int rows, int vectors>
-FUSED_INLINE void finish_tile(const TileProduct& tile, Vec (&sums)[rows][vectors]) {
+FUSED_INLINE void finish_tile(const TileProduct& tile, Vec (&sums)[rows][vectors],
+                              float ceiling = 0) {
   const int last_lanes = tile.width - (vectors - 1) * kLanes;
-  if (last_lanes == kLanes) return finish_tile(tile, sums, AllLanes{});
-  finish_tile(tile, sums, FirstLanes{last_lanes});
+  if (last_lanes == kLanes) return finish_tile(tile, sums, ceiling, AllLanes{});
+  finish_tile(tile, sums, ceiling, FirstLanes{last_lanes});
 }
 
 template <int rows, int vectors>
