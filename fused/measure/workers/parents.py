@@ -7,13 +7,14 @@ import socket
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from fused.measure.project.build import Build
 from fused.measure.project.virtualenv import Environment, remove
-from fused.measure.project.watchdog import ProcessGroup, Watchdog
+from fused.measure.project.watchdog import Leader, ProcessGroup, Watchdog
 from fused.measure.workers.import_plan import ImportPlan, Steps, is_worth_sharing
 from fused.measure.workers.starting import start_child
 
@@ -58,21 +59,24 @@ class Setting:
 
 
 class ForkParent:
-    def __init__(self, build: Build, setting: Setting, steps: Steps, hash_seed: int) -> None:
-        """It begins to import, and `wait_until_ready` waits for that."""
-        self._folder = Path(tempfile.mkdtemp(prefix="fused-parent-")).resolve()
-        self._watchdog = Watchdog("rm", "-rf", "--", self._folder)
+    def __init__(
+        self, build: Build, setting: Setting, steps: Steps, origin: "int | ForkParent"
+    ) -> None:
+        """It begins to import, and `wait_until_ready` waits for that.
+
+        `origin` is a parent that has the first of the steps, or the hash seed of a new interpreter.
+        """
         self._is_ready, self.is_open = False, True
-        bare = Environment(
-            self._folder / "env", build.environment.interpreter, build.environment.layers
-        )
-        bare.create(build.project)
-        seed = os.environ.get("PYTHONHASHSEED", str(hash_seed))
-        variables = bare.variables({"PYTHONHASHSEED": seed, **dict(setting.variables)})
         self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        with theirs:
-            process = start_child("parent", bare.python, self._folder, variables, [theirs.fileno()])
-        self._group = ProcessGroup(process)
+        with ExitStack() as stack, theirs:
+            stack.enter_context(self._channel)
+            process: Leader
+            if isinstance(origin, ForkParent):
+                process = origin._fork([theirs.fileno()], as_parent=True)
+            else:
+                process = _start_interpreter(build, setting, origin, theirs.fileno(), stack)
+            stack.callback(ProcessGroup(process).kill)
+            self._resources = stack.pop_all()
         self._send(steps=[{"modules": s.modules, "variables": dict(s.variables)} for s in steps])
 
     def wait_until_ready(self) -> None:
@@ -87,10 +91,7 @@ class ForkParent:
         variables = build.environment.variables(build.variables)
         own = {name: variables[name] for name in ("PATH", "VIRTUAL_ENV", *_OWN_VARIABLES)}
         prefix = str(build.environment.folder)
-        self._send(descriptors, folder=str(folder), prefix=prefix, variables=own)
-        if (reply := self._receive(_REPLY_SECONDS)) is None:
-            raise NotSharedError(0)
-        return ForkedProcess(self, reply["pid"])
+        return self._fork(descriptors, folder=str(folder), prefix=prefix, variables=own)
 
     def exit_status(self, pid: int, *, block: bool) -> int | None:
         self._send(wait=pid, block=block)
@@ -100,10 +101,13 @@ class ForkParent:
     def close(self) -> None:
         if self.is_open:
             self.is_open = False
-            self._group.kill()
-            self._channel.close()
-            remove(self._folder)
-            self._watchdog.dismiss()
+            self._resources.close()
+
+    def _fork(self, descriptors: Sequence[int], **request: Any) -> "ForkedProcess":
+        self._send(descriptors, **request)
+        if (reply := self._receive(_REPLY_SECONDS)) is None:
+            raise NotSharedError(0)
+        return ForkedProcess(self, reply["pid"])
 
     def _send(self, descriptors: Sequence[int] = (), **message: Any) -> None:
         try:
@@ -123,6 +127,19 @@ class ForkParent:
             if not data:  # After Ctrl-C too, or the late reply would answer the next question.
                 self.close()
         return json.loads(data) if data else None
+
+
+def _start_interpreter(
+    build: Build, setting: Setting, hash_seed: int, channel: int, stack: ExitStack
+) -> Leader:
+    folder = Path(tempfile.mkdtemp(prefix="fused-parent-")).resolve()
+    stack.callback(Watchdog("rm", "-rf", "--", folder).dismiss)
+    stack.callback(remove, folder)
+    bare = Environment(folder / "env", build.environment.interpreter, build.environment.layers)
+    bare.create(build.project)
+    seed = os.environ.get("PYTHONHASHSEED", str(hash_seed))
+    variables = bare.variables({"PYTHONHASHSEED": seed, **dict(setting.variables)})
+    return start_child("parent", bare.python, folder, variables, [channel])
 
 
 class ForkedProcess:
@@ -195,10 +212,20 @@ class ForkParents:
         if len(self._parents) > _KEPT_PLANS:
             self._drop(next(iter(self._parents)))
         while len(alive) < min(_FIRST_PARENTS + sweep // _SWEEPS_A_PARENT, _MOST_PARENTS):
-            alive.append(ForkParent(build, setting, steps, hash_seed=len(alive)))
+            alive.append(
+                ForkParent(build, setting, steps, self._origin(setting, steps, len(alive)))
+            )
         for parent in alive:  # None may still be importing while a case is timed.
             parent.wait_until_ready()
         return alive[sweep % len(alive)]
+
+    def _origin(self, setting: Setting, steps: Steps, index: int) -> int | ForkParent:
+        """Each parent of fewer steps is forked once, so that the new ones differ in layout too."""
+        for count in reversed(range(1, len(steps))):
+            shorter = self._parents.get((setting, steps[:count]), [])
+            if index < len(shorter) and shorter[index].is_open:
+                return shorter[index]
+        return index
 
     def _drop(self, key: tuple[Setting, Steps]) -> None:
         for parent in self._parents.pop(key, []):

@@ -210,6 +210,30 @@ def test_what_a_case_imports_is_shared_with_that_case_alone(
     assert len(importers()) == imports
 
 
+def test_a_case_with_imports_of_its_own_does_not_repeat_those_of_the_suite(
+    make_repo, library, tmp_path
+):
+    importers = library("os.environ['EFFECT'] = 'set'")
+    (tmp_path / "libraries" / "extra.py").write_text(
+        "import os, time, library\ntime.sleep(0.2)\nSAW, PID = os.environ['EFFECT'], os.getpid()"
+    )
+    repo = make_repo("""
+        import os, library
+        class Late:
+            def setup(self):
+                import extra
+                assert extra.library is library and extra.SAW == "set"
+                self.pid = extra.PID
+            def track_importer(self): return self.pid
+    """)
+    repo.commit()
+    (case,) = measure_revision(project=repo.path, processes=5).cases
+    pids = [pid for (pid,) in case.samples]
+    assert len(set(pids)) == 3  # Its first process, and then two parents.
+    assert len(importers()) == 3
+    wait_until(lambda: not any(is_alive(int(pid)) for pid in pids))
+
+
 def test_a_cluster_worker_keeps_its_parents_between_tasks_until_it_is_idle(
     make_repo, library, monkeypatch
 ):

@@ -14,12 +14,12 @@ import random
 import site
 import socket
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from . import imports, process, server
+from . import imports, server
 from .imports import Preloaded
+from .preloader import Preloader
 from .suite import Message
 
 _LARGEST_MESSAGE = 1 << 20
@@ -27,11 +27,16 @@ _padding: list[object] = []
 
 
 def main() -> NoReturn:
-    channel = socket.socket(fileno=int(sys.argv[-1]))
-    channel.set_inheritable(False)
+    descriptor = int(sys.argv[-1])
     del sys.argv[1:]
+    _serve(descriptor, Preloader())
+
+
+def _serve(descriptor: int, preloader: Preloader) -> NoReturn:
+    channel = socket.socket(fileno=descriptor)
+    channel.set_inheritable(False)
     order, _ = _receive(channel)
-    preloaded = _preload(order["steps"], lambda done: _send(channel, done=done))
+    preloader.load(order["steps"], lambda done: _send(channel, done=done))
     gc.freeze()  # Or a child's first collection would copy every page of the heap.
     _send(channel, ready=True)
     while True:
@@ -40,9 +45,14 @@ def main() -> NoReturn:
             pid, status = os.waitpid(request["wait"], 0 if request["block"] else os.WNOHANG)
             _send(channel, status=os.waitstatus_to_exitcode(status) if pid else None)
         elif not os.fork():
-            _become_worker(channel, request, descriptors, preloaded)
-        for descriptor in descriptors:
-            os.close(descriptor)
+            os.setsid()
+            _send(channel, pid=os.getpid())
+            channel.close()
+            if "as_parent" in request:
+                _serve(descriptors[0], preloader)
+            _become_worker(request, descriptors, preloader.preloaded)
+        for each in descriptors:
+            os.close(each)
 
 
 def _receive(channel: socket.socket) -> tuple[Message, list[int]]:
@@ -56,48 +66,10 @@ def _send(channel: socket.socket, **message: Any) -> None:
     channel.send(json.dumps(message).encode())
 
 
-def _preload(steps: list[Message], on_step: Callable[[int], object]) -> list[Preloaded]:
-    """Exits at a step that fails or that no child could inherit. The controller knows which."""
-    start, sought = dict(os.environ), {"sitecustomize"}
-
-    def note(name: str, proceed: Callable[[], Any]) -> Any:
-        sought.add(imports.top_level(name))
-        return proceed()
-
-    stop = imports.intercept(note)
-    preloaded: list[Preloaded] = []
-    owners: dict[str, Preloaded | None] = dict.fromkeys(map(imports.top_level, sys.modules))
-    for step in steps:
-        earlier = preloaded[-1].variables if preloaded else {}
-        imports.apply(dict(step["variables"].items() - earlier.items()))
-        before = dict(os.environ)
-        for name in step["modules"]:
-            importlib.import_module(name)
-        if not process.can_fork():
-            os._exit(1)
-        preloaded.append(Preloaded(step["variables"], imports.changes(before), set(sought)))
-        sought.clear()
-        for name in list(sys.modules):
-            is_kept = imports.is_standard(name) or name.startswith("__")
-            owners.setdefault(imports.top_level(name), None if is_kept else preloaded[-1])
-        on_step(len(preloaded))
-    stop()
-    for name in list(sys.modules):
-        if owner := owners[imports.top_level(name)]:
-            owner.modules[name] = sys.modules.pop(name)
-    imports.apply({name: start.get(name) for name in imports.changes(start)})
-    for stream in (sys.stdout, sys.stderr):
-        stream.flush()
-    return preloaded
-
-
 def _become_worker(
-    channel: socket.socket, request: Message, descriptors: list[int], preloaded: list[Preloaded]
+    request: Message, descriptors: list[int], preloaded: list[Preloaded]
 ) -> NoReturn:
     requests, replies, log = descriptors
-    os.setsid()
-    _send(channel, pid=os.getpid())
-    channel.close()
     for stream in (1, 2):
         os.dup2(log, stream)
     os.close(log)
