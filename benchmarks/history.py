@@ -2,11 +2,15 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 
 import torch
 
-from .case import CONTROL, FUSED, UnavailableError
+# A backward pass imports this, which takes a second. Here it is imported once for all processes.
+import torch.fx.experimental.symbolic_shapes
+
+from .case import CONTROL, FUSED, UnavailableError, installed_ops
 from .catalogue import select, tracked
 from .check import checked_call
 from .gpu import GpuStopwatch, current_gpu
@@ -16,6 +20,10 @@ from .process import CPU, settle_allocator
 _CASES = {case.name: case for case in tracked()}
 # Each op's forward and backward kernels, at a size where they outweigh their launches.
 _GPU_CASES = {case.name: case for case in select("sweep 8192x1024 float32 backward")}
+
+# Now, rather than in each case's process. The first commits have no ops, and each case says so.
+with suppress(ImportError, UnavailableError):
+    installed_ops()
 
 
 @cache
