@@ -11,7 +11,7 @@ from fused.measure.machines.pool import MachinePool, Pairing, silent
 from fused.measure.timing.deadline import Deadline, OutOfTimeError
 from fused.measure.workers.selection import NoMatchError
 from fused.perf.comparison.comparison import Comparison
-from fused.perf.comparison.model import Kind, Side, Verdict
+from fused.perf.comparison.model import Kind, Row, Side, Verdict
 
 # What `compare` allows itself, near enough. A second attempt gets several times as much.
 _LEAST_SECONDS, _SECONDS_PER_CASE, _SECOND_ATTEMPT = 30.0, 4.0, 4
@@ -69,11 +69,7 @@ class Comparer:
         return self.clarify(self._run(pairing))
 
     def clarify(self, first: Comparison) -> Comparison:
-        unclear = [
-            row.name
-            for row in first.having(Verdict.INCONCLUSIVE)
-            if row.ratio is None or abs(row.ratio.estimate - 1) > self.min_effect / 2
-        ]
+        unclear = [row.name for row in first.having(Verdict.INCONCLUSIVE) if self._may_show(row)]
         if not unclear:
             return first
         try:
@@ -98,6 +94,15 @@ class Comparer:
         newer = {row.name: row for row in done.rows}
         rows = tuple(newer.get(row.name, row) for row in comparison.rows)
         return replace(culprit, comparison=replace(comparison, rows=rows))
+
+    def _may_show(self, row: Row) -> bool:
+        """Whether a second attempt would call it a change, if its estimate is about right."""
+        if (ratio := row.ratio) is None:
+            return True
+        half = math.log(ratio.high / ratio.low) / 2 if ratio.low and ratio.high else 0
+        # With few pairs, an interval narrows as fast as they grow in number.
+        shrinks = _SECOND_ATTEMPT if row.replicates <= _PAIRS_TO_QUOTE else _SECOND_ATTEMPT**0.5
+        return abs(ratio.estimate - 1) > max(self.min_effect / 2, half / shrinks / 1.5)
 
     def _budget(self, cases: int | None, effort: int, share: float) -> float | None:
         """None leaves it to `compare`."""

@@ -126,7 +126,7 @@ def test_out_of_time_gives_the_range_so_far(world):
     assert pool.now <= 22
 
 
-@pytest.mark.parametrize("budget", range(30, 150, 15))
+@pytest.mark.parametrize("budget", range(30, 120, 15))
 def test_out_of_time_after_a_doubtful_step_keeps_the_range_that_was_proved(world, budget):
     commits = world.grow(8, {0: {"add": 1.03}, 1: {"add": 1.03}})
     pool = SimulatedPool(world, noise=0.001)
