@@ -1,17 +1,34 @@
-"""What would settle a case that stayed inconclusive."""
+"""What would settle the cases that stayed inconclusive."""
 
 import math
+import statistics
+from collections.abc import Sequence
 
-from fused.measure.comparing.schedule import Budget
+from fused.measure.comparing.schedule import Budget, Trial
 from fused.perf.comparison.sequential import LOOKS, Evidence, Rule, assess, pairs_to_settle
 
 
-def advice(evidence: Evidence, rule: Rule, budget: Budget) -> str:
-    if needed := pairs_to_settle(evidence, rule):
-        # More than it had, whatever the sum says, and coarse, so that cases share a footnote.
-        seconds = max(budget.spent * needed / evidence.pairs, 1.5 * budget.limit, 60)
-        minutes = 2 ** math.ceil(math.log2(seconds / 60))
-        return f"about {needed} process pairs may settle it: fused compare --budget {minutes}m"
+def budget_to_settle(trials: Sequence[Trial], rule: Rule, budget: Budget) -> str:
+    """For the whole comparison, since that is what the user runs again."""
+    begun = [trial for trial in trials if trial.evidence.pairs]
+    usual = statistics.median([trial.last_cost for trial in begun] or [budget.spent])
+    more = sum(
+        (needed - trial.evidence.pairs) * (trial.last_cost or usual)
+        for trial in trials
+        if not trial.row and (needed := pairs_to_settle(trial.evidence, rule))
+    )
+    # With the restarts between the pairs, and more than it had, whatever the sum says.
+    in_pairs = sum(trial.spent for trial in begun)
+    seconds = budget.spent * (1 + more / in_pairs) if in_pairs else more
+    return f"--budget {math.ceil(max(seconds, 1.5 * budget.limit) / 60)}m"
+
+
+def advice(evidence: Evidence, rule: Rule, enough: str) -> str:
+    """`enough` is from `budget_to_settle`."""
+    if not evidence.pairs:
+        return f"the time ran out before its turn; try {enough}, or choose cases with -b"
+    if pairs_to_settle(evidence, rule):
+        return f"more process pairs may settle it: fused compare {enough}"
     ratio = assess(evidence, rule).ratio
     if ratio and ratio.low and ratio.high and not ratio.low <= 1 <= ratio.high:
         return "it changed, by too nearly --min-effect to tell which is larger; try a smaller one"

@@ -5,7 +5,7 @@ import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from fused.measure.comparing.advice import advice
+from fused.measure.comparing.advice import advice, budget_to_settle
 from fused.measure.comparing.precision import standard_error, useful_error
 from fused.measure.comparing.schedule import (
     Budget,
@@ -69,10 +69,13 @@ class Sweeper:
             if not chosen:
                 break
             restart_cost = self._sweep(chosen, sweep, choice)
-        return [self._with_details(trial) for trial in self.trials]
+        enough = budget_to_settle(self.trials, self.rule, self.budget)
+        return [self._with_details(trial, enough) for trial in self.trials]
 
-    def _with_details(self, trial: Trial) -> Row:
-        row, case = self._row(trial), self._case(trial)
+    def _with_details(self, trial: Trial, enough: str) -> Row:
+        row, case = trial.row or self._row(trial), self._case(trial)
+        if row.verdict is Verdict.INCONCLUSIVE:
+            row = replace(row, note=advice(trial.evidence, self.rule, enough))
         base, head = (self.workers[side].details[case.name] for side in ("base", "head"))
         group = head.group or base.group
         row = replace(
@@ -186,18 +189,10 @@ class Sweeper:
         return self.workers[side].build.revision.label
 
     def _row(self, trial: Trial) -> Row:
-        if trial.row:
-            return trial.row
         evidence = trial.evidence
-        if not evidence.pairs:
-            note = "the time ran out before its turn; raise --budget, or choose cases with -b"
-            return Row(
-                evidence.name, Verdict.INCONCLUSIVE, unit=evidence.unit, note=note, out_of_time=True
-            )
-        row = assess(evidence, self.rule)
-        if row.verdict is Verdict.INCONCLUSIVE:
-            return replace(row, note=advice(evidence, self.rule, self.budget))
-        return row
+        if evidence.pairs:
+            return assess(evidence, self.rule)
+        return Row(evidence.name, Verdict.INCONCLUSIVE, unit=evidence.unit, out_of_time=True)
 
 
 def _no_evidence(case: SuiteCase, config: Config) -> Evidence:

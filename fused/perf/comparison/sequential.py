@@ -117,7 +117,8 @@ def looks_changed(evidence: Evidence, rule: Rule) -> bool:
 def pairs_to_settle(evidence: Evidence, rule: Rule) -> int | None:
     """The look that would end it if estimate and scatter stayed as they are. None if none would."""
     if evidence.pairs < LOOKS[0]:
-        return LOOKS[3]
+        is_count = evidence.pairs and evidence.base == evidence.head
+        return LOOKS[0] if is_count else LOOKS[2]
     rule = rule.applied_to(evidence)
     change = _change(evidence, rule)
     later = (look for look in LOOKS if look > evidence.pairs)

@@ -45,7 +45,8 @@ SEPARATE_RUNS = (
     "The two were measured in separate runs, between which a machine's speed drifts, "
     "so only a large change gets a verdict."
 )
-_WIDEST_SHOWN = 100  # the upper bound over the lower
+# The upper bound over the lower, beyond which an interval is only called rough.
+_WIDEST_SHOWN, _WIDEST_UNDECIDED = 100, 3
 _TENSOR_COLUMNS: dict[str, tuple[Callable[[Memory], int], str]] = {
     "tensor peak": (lambda memory: memory.peak_bytes, "bytes"),
     "allocs": (lambda memory: memory.allocations, ""),
@@ -269,7 +270,8 @@ def _change(row: Row) -> Cell:
         return Cell("")
     low, high = row.ratio.low, row.ratio.high
     bounds = f"[{format_change(low)[:-1]}, {format_change(high)[:-1]}]" if low and high else ""
-    if low and high and high > _WIDEST_SHOWN * low:
+    widest = _WIDEST_UNDECIDED if row.verdict is Verdict.INCONCLUSIVE else _WIDEST_SHOWN
+    if low and high and high > widest * low:
         bounds = "rough"
     return Cell(format_change(row.ratio.estimate), bounds, tone)
 
