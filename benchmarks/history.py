@@ -7,8 +7,8 @@ from functools import cache
 
 import torch
 
-# A backward pass imports this, which takes a second. Here it is imported once for all processes.
-import torch.fx.experimental.symbolic_shapes
+# Tracing and backward passes import this, which takes seconds. Here all processes share it.
+import torch._dynamo
 
 from .case import CONTROL, FUSED, UnavailableError, installed_ops
 from .catalogue import select, tracked

@@ -173,8 +173,10 @@ def _case(workload: str, shape: Sequence[int], group: str, prepare: Any) -> Case
     return Case(workload, tuple(shape), "float32", Mode.FORWARD, frozenset({group}), prepare)
 
 
+_DEEP_AND_WIDE = _case("deep_and_wide", (1, DeepAndWide.FEATURES), "models", _deep_and_wide)
+_SMALL_ENCODER = _case("small_encoder", (1, 32, 256), "history", _small_encoder)
 _MODELS = [
-    _case("deep_and_wide", (1, DeepAndWide.FEATURES), "models", _deep_and_wide),
+    _DEEP_AND_WIDE,
     *(
         _case(key, shape, "models", partial(_pretrained, name))
         for key, (name, shapes) in PRETRAINED.items()
@@ -188,9 +190,11 @@ _MODELS = [
 ]
 CASES = [
     *_MODELS,
+    replace(_DEEP_AND_WIDE, groups=frozenset({"history"})),
+    _SMALL_ENCODER,
     *(
         _case(f"{case.workload}_stages", case.shape, "ablation", partial(_ablation, case.prepare))
-        for case in (*_MODELS, _case("small_encoder", (1, 32, 256), "", _small_encoder))
+        for case in (*_MODELS, _SMALL_ENCODER)
         if case.shape[0] == 1
     ),
 ]
