@@ -42,6 +42,19 @@ def test_the_terminal_table():
     ]
 
 
+@pytest.mark.parametrize(
+    ("verdict", "ratio", "shown"),
+    [
+        (Verdict.INCONCLUSIVE, Ratio(1.0, 0.8, 1.25), "+0.0% [-20.0, +25.0]"),
+        (Verdict.INCONCLUSIVE, Ratio(1.0, 0.5, 2.0), "+0.0% rough"),
+        (Verdict.SLOWER, Ratio(4.0, 2.0, 8.0), "+300% [+100, +700]"),
+        (Verdict.SLOWER, Ratio(4.0, 1.1, 200.0), "+300% rough"),
+    ],
+)
+def test_an_interval_that_says_nothing_is_called_rough(verdict, ratio, shown):
+    assert shown in repr(comparison(replace(SLOWER, verdict=verdict, ratio=ratio)))
+
+
 @pytest.mark.parametrize("counted", [SAME, SLOWER])
 @pytest.mark.parametrize("verdict", Verdict)
 def test_tensor_memory_is_shown_beside_a_case_that_has_none(counted, verdict):

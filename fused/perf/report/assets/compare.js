@@ -29,7 +29,8 @@ function changeCell(row) {
   }
   if (!row.ratio) return { text: "" };
   const { estimate, low, high } = row.ratio;
-  const bounds = low && (high > 100 * low ? "rough" : `[${[low, high].map((end) => formatChange(end).slice(0, -1)).join(", ")}]`);
+  const widest = row.verdict === "inconclusive" ? 3 : 100;
+  const bounds = low && (high > widest * low ? "rough" : `[${[low, high].map((end) => formatChange(end).slice(0, -1)).join(", ")}]`);
   return { text: formatChange(estimate), aside: bounds, tone };
 }
 
