@@ -48,7 +48,6 @@ class CaseDetails:
     """What running a case has shown, besides its values."""
 
     memory: list[Memory | None] = field(default_factory=list)  # by process
-    held_bytes: int | None = None  # what its setup and first calls left in memory
     group: str | None = None
     extra_info: dict[str, str] = field(default_factory=dict)
 

@@ -141,7 +141,6 @@ class Worker:
         self._begin(case, timeout, cores=cores, slow=slow, list_imports=is_first)
         reply = self._reply(timeout)
         self.case_steps.setdefault(case.name, read_steps(reply["imports"]))
-        self.details[case.name].held_bytes = reply["held"]
         # Its threads may spin while the other side is timed, so it is stopped between turns.
         self._pauses = reply["threaded"]
         if reply["threads"]:

@@ -13,14 +13,12 @@ from fused.measure.timing.timer import take_turns
 from fused.measure.workers.cases import SuiteCase
 from fused.measure.workers.connection import WorkerError
 from fused.measure.workers.handle import SkippedError, Worker
-from fused.measure.workers.pages import dealer, is_worth_dealing
 
 # Sides that are this close make equally many calls a turn, and so share its fixed costs alike.
 _COMPARABLE = 4
 _BLOCK = 8
 # The side that was set up first is slower for a few rounds, which go if they can be spared.
 _SETTLING = 4
-_REPEATABLE_SECONDS = 0.3
 
 Rounds = dict[str, list[float]]
 
@@ -29,12 +27,6 @@ Rounds = dict[str, list[float]]
 class PairSide:
     worker: Worker
     case: SuiteCase
-
-    @property
-    def held_bytes(self) -> int | None:
-        """None before its first process. Only a time depends on which pages they are."""
-        is_timed = self.case.type == "time"
-        return self.worker.details[self.case.name].held_bytes if is_timed else 0
 
 
 class SideError(Exception):
@@ -74,36 +66,13 @@ def run_pair(
                 raise WorkerError("it returned infinity")
             return value
 
-    def open_side(side: str) -> int | None:
-        with _blaming(side):
-            return pair[side].worker.open(pair[side].case, cores, timeout(side), slow)
-
-    def close_side(side: str) -> None:
-        with _blaming(side):
-            pair[side].worker.close(timeout(side))
-
-    def set_up() -> dict[str, int | None]:
-        for side in sides:
-            with _blaming(side):
-                case = pair[side].case
-                pair[side].worker.prepare(case, timeout(side, case.cache_timeout))
-        numbers, leader = {}, sides[0]
-        if pair[leader].held_bytes is None:
-            start = time.monotonic()
-            numbers[leader] = open_side(leader)
-            is_quick = time.monotonic() - start < _REPEATABLE_SECONDS
-            if is_quick and len(pair) > 1 and is_worth_dealing(pair[leader].held_bytes or 0):
-                close_side(leader)  # Only now is it known how many pages to deal.
-                numbers.clear()
-        held = 0 if numbers else max(each.held_bytes or 0 for each in pair.values())
-        with dealer(held, len(pair), cores) as deal:
-            for side in sides[len(numbers) :]:
-                deal()
-                numbers[side] = open_side(side)
-        return numbers
-
     try:
-        numbers = set_up()
+        numbers = {}
+        for side in sides:
+            worker, case = pair[side].worker, pair[side].case
+            with _blaming(side):
+                worker.prepare(case, timeout(side, case.cache_timeout))
+                numbers[side] = worker.open(case, cores, timeout(side), slow)
         once = None in numbers.values()
         calls = _agree({side: number or 1 for side, number in numbers.items()})
         turns = {side: partial(turn, side, calls[side]) for side in sides}
@@ -119,7 +88,8 @@ def run_pair(
         # In one order, whoever went first. The pages that are freed last go to the next side to be
         # set up, and a side that kept getting its own back would have the same luck in every pair.
         for side in pair:
-            close_side(side)
+            with _blaming(side):
+                pair[side].worker.close(timeout(side))
     except SideError:
         for side in sides:
             with contextlib.suppress(WorkerError, SkippedError):

@@ -53,14 +53,6 @@ def pin(cores: list[int]) -> None:
                 os.sched_setaffinity(thread, cores)
 
 
-def private_bytes() -> int:
-    """The resident memory that no file backs. Zero where the system does not say."""
-    if sys.platform != "linux":
-        return 0
-    _, resident, from_files, *_ = Path("/proc/self/statm").read_bytes().split()
-    return (int(resident) - int(from_files)) * resource.getpagesize()
-
-
 def has_threads() -> bool:
     return len(_threads()) != 1
 

@@ -33,7 +33,6 @@ class Server:
         self._known: set[str] = set()
         self._modules_reported = 0
         self._is_forked = False
-        self._bytes_before_case = 0
         self._case_imports: Callable[[], list[Message]] = list
         self.options = self.receive()
         process.prepare(self.options["checkout"])
@@ -123,7 +122,6 @@ class Server:
                 )
             process.pin(request["cores"])
             os.chdir(request["folder"])
-            self._bytes_before_case = process.private_bytes()
             if request.get("make_cache"):
                 self.suite.make_cache(name)
             else:
@@ -143,7 +141,6 @@ class Server:
         number = runner.warm_up(slow)
         self.send(
             number=number,
-            held=process.private_bytes() - self._bytes_before_case,
             threaded=process.has_threads(),
             threads=process.thread_limit(),
             imports=self._case_imports(),
