@@ -27,6 +27,9 @@ _WIDEST_EARLY = 10
 # One freak pair would hold a plain mean's interval open for good. With fewer pairs than this,
 # trimming costs more in degrees of freedom than it saves.
 _TRIM_FROM, _TRIM = 13, 0.16
+# The side that is set up first gets other pages, which can cost a streaming case 3%. Sides take
+# that place alternately, so it is no noise. Estimating it costs a degree of freedom.
+_ORDER_FROM = 16
 # asv allows a threshold of 0, within which nothing could be shown to lie.
 _LEAST_EFFECT = 0.001
 
@@ -56,7 +59,10 @@ class Rule:
 
 @dataclass
 class Evidence:
-    """One case's values so far, as `base[pair][round]` and `head[pair][round]`."""
+    """One case's values so far, as `base[pair][round]` and `head[pair][round]`.
+
+    The side that is set up first alternates from pair to pair.
+    """
 
     name: str
     unit: str = "seconds"
@@ -135,11 +141,8 @@ class _Change:
     is_ratio: bool  # whether `interval` is head over base, as opposed to a stand-in for judging
 
     def interval(self, pairs: int, alpha: float) -> Ratio:
-        half = (
-            half_width(self.deviation, pairs - 2 * _trimmed(pairs), alpha)
-            if pairs > 1
-            else math.inf
-        )
+        free = pairs - 2 * _trimmed(pairs) - (pairs >= _ORDER_FROM)
+        half = half_width(self.deviation, free, alpha) if pairs > 1 else math.inf
         if self.is_log:
             return ratio_from_logs(self.mean, half)
         centre = 1 + self.mean
@@ -180,6 +183,8 @@ def _change(evidence: Evidence, rule: Rule) -> _Change:
             (statistics.median(head) - statistics.median(base)) / scale
             for base, head in zip(evidence.base, evidence.head, strict=True)
         ]
+    if len(changes) >= _ORDER_FROM:
+        changes = _without_order(changes)
     # Tukey and McLaughlin: a trimmed mean's scatter is that of the values clamped to its range.
     count, cut = len(changes), _trimmed(len(changes))
     kept = sorted(changes)[cut : count - cut]
@@ -188,6 +193,17 @@ def _change(evidence: Evidence, rule: Rule) -> _Change:
         clamped = [kept[0]] * cut + kept + [kept[-1]] * cut
         deviation = statistics.stdev(clamped) * math.sqrt((count - 1) / (len(kept) - 1))
     return _Change(statistics.fmean(kept), deviation, is_log, is_ratio)
+
+
+def _without_order(changes: list[float]) -> list[float]:
+    """Less what a side gains or loses by being set up first."""
+    even, odd = (_trimmed_mean(changes[start::2]) for start in (0, 1))
+    return [change - (-1) ** i * (even - odd) / 2 for i, change in enumerate(changes)]
+
+
+def _trimmed_mean(values: list[float]) -> float:
+    cut = int(_TRIM * len(values))
+    return statistics.fmean(sorted(values)[cut : len(values) - cut])
 
 
 def _trimmed(pairs: int) -> int:

@@ -82,6 +82,31 @@ def test_all_the_looks_for_unchanged_together_keep_its_error_rate():
     assert 0.02 < errs.mean() <= 0.025
 
 
+def with_first_side_slower(base, head, cost):
+    for pair in range(len(base)):
+        first = (base, head)[pair % 2]
+        first[pair] = [value * (1 + cost) for value in first[pair]]
+    return base, head
+
+
+@pytest.mark.parametrize("pairs", [16, 19, 42])
+def test_what_going_first_costs_neither_widens_nor_moves_the_interval(pairs):
+    base, head = timings(np.random.default_rng(9), 0.05, pairs)
+    plain = assess(Evidence("case", base=base, head=head), Rule()).ratio
+    with_first_side_slower(base, head, 0.2)
+    ordered = assess(Evidence("case", base=base, head=head), Rule()).ratio
+    assert (ordered.low, ordered.high) == pytest.approx((plain.low, plain.high))
+
+
+@pytest.mark.parametrize("luck", LUCK)
+def test_intervals_still_cover_the_truth_once_the_order_is_taken_out(luck):
+    rng, rule = np.random.default_rng(10), Rule(min_effect=1e-6, confidence=0.1)
+    runs = [with_first_side_slower(*timings(rng, 0.05, 19, luck, 4), 0.03) for _ in range(2000)]
+    ratios = [assess(Evidence("case", base=base, head=head), rule).ratio for base, head in runs]
+    missed = np.mean([not ratio.low <= 1.05 <= ratio.high for ratio in ratios])
+    assert 0.5 * rule.own_alpha <= missed <= 1.25 * rule.own_alpha  # for the simulation's noise
+
+
 def test_a_gross_change_is_called_within_three_pairs():
     rng = np.random.default_rng(6)
     rows = [sequential(*timings(rng, 24, 4), Rule(cases=6)) for _ in range(100)]
