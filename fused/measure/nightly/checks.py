@@ -41,6 +41,7 @@ class NightlyChecks:
         self.surveys: list[Comparison] = []
         self.improvements: list[Culprit] = []
         self.dismissed: list[Comparison] = []
+        self._faster: list[Comparison] = []  # yet to be followed
         hints: dict[str, set[str]] = defaultdict(set)
         for step in steps:
             for case in step.cases:
@@ -77,6 +78,11 @@ class NightlyChecks:
                 self._state.dismissed += (Dismissal(names, good, bad),)
             self._state.examined |= dict.fromkeys(cases, bad)
             self._enter(self._search.explain(having(paired, Verdict.SLOWER)))
+
+    def follow_speed_ups(self) -> None:
+        """One can hide a slowdown. It stays in sight of its anchor, so it can wait for a night."""
+        while self._faster:
+            self._enter(self._search.explain(self._faster.pop(0)))
 
     def check_drift(self, baseline: int) -> None:
         """Against each case's anchor, which stays put until a change in that case is reported."""
@@ -138,8 +144,7 @@ class NightlyChecks:
         rows = {row.name: row for row in (*survey.rows, *second.rows)}
         survey = self.surveys[-1] = replace(survey, rows=tuple(rows.values()))
         self._enter(self._search.explain(having(second, Verdict.SLOWER)))
-        # A speed-up is followed too, since it can hide a slowdown.
-        self._enter(self._search.explain(having(survey, Verdict.FASTER)))
+        self._faster.append(having(survey, Verdict.FASTER))
         # An anchor that cannot run a case is of no use to it.
         usable = {
             r.name for r in survey.rows if is_measured(r) or r.verdict is Verdict.INCONCLUSIVE

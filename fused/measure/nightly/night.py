@@ -233,7 +233,9 @@ class Nightly:
         checks.compare_with(baseline)
         checks.resume()
         checks.confirm_history_steps()
+        checks.follow_speed_ups()  # Before the drift, since they move anchors.
         checks.check_drift(baseline)
+        checks.follow_speed_ups()
         existing = {slot.case.name for slot in recorder.case_list.slots}
         if recorder.case_list.broken:  # Its cases are not gone for good.
             existing.update(case for old in self._state.regressions for case in old.remaining)

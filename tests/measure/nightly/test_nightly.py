@@ -8,9 +8,11 @@ from fused.measure.bisection.culprit import Unsplit
 from fused.measure.history.store import Store
 from fused.measure.nightly import report
 from fused.measure.nightly.accepted import accept, accepted_path, read_accepted
+from fused.measure.nightly.checks import NightlyChecks
 from fused.measure.nightly.night import Nightly
 from fused.measure.nightly.page import to_page
 from fused.measure.nightly.publishing import publish
+from fused.measure.timing.deadline import OutOfTimeError
 from fused.perf.thresholds import Thresholds
 from tests.measure.simulation import SimulatedPool
 
@@ -311,3 +313,28 @@ def test_a_culprit_is_profiled_once_and_keeps_its_profile(world, pool):
     world.grow(1)
     assert "    - No profile: it is simulated" in report.to_markdown(night())
     assert pool.profiled == [(culprit, ["add"])]
+
+
+def test_a_step_in_the_history_is_confirmed_before_any_speed_up_is_followed(world, pool, night):
+    night()
+    commits = world.grow(30, {5: {"norm": 0.5}, 10: {"add": 1 / 1.3}, 20: {"add": 1.3}})
+    pool.pairings.clear()
+    tonight = night()
+    assert (hashes(tonight.new), commits[5] in hashes(tonight.improvements)) == (
+        [commits[20]],
+        True,
+    )
+    searched = [each.cases for each in pool.pairings if len(each.cases) == 1]
+    assert searched[0] == ("add",) and ("norm",) in searched
+
+
+def test_a_speed_up_that_found_no_time_is_followed_the_next_night(world, night, monkeypatch):
+    def out_of_time(self):
+        raise OutOfTimeError
+
+    night()
+    commits = world.grow(12, {3: {"add": 1.06}, 4: {"add": 0.7}})
+    with monkeypatch.context() as patch:
+        patch.setattr(NightlyChecks, "follow_speed_ups", out_of_time)
+        assert night().exit_status == 3
+    assert hashes(night().new) == [commits[3]]
