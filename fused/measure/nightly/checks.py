@@ -34,10 +34,12 @@ class NightlyChecks:
         head: int,
         cases: Collection[str],
         steps: Sequence[HistoryStep],
+        note: Callable[[str], object],
     ) -> None:
         """`head` is the newest position that works, and `cases` are those that work there."""
         self._timeline, self._state, self._save, self._comparer = timeline, state, save, comparer
         self._head, self._cases, self._steps = head, list(cases), steps
+        self._note = note
         self.surveys: list[Comparison] = []
         self.improvements: list[Culprit] = []
         self.dismissed: list[Comparison] = []
@@ -57,6 +59,9 @@ class NightlyChecks:
                 self._state.swap(old)
                 self._enter([each for each in found if not each.unsplit])
                 self._enter([each for each in found if each.unsplit], alerted=old.alerted)
+                still = {case for each in found if each.is_worse for case in each.cases}
+                if old.alerted and (gone := sorted(set(old.remaining) - still)):
+                    self._note(_withdrawal(old.culprit, gone))
 
     def compare_with(self, baseline: int) -> None:
         """Every case, since a history shows neither a small step nor one in its last points."""
@@ -224,6 +229,14 @@ class NightlyChecks:
 
     def _hash(self, position: int) -> str:
         return self._timeline.commits[position].hash
+
+
+def _withdrawal(culprit: Culprit, cases: Sequence[str]) -> str:
+    commits = f"{culprit.good.label}..{culprit.bad.label}"
+    return (
+        f"The regression reported in {commits} is withdrawn, "
+        f"since a longer search did not confirm it: {', '.join(cases)}."
+    )
 
 
 def _set_up(comparison: Comparison) -> object:

@@ -227,7 +227,9 @@ class Nightly:
         steps = find_history_steps(
             table, timeline, comparer.min_effect, self._project.config.thresholds
         )
-        checks = NightlyChecks(timeline, self._state, self._save, comparer, head, cases, steps)
+        checks = NightlyChecks(
+            timeline, self._state, self._save, comparer, head, cases, steps, night.notes.append
+        )
         night.surveys, night.dismissed = checks.surveys, checks.dismissed
         night.improvements = checks.improvements
         checks.compare_with(baseline)

@@ -156,7 +156,19 @@ def test_a_search_that_runs_out_of_time_alerts_again_once_it_names_the_commit(wo
         [f"{commits[20][:8]} Commit 21"],
         [],
     )
+    assert "withdrawn" not in report.to_text(longer)
     assert night().exit_status == 0
+
+
+def test_a_range_that_a_longer_search_does_not_confirm_is_withdrawn_aloud(world, night):
+    night()
+    commits = world.grow(64, {20: {"add": 1.1}})
+    (reported,) = night(budget=55).new
+    world.factors[commits[20]] = {}
+    longer = night()
+    assert (longer.new, longer.known) == ([], [])
+    assert f"{reported.good.label}..{reported.bad.label} is withdrawn" in report.to_text(longer)
+    assert "withdrawn" not in report.to_text(night())
 
 
 def test_time_that_the_verdicts_leave_goes_to_the_history(world, pool, night):
@@ -325,7 +337,8 @@ def test_a_step_in_the_history_is_confirmed_before_any_speed_up_is_followed(worl
         True,
     )
     searched = [each.cases for each in pool.pairings if len(each.cases) == 1]
-    assert searched[0] == ("add",) and ("norm",) in searched
+    assert searched[0] == ("add",)
+    assert ("norm",) in searched
 
 
 def test_a_speed_up_that_found_no_time_is_followed_the_next_night(world, night, monkeypatch):
