@@ -68,7 +68,7 @@ class Store:
             _refuse_foreign(path, is_index)
             old = _load(path, ASV_FORMAT) or {}
             new = ({} if complete else old) | dict(benchmarks) | {"version": ASV_FORMAT}
-            text = json.dumps(new, indent=4, sort_keys=True) + "\n"
+            text = _as_asv_writes(new)
             if not old:
                 _set_aside(path)
             if json.loads(text) != old:
@@ -109,7 +109,7 @@ class Store:
         if known is None:
             _set_aside(path)
             known = series.hardware | {"version": _MACHINE_FORMAT}
-            write_text(path, json.dumps(known, indent=4, sort_keys=True) + "\n")
+            write_text(path, _as_asv_writes(known))
         return {key: value for key, value in known.items() if key != "version"}
 
     def _find(self, series: Series, commit: str) -> tuple[Path, ResultFile | None]:
@@ -123,6 +123,11 @@ class Store:
             if stored is None or stored.commit == commit:
                 break
         return path, stored
+
+
+def _as_asv_writes(data: Mapping[str, Any]) -> str:
+    """To the byte, with no last newline, so that `asv run` leaves a tracked file unchanged."""
+    return json.dumps(data, indent=4, sort_keys=True)
 
 
 def _refuse_foreign(path: Path, is_asvs: Callable[[dict[str, Any]], bool]) -> None:

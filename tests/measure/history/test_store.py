@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from asv.results import Results
+from asv.util import write_json
 
 from fused.errors import UsageError
 from fused.measure.history.recording import HistoryRecorder
@@ -42,6 +43,14 @@ def test_cases_merge_into_a_grid_that_asv_reads(store):
         [2, math.nan, math.nan, None], nan_ok=True
     )
     assert stock.get_result_samples("t", params)[0] == list(SAMPLES)
+
+
+def test_the_files_that_asv_rewrites_keep_their_bytes(store, tmp_path):
+    store.add(record("a" * 40, [(slot("add"), (1.0,))]), 0)
+    store.describe_benchmarks({"add": {"name": "add", "unit": "µs"}}, complete=True)
+    for path in (store.folder / "benchmarks.json", store.folder / "box" / "machine.json"):
+        write_json(str(tmp_path / "by-asv.json"), json.loads(path.read_text()))
+        assert (tmp_path / "by-asv.json").read_bytes() == path.read_bytes()
 
 
 def test_an_edited_benchmark_counts_as_not_measured(store):
