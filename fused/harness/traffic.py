@@ -79,7 +79,8 @@ def measure_stream(case: Case, stream: PreparedStream, peers: bool) -> Row:
     row = paired_row(case.name, means, base=case.baseline, head=FUSED)
     note = "; ".join(_describe(name, each) for name, each in times.items())
     note += f"; {errors}" if worst[FUSED] else ""
-    return replace(row, peers=(*row.peers, *absent), note=f"median, p99 and total: {note}")
+    note = f"the cells are means a request; median, p99 and total: {note}"
+    return replace(row, peers=(*row.peers, *absent), note=note)
 
 
 def _answer(implementation: Implementation, request: Mapping[str, Any]) -> tuple[float, Any]:

@@ -169,7 +169,10 @@ def _varied(case: RaceCase, word: str, params: dict[str, str], **fields: Any) ->
 def _shaped(name: str, shape: Sequence[int] | int) -> RaceCase:
     sizes = tuple(shape) if isinstance(shape, Iterable) else (shape,)
     if not all(hasattr(size, "__index__") and size >= 0 for size in sizes):
-        raise UsageError(f"race: a shape is whole numbers, such as (128, 768), not {shape!r}")
+        raise UsageError(
+            f"race: a shape is whole numbers, such as (128, 768), not {shape!r}; "
+            "for several arguments, return them from `inputs`"
+        )
     text = "x".join(map(str, sizes))
     params = {"shape": text, "elements": str(math.prod(sizes))}
     return RaceCase(f"{name} {text}".strip(), params, (sizes,), is_shape=True)

@@ -201,7 +201,10 @@ def test_onnx_runtime_is_a_peer_and_a_wrong_peer_is_no_rival(untimed):
     contenders = {"eager": F.softplus, "mine": F.softplus, "wrong": F.relu}
     (row,) = fused.race(contenders, shapes=[(4, 8)], peers=["onnxruntime"]).rows
     assert [peer.check for peer in row.peers] == ["differs", "agrees"]
-    assert fused.race(contenders, shapes=[(4, 8)]).rows[0].fastest_peer is None
+    alone = fused.race(contenders, shapes=[(4, 8)])
+    assert alone.rows[0].fastest_peer is None
+    assert "**differs**" in alone.to_markdown()
+    assert "results differ in 1 case" in alone.to_markdown()
 
 
 def test_the_magic_takes_options_and_the_tensors_that_it_names(untimed):

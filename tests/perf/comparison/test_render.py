@@ -175,3 +175,16 @@ def test_changes():
 def test_rates_are_told_from_costs():
     assert all(map(higher_is_better, ["items/s", "GB/s", "tokens per second", "GFLOPS"]))
     assert not any(map(higher_is_better, ["seconds", "bytes/op", "ns/step", "ops", "unit"]))
+
+
+@pytest.mark.parametrize(
+    ("ratio", "shown"),
+    [
+        (Ratio(2.66, 0.35, 20.4), "0.38× rough"),
+        (Ratio(2.1, 0.9, 2.6), "0.48× 0.38–1.11"),
+        (Ratio(2.66, 2.5, 2.8), "**2.66× slower** 2.50–2.80"),
+    ],
+)
+def test_a_loss_is_called_slower_only_if_its_interval_says_so(ratio, shown):
+    row = replace(SLOWER, ratio=ratio)
+    assert shown in comparison(row, kind=Kind.IMPLEMENTATIONS).to_markdown()

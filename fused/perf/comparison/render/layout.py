@@ -28,6 +28,7 @@ from fused.text.units import (
     format_difference,
     format_gain,
     format_number,
+    format_speedup,
     format_value,
     scale_for,
 )
@@ -205,14 +206,7 @@ def _add_peers(layout: Layout, comparison: ComparisonData) -> None:
     speedups = [best.ratio.inverse() if best and best.ratio else None for best in bests]
     table = Table(["case", comparison.head.label, *names], [], (0, len(names) + 3))
     for row, best, speedup in zip(rows, bests, speedups, strict=True):
-        cells = {
-            peer.name: Cell(
-                format_value(peer.measurement.value if peer.measurement else None, row.unit),
-                layout.mark(peer.note),
-                "bad" if peer.check is Check.DIFFERS else "",
-            )
-            for peer in row.peers
-        }
+        cells = {peer.name: _peer(peer, row.unit, layout.mark(peer.note)) for peer in row.peers}
         line = [Cell(row.name), Cell(format_value(row.head.value if row.head else None, row.unit))]
         line += [cells.get(name, Cell(MISSING)) for name in names]
         if any(bests):
@@ -224,6 +218,15 @@ def _add_peers(layout: Layout, comparison: ComparisonData) -> None:
     against_best = _mean_speedup(speedups, "the fastest peer")
     if layout.summary and against_best and not any(row.differs for row in comparison.rows):
         layout.summary += ", " + against_best.removeprefix("geometric mean ")
+    if wrong := sum(any(peer.check is Check.DIFFERS for peer in row.peers) for row in rows):
+        warning = f"peer's results differ in {count(wrong, 'case')}"
+        layout.summary += f"; a {warning}" if layout.summary else f"A {warning}"
+
+
+def _peer(peer: Peer, unit: str, mark: str) -> Cell:
+    if peer.check is Check.DIFFERS:  # The time of a wrong answer would read as a result.
+        return Cell("differs", mark, "bad")
+    return Cell(format_value(peer.measurement.value if peer.measurement else None, unit), mark)
 
 
 def _mean_speedup(speedups: Sequence[Ratio | None], against: str) -> str:
@@ -282,7 +285,10 @@ def _speedup(speedup: Ratio | None) -> Cell:
     low, high = speedup.low, speedup.high
     if low is None or high is None:
         return Cell(format_gain(speedup.estimate), tone="unsure")
-    tone: Tone = "good" if low > 1 else "bad" if high < 1 else ""
+    if low <= 1 <= high:  # The word "slower" would read as a verdict.
+        bounds = "rough" if high > _WIDEST_UNDECIDED * low else format_bounds(1, low, high)
+        return Cell(format_speedup(speedup.estimate), bounds)
+    tone: Tone = "good" if low > 1 else "bad"
     return Cell(format_gain(speedup.estimate), format_bounds(speedup.estimate, low, high), tone)
 
 
