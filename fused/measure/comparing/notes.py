@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from fused.machine import Machine, describe_machine
 from fused.measure.workers.handle import Worker
+from fused.perf.comparison.model import Row
 from fused.text.units import count
 
 _HEADLINE_PACKAGES = ("torch", "numpy")
@@ -39,6 +40,18 @@ def notes_on(workers: Mapping[str, Worker]) -> list[str]:
     if len(workers) == 2:
         notes += _differences(*workers.values())
     return list(dict.fromkeys(notes))
+
+
+def on_newer_code(rows: Sequence[Row], base: str) -> list[str]:
+    """A failure stays one, since a file that cannot be imported hides its older cases too."""
+    starts = tuple(f"on {base}: {error}" for error in ("ImportError", "ModuleNotFoundError"))
+    if not any(row.note.startswith(starts) for row in rows):
+        return []
+    return [
+        f"Today's benchmarks import something that {base} lacks. Import it only where it is "
+        "needed, and skip if it is missing: with pytest.importorskip, or by raising "
+        "NotImplementedError in an asv setup."
+    ]
 
 
 def _differences(base: Worker, head: Worker) -> list[str]:

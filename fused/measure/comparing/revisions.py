@@ -12,7 +12,7 @@ from pathlib import Path
 from fused.errors import IncompleteError, UsageError
 from fused.machine import describe_gpus
 from fused.measure.comparing.fork_point import resolve_sides
-from fused.measure.comparing.notes import machine_of, notes_on
+from fused.measure.comparing.notes import machine_of, notes_on, on_newer_code
 from fused.measure.comparing.schedule import Budget
 from fused.measure.comparing.sweeps import Entry, Progress, Sweeper, failed_row
 from fused.measure.project.build import build_revision
@@ -103,7 +103,7 @@ def compare(
         tuple(rows),
         replace(machine, device=describe_gpus()) if device == "cuda" else machine,
         min_effect,
-        notes=(*notes_on(workers), *notes),
+        notes=(*notes_on(workers), *notes, *on_newer_code(rows, sides[0].label)),
         date=datetime.now(UTC).isoformat(timespec="seconds"),
     )
 

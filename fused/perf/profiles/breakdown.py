@@ -17,7 +17,7 @@ from fused.text.units import count, format_change
 _MOST_OTHERS, _MOST_SHAPES = 100, 3
 _FEW_PAIRS = 4
 # How far the change under the profiler may be from the timed one before a note says so.
-_DISTORTED = 2
+_DISTORTED = 1.4
 _LEAST_OF_MEMORY = 0.1
 
 

@@ -174,6 +174,12 @@ def test_a_test_that_stops_says_why(rows, name, verdict, note):
     assert (rows[name].verdict, note in rows[name].note) == (verdict, True), rows[name]
 
 
+def test_a_file_that_imports_newer_code_gets_advice_and_none_of_our_frames(compared, rows):
+    assert any("pytest.importorskip" in note for note in compared[2].notes)
+    assert "test_new.py" in rows["test_new"].traceback
+    assert "workers/child" not in rows["test_new"].traceback
+
+
 def test_other_tests_are_left_alone(compared, rows):
     assert len(compared[2].rows) == len(rows) == 17
 

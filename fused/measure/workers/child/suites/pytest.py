@@ -10,6 +10,7 @@ import functools
 import hashlib
 import inspect
 import os
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
@@ -28,6 +29,8 @@ _ARGUMENTS = (
     *("-p", "no:benchmark", "-p", "no:codspeed", "-o", "required_plugins="),
     *("--capture=no", "--maxfail=0", "--tb=short", "--color=no", "-qq"),
 )
+# A frame of a short traceback is its place, and then indented lines of source.
+_OUR_FRAMES = re.compile(r"^.*/measure/workers/child/.*: in .*\n(?: {4}.*\n)*", re.MULTILINE)
 
 
 class PytestSuite(Suite):
@@ -163,7 +166,7 @@ def _brief(value: object) -> str:
 
 
 def _failure(report: Any) -> FailureError:
-    text = report.longreprtext
+    text = _OUR_FRAMES.sub("", report.longreprtext)
     crash = getattr(report.longrepr, "reprcrash", None)
     marked = [line[1:].strip() for line in text.splitlines() if line.startswith("E ")]
     summary = crash.message if crash else next(filter(_names_an_error, marked), None)
