@@ -8,7 +8,8 @@ from fused.perf.comparison.sequential import Evidence, Rule
 
 
 def evidence(change, scatter, pairs):
-    head = [[(1 + change) * math.exp(scatter * (-1) ** pair)] for pair in range(pairs)]
+    # Signs that merely alternated would be the effect of going first, which is no scatter.
+    head = [[(1 + change) * math.exp(scatter * (1, -1, -1, 1)[pair % 4])] for pair in range(pairs)]
     return Evidence("case", base=[[1.0]] * pairs, head=head)
 
 
