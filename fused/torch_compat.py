@@ -238,10 +238,11 @@ def size_guards_wherever_called() -> AbstractContextManager[object]:
 
 
 def _without_guards(choose: Callable[..., Any]) -> Callable[..., Any]:
-    def by_the_example(x: Any, *args: Any, **kwargs: Any) -> Any:
+    def by_the_example(*args: Any, **kwargs: Any) -> Any:
+        x = args[0] if args else kwargs.get("input")  # torch 2.11 names it.
         sizes = getattr(getattr(x, "fake_mode", None), "shape_env", None)
         with sizes.suppress_guards() if sizes else nullcontext():
-            return choose(x, *args, **kwargs)
+            return choose(*args, **kwargs)
 
     return by_the_example
 

@@ -7,6 +7,7 @@ import traceback
 import warnings
 from unittest import mock
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -23,7 +24,11 @@ def remove(name):
         return resolve(f"{wanted}_gone" if wanted == path else wanted)
 
     with mock.patch("pkgutil.resolve_name", resolve_others):
-        assert [private.path for private in torch_compat.missing()] == [path]
+        missing = {private.path for private in torch_compat.missing()}
+    assert path in missing
+    for other in missing - {path}:  # An older torch may really lack some.
+        with pytest.raises((AttributeError, ImportError)):
+            resolve(other)
 
 
 def check_ops():

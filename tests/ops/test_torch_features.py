@@ -225,6 +225,9 @@ def test_a_lazily_negated_view_is_read_as_negated():
     close(ops.gelu(torch._neg_view(x)), ops.gelu(-x))
 
 
+@pytest.mark.skipif(
+    not hasattr(torch._C, "_remove_obj_from_tls"), reason="torch 2.11 lacks it, as doctor says"
+)
 def test_require_kernels_reaches_autograd_s_own_threads():
     """Past 60 nested backward passes the engine moves to a thread of its own, as for a GPU."""
     threads = set()
