@@ -1,5 +1,6 @@
 """Watches a trace for what torch.export would silently assume or drop."""
 
+import inspect
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -46,9 +47,7 @@ class TraceWatch(TorchFunctionMode):
             self.reads_requires_grad |= _is_called_by_the_model()
         # Forward-mode gradients are off inside a Function, and almost nowhere else.
         if not torch_compat.is_forward_gradient_enabled():
-            for frame, _ in traceback.walk_stack(None):
-                if frame.f_code is torch.autograd.Function.apply.__code__:
-                    self.lost_backward = frame.f_locals["cls"].__name__
+            self.lost_backward = _running_function() or self.lost_backward
         result = function(*args, **kwargs)
         self.dropped_contiguous |= name == "contiguous" and result is args[0]
         return result
@@ -62,6 +61,20 @@ class TraceWatch(TorchFunctionMode):
             if isinstance(size, torch.SymInt):
                 self.squeezes = True
                 bool(size == 1)  # A size that depends on the data raises, as it should.
+
+
+def _running_function() -> str | None:
+    """The name of the outermost torch.autograd.Function on the stack."""
+    frames = [frame for frame, _ in traceback.walk_stack(None)][::-1]
+    if apply := getattr(torch.autograd.Function.apply, "__code__", None):
+        return next((f.f_locals["cls"].__name__ for f in frames if f.f_code is apply), None)
+    # In newer torch `apply` is native and leaves no frame, so look for a `forward` instead.
+    names, classes = {}, torch.autograd.Function.__subclasses__()
+    for each in classes:
+        classes += each.__subclasses__()
+        if "forward" in vars(each):
+            names[getattr(inspect.unwrap(each.forward), "__code__", None)] = each.__name__
+    return next((names[frame.f_code] for frame in frames if frame.f_code in names), None)
 
 
 def _is_called_by_the_model() -> bool:
