@@ -226,6 +226,15 @@ def sizes_may_be_one() -> AbstractContextManager[object]:
 
 
 @_private(
+    "torch._dispatch.python:enable_python_dispatcher",
+    "some linear layers of a graph with free sizes may stay unfused",
+)
+def python_kernels() -> AbstractContextManager[object]:
+    """Those that tracing uses. The native matmul of torch 2.11 refuses symbolic sizes."""
+    return nullcontext()
+
+
+@_private(
     "torch.export._unlift:_ok_to_generate_guards_fn",
     "no model can be captured below a folder named after torchao or executorch",
     lambda _: (

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from fused import torch_compat
 from fused.ops.registry import OPS
@@ -51,6 +52,7 @@ def test_no_other_module_names_a_private_part_of_torch():
     assert {file for file, _ in found} == {"torch_compat.py", "memory.py", "functions.py"}, found
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="they are recorded from torch 2.13")
 def test_the_recorded_autocast_rules_are_torch_s():
     recorded = torch_compat.NAMES["has_autocast_rule"].fallback
     for like in {like for op in OPS.values() for like in getattr(op, "autocasts_like", ())}:

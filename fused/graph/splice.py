@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Hashable
-from contextlib import nullcontext
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -105,8 +105,10 @@ class Splicer:
 def _run_on_fakes(target: Any, arguments: list[Any]) -> Any:
     """Without letting a question such as "is this size 1?" fix the size to the example's."""
     mode = arguments[0].fake_mode
-    unguarded = mode.shape_env.suppress_guards() if mode.shape_env else nullcontext()
-    with mode, unguarded, torch_compat.sizes_may_be_one(), torch.no_grad():
+    with mode, torch_compat.sizes_may_be_one(), torch.no_grad(), ExitStack() as symbolic:
+        if mode.shape_env:
+            symbolic.enter_context(mode.shape_env.suppress_guards())
+            symbolic.enter_context(torch_compat.python_kernels())
         return target(*arguments)
 
 

@@ -59,6 +59,8 @@ MODELS = {
 
 @pytest.mark.parametrize("name", MODELS)
 def test_one_capture_serves_other_sizes(name):
+    if name == "pooling" and torch.__version__ < "2.13":
+        pytest.skip("export ties pooling with ceil_mode to an even or an odd length")
     build, shapes = MODELS[name]
     fast = check(build().eval(), *((torch.randn(shape),) for shape in shapes))
     assert fused.runtime.usage(fast).captures == 1

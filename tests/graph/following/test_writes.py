@@ -168,6 +168,7 @@ def test_a_lazy_module_is_initialised_by_its_first_call():
     assert_close((fast(x), fast(x)), (model(x), model(x)))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="export cannot trace a generator")
 def test_a_generator_of_the_model_s_own_is_not_advanced():
     generator = torch.Generator()
     before = generator.get_state()
