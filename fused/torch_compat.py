@@ -9,7 +9,7 @@ import itertools
 import operator
 import pkgutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -269,6 +269,31 @@ def _patch_convolution_choices(_: Any) -> Callable[[], AbstractContextManager[ob
 )
 def convolutions_of_any_size() -> AbstractContextManager[object]:
     """Tracing asks which library would run a convolution, and ties the graph to the answer."""
+    return nullcontext()
+
+
+def _patch_slice_bounds(resolve: Callable[..., Any]) -> Callable[[], AbstractContextManager[Any]]:
+    def by_the_example(size: Any, index: Any) -> Any:
+        bound = resolve(size, index)
+        if bound is None:
+            with suppress(RuntimeError):  # It does depend on the data.
+                start = index + size if index < 0 else index
+                # Export turns min and max into expressions, which the caller could not compare.
+                bound = 0 if start < 0 else size if start > size else start
+        return bound
+
+    if torch.__version__ >= "2.13":
+        return nullcontext
+    return lambda: mock.patch("torch._subclasses.fake_impls._compute_slice_index", by_the_example)
+
+
+@_private(
+    "torch._subclasses.fake_impls:_compute_slice_index",
+    "a model that slices along a free size may run unoptimised",
+    _patch_slice_bounds,
+)
+def slices_of_known_size() -> AbstractContextManager[object]:
+    """Torch 2.11 takes the size of `x[-1:]` to depend on the data, if x may be empty."""
     return nullcontext()
 
 

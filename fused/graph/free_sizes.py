@@ -101,6 +101,7 @@ def free_sizes() -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(torch_compat.sizes_may_be_one())
         stack.enter_context(torch_compat.convolutions_of_any_size())
+        stack.enter_context(torch_compat.slices_of_known_size())
         stack.enter_context(mock.patch.object(FakeTensor, "contiguous", _contiguous))
         for op, stand_in in _STAND_INS.items():
             stack.enter_context(torch_compat.traced_through(op, stand_in))

@@ -77,9 +77,7 @@ def test_a_random_program_is_right_at_random_shapes(seed):
         for output in outputs if usage(fast).served > served else ():
             output.zero_()  # They are the caller's.
     (state,) = fast._follower.states()
-    # An older export takes the size of some slices to depend on the data.
-    is_excused = torch.__version__ < "2.13" and str(state.fixed_shapes).startswith("slice")
-    assert state.fixed_shapes is None or is_excused
+    assert state.fixed_shapes is None
 
 
 @pytest.mark.parametrize("seed", range(200))
