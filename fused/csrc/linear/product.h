@@ -10,7 +10,9 @@
 namespace fused::linear {
 
 // A block of x, a block of the weight and the next one share the second-level cache.
-constexpr int64_t kBlockTiles = 40, kBlockDepth = 384;
+// Processors that stop at AVX2 have a smaller one, and their narrow tile needs more depth to repay
+// setting it up.
+constexpr int64_t kBlockTiles = kLanes == 8 ? 16 : 40, kBlockDepth = kLanes == 8 ? 768 : 384;
 // With fewer tiles in a group, reading the weight again for each costs more than an idle thread.
 constexpr int64_t kFewestTiles = 8, kItemsPerThread = 8;
 constexpr int64_t kParallelThreshold = 1 << 17;  // multiplications
