@@ -59,6 +59,7 @@ def _errors(model: Any, fast: Any, inputs: dict[str, Tensor]) -> Iterator[Tensor
 
 
 def _row(key: str) -> list[str]:
+    torch.manual_seed(0)  # The largest error varies tenfold with the inputs.
     example = load(PRETRAINED[key][0])
     model: Any = example.model
     inputs, start = example.kwargs, time.perf_counter()
