@@ -23,6 +23,8 @@ _SIZES = (0.03, 0.05, 0.10, 0.25)
 _STRETCHES = 3  # for each history and size
 _CLOSE_ENOUGH = 2  # commits
 _MARGIN = 8  # commits at each end of a whole history, where nothing is planted
+_FAST_SHARES = (0.1, 0.6)  # of the runs, in each half of a redrawn history
+_REDRAWS = 20
 
 Detector = Callable[[Floats], Sequence[int]]
 _DETECTORS: dict[str, Detector] = {
@@ -46,10 +48,14 @@ def _score(detector: Detector, series: Sequence[Floats]) -> list[float]:
     return list(found / (len(series) * _STRETCHES))
 
 
-def _score_whole(table: pd.DataFrame) -> str:
-    """Plants steps in a fifth of the longest machine's cases, and then one in all of them."""
+def _times_of_longest_lane(table: pd.DataFrame) -> pd.DataFrame:
     lanes = pd.Series(lanes_of(table), table.index)
-    rows = table[(lanes == lanes.mode()[0]) & (table["unit"] == "seconds") & (table["value"] > 0)]
+    is_longest = lanes.eq(str(lanes.mode()[0]))
+    return table[is_longest & (table["unit"] == "seconds") & (table["value"] > 0)]
+
+
+def _score_whole(rows: pd.DataFrame) -> str:
+    """Plants steps in a fifth of the cases, and then one in all of them."""
     runs = {name: each.to_numpy() for name, each in rows.groupby("name", observed=True)["order"]}
     names = [name for name, orders in runs.items() if len(orders) >= 3 * _MARGIN]
     if not names:
@@ -76,6 +82,34 @@ def _score_whole(table: pd.DataFrame) -> str:
         near = orders[place - _CLOSE_ENOUGH : place + _CLOSE_ENOUGH + 1]
         shared.append(any(f.note and f.worse and f.order in near for f in analyse(slower).findings))
     return f"recall {sized}; 10% in every case is a shared finding at {sum(shared)} of 10 places"
+
+
+def _score_runner_mix(rows: pd.DataFrame) -> str:
+    """Deals the real runs out again, so that only the share of fast ones changes, halfway."""
+    logs = rows.assign(value=np.log(rows["value"]))
+    grid = logs.pivot_table("value", "order", "name", observed=True)
+    grid = grid.loc[:, grid.count() > 0.8 * grid.count().max()].dropna()
+    if len(grid) < _COMMITS:
+        return "too little history"
+    # What commits did to a case is taken out, and what the runner did to all of them stays.
+    speed = (grid - grid.median()).median(axis=1)
+    levels = grid.sub(speed, axis=0).rolling(_COMMITS // 3, center=True, min_periods=1).median()
+    fastest_first = np.exp((grid - levels + grid.median()).to_numpy())[np.argsort(speed)]
+    fast, usual = np.split(fastest_first, [len(grid) // 5])
+    kept = rows[rows["order"].isin(grid.index[-_COMMITS:]) & rows["name"].isin(grid.columns)]
+    # One set-up throughout, or a change of it would excuse what happens near by.
+    kept = kept.drop_duplicates(["order", "name"]).assign(
+        **{label: kept[label].iat[-1] for label in ("machine", "environment", "context", "version")}
+    )
+    run = grid.index[-_COMMITS:].get_indexer(pd.Index(kept["order"]))
+    case = grid.columns.get_indexer(pd.Index(kept["name"]))
+    chance, blamed = np.random.default_rng(0), 0
+    for _ in range(_REDRAWS):
+        shares = chance.permutation(_FAST_SHARES).repeat(_COMMITS // 2)
+        dealt = np.array([chance.choice(fast if chance.random() < s else usual) for s in shares])
+        history = kept.assign(value=dealt[run, case], q25=np.nan, q75=np.nan, samples=None)
+        blamed += int((analyse(history).to_frame()["cause"] == "commit").sum())
+    return f"{blamed / _REDRAWS:.2f} false changes a history, among {len(grid.columns)} cases"
 
 
 def _false_alarms(table: pd.DataFrame, histories: Sequence[History]) -> Iterator[bool]:
@@ -106,7 +140,9 @@ def main() -> None:
         sized = ", ".join(f"{r:.2f} at {s:.0%}" for r, s in zip(recalls, _SIZES, strict=True))
         print(f"{name}: recall {np.mean(recalls):.2f} ({sized}); {alarms:.2f} alarms a stretch")
     for number, table in enumerate(tables, 1):
-        print(f"project {number}, as a whole: {_score_whole(table)}")
+        rows = _times_of_longest_lane(table)
+        print(f"project {number}, as a whole: {_score_whole(rows)}")
+        print(f"project {number}, when only the runners' mix changes: {_score_runner_mix(rows)}")
     alarmed = [alarm for project in projects for alarm in _false_alarms(*project)]
     print(f"{sum(alarmed)} of {len(alarmed)} comparisons of neighbours with no step exit 1")
 
