@@ -15,7 +15,9 @@ test-all: .venv/has-dev
 	$(MAKE) --no-print-directory --jobs=2 lint pytest
 
 # A file stays with one worker, whose fixtures compile its kernels once.
+# Tests start many processes, each of which would compile the package where bytecode is not written.
 pytest: .venv/has-dev
+	$(BIN)/python -m compileall -q fused tools
 	$(BIN)/pytest -m "$(MARKS)" -n auto --maxprocesses=4 --dist=loadfile --benchmark-disable
 
 lint: .venv/has-dev

@@ -7,6 +7,7 @@ from IPython.core.inputtransformer2 import TransformerManager
 from nbclient import NotebookClient
 
 from tests.browser import offline_page
+from tests.marks import exhaustive_unless
 from tests.perf.samples import pytest_file, write
 
 FOLDER = Path(__file__).parent.parent / "notebooks"
@@ -66,7 +67,11 @@ def test_why_slower_finds_the_cause_that_it_plants(tmp_path, monkeypatch):
     assert "layers.*.self_attn" in modules
 
 
-@pytest.mark.parametrize("path", [p for p in NOTEBOOKS if p != WHY_SLOWER], ids=lambda p: p.stem)
+@pytest.mark.parametrize(
+    "path",
+    exhaustive_unless(NOTEBOOKS[:3].__contains__, [p for p in NOTEBOOKS if p != WHY_SLOWER]),
+    ids=lambda path: path.stem,
+)
 def test_runs_and_draws(path):
     notebook = nbformat.read(path, 4)
     if any("fused.bench(" in cell.source for cell in code_cells(notebook)):
@@ -78,6 +83,7 @@ def test_runs_and_draws(path):
     assert any(data.get(FIGURE, {}).get("data") or data.get("image/svg+xml") for data in shown)
 
 
+@pytest.mark.exhaustive
 def test_your_results_needs_only_its_path_changed_and_exports_for_offline_use(tmp_path):
     nbconvert = pytest.importorskip("nbconvert")
     notebook = nbformat.read(FOLDER / "03_your_results.ipynb", 4)

@@ -8,6 +8,7 @@ import torch
 
 from fused import torch_compat
 from fused.ops.registry import OPS
+from tests.marks import exhaustive_unless
 
 ROOT = Path(__file__).parents[1]
 # What every FX pass uses, the documented base of dispatch modes, and
@@ -31,7 +32,11 @@ def without():
         yield ask
 
 
-@pytest.mark.parametrize("name", torch_compat.NAMES)
+# Each name takes two seconds. These stand for the ops, the tracing and the runtime.
+ROUTINE = {"are_transforms_active", "bind_backward", "sizes_may_be_one", "dict_version"}
+
+
+@pytest.mark.parametrize("name", exhaustive_unless(ROUTINE.__contains__, torch_compat.NAMES))
 def test_the_answers_stay_right_without_a_private_name(without, name):
     outcome = without(name)
     assert outcome == "right", outcome

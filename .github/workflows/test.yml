@@ -32,3 +32,4 @@ jobs:
           python -m venv .venv
           .venv/bin/pip install --constraint constraints.txt --no-deps torch --index-url https://download.pytorch.org/whl/cpu
       - run: make test
+      - run: make pytest MARKS=exhaustive

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from fused.benchmarks import asv_environment
 from fused.benchmarks.catalogue import tracked
 from fused.files import cache_dir
@@ -50,6 +52,7 @@ def test_asv_stores_latency_and_memory_with_no_prompt(tmp_path):
     assert measured["history.Memory.track_allocations"] == [1]
 
 
+@pytest.mark.exhaustive
 def test_a_fused_without_ops_gives_the_same_parameters_and_skips(tmp_path):
     (tmp_path / "fused").mkdir()
     for name in ("__init__.py", "ops.py"):

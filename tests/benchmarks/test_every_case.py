@@ -9,6 +9,7 @@ from fused.benchmarks.catalogue import all_cases, select, tracked
 from fused.benchmarks.check import checked, checked_call
 from fused.benchmarks.memory import MemoryUse, probe_memory
 from fused.benchmarks.process import CPU, measuring_with
+from tests.marks import exhaustive_unless
 
 # Whole models and graphs have no rows to drop, and some download their weights.
 OP_GROUPS = {"sweep", "floor", "paddle", "crossover", "sparse"}
@@ -20,7 +21,11 @@ def shrunk(case):
     return replace(case, shape=(min(rows, 5 if rest else 5000), *rest))
 
 
-@pytest.mark.parametrize("case", UNTRACKED, ids=lambda case: case.name)
+@pytest.mark.parametrize(
+    "case",
+    exhaustive_unless(lambda case: "float16" not in case.name.split(), UNTRACKED),
+    ids=lambda case: case.name,
+)
 def test_every_entrant_gives_the_expected_outputs(case):
     with measuring_with(threads=2):
         prepared = case.prepare(shrunk(case), CPU)

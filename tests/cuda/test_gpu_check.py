@@ -33,6 +33,7 @@ def suite(tmp_path, monkeypatch):
     return stage
 
 
+@pytest.mark.exhaustive
 def test_one_file_holds_the_cuda_hosts_tests_and_measurements(tmp_path, monkeypatch, suite):
     case, out = "softmax 1x64 float32", tmp_path / "new" / "gpu.json"
     stages = [suite(SUITE), Stage("cases", "run_cases", (f"{case} forward", "cpu"), 1)]

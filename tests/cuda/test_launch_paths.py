@@ -11,6 +11,7 @@ from fused.launch.settings import using_backend
 from fused.launch.tracing import tensors_in
 from tests.cuda.host.backend import MULTIPROCESSORS
 from tests.cuda.paths import EXAMPLES, PATHS
+from tests.marks import exhaustive_unless
 from tests.ops.backends import DTYPES
 from tests.ops.example import LAYOUTS, Maker
 from tests.ops.examples.norms import FLOAT32_PARAMETERS
@@ -18,10 +19,10 @@ from tests.ops.oracle import assert_identical, assert_matches, differentiable, e
 from tests.ops.test_contract import Setup
 from tools.cuda_resources import all_kernels
 
-# The half types take the same paths as each other, and the contract test has their conversions.
+# The contract test has the half types' conversions.
 each_dtype = pytest.mark.parametrize(
     "dtype",
-    [pytest.param(d, marks=[pytest.mark.exhaustive] * (d == torch.float16)) for d in DTYPES],
+    exhaustive_unless(lambda dtype: dtype == torch.float32, DTYPES),
     ids=lambda dtype: str(dtype)[6:],
 )
 

@@ -57,6 +57,7 @@ def mutants(host, tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", MUTATIONS)
+@pytest.mark.exhaustive
 def test_a_broken_cuda_kernel_fails(host, mutants, name):
     def check_softmax():
         for path in PATHS:

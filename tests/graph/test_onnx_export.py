@@ -83,6 +83,7 @@ def test_a_failed_check_keeps_the_old_file(tmp_path):
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
 
 
+@pytest.mark.exhaustive
 def test_a_decoder_exported_at_batch_one_serves_other_batches(tmp_path):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 16, "intermediate_size": 16, "vocab_size": 50, "num_hidden_layers": 1}

@@ -136,15 +136,18 @@ def test_a_shallow_clone_names_the_fix(make_repo, fused, tmp_path):
     assert (status, "fetch-depth: 0" in text) == (2, True)
 
 
+@pytest.mark.exhaustive
 def test_kills_lose_nothing(tmp_path):
     assert losses.kills(Scratch(tmp_path), random.Random(0), count=2, growth=1)
 
 
+@pytest.mark.exhaustive
 def test_a_killed_workers_commit_is_stored_exactly_once(tmp_path):
     pytest.importorskip("distributed")
     assert losses.cluster(Scratch(tmp_path), count=4)
 
 
+@pytest.mark.exhaustive
 def test_bisect_on_a_cluster(tmp_path):
     pytest.importorskip("distributed")
     scratch = Scratch(tmp_path)

@@ -68,11 +68,10 @@ def _cuda():
 def is_routine(target, dtype):
     """Whether `make test` runs every op so. Otherwise it runs one, and `make test-all` the rest.
 
-    Kernels share their loads and stores, which are most of what a half type changes.
+    Kernels share their loads and stores, which are most of what a type or a target changes.
     """
-    if target.name in (cpu.usable_instruction_sets()[0], "cuda-gpu"):
-        return True
-    return dtype == torch.float32 and target.name != "scalar"
+    is_in_use = target.name in (cpu.usable_instruction_sets()[0], "cuda-gpu")
+    return is_in_use and dtype != torch.float16
 
 
 TARGETS = [*_native(), *_emulated_neon(), _sanitized(), *_cuda()]

@@ -116,6 +116,7 @@ def run_all(page, address):
     page.evaluate("void jupyterapp.commands.execute('notebook:run-all-cells')")
 
 
+@pytest.mark.exhaustive
 def test_in_jupyterlab(results, tmp_path):
     expect = pytest.importorskip("playwright.sync_api").expect
     code = f"from fused import perf\nperf.explore(perf.load({str(results)!r}))"

@@ -66,6 +66,7 @@ def test_weights_that_are_returned_and_heads_that_are_too_wide():
         ("Gemma2Model", {"num_key_value_heads": 2, "head_dim": 12, "use_cache": False}, 0),
     ],
 )
+@pytest.mark.exhaustive
 def test_published_architectures(kind, options, products):
     """DeBERTa has two more products, with its positions."""
     model_class = getattr(pytest.importorskip("transformers"), kind)

@@ -83,6 +83,7 @@ def test_what_the_kernels_do_not_serve_stays_right():
         ("ConvNext", {"num_stages": 2, "depths": [1, 1], "hidden_sizes": [12, 20]}),
     ],
 )
+@pytest.mark.exhaustive
 def test_published_architectures_leave_nothing_to_torch(kind, sizes):
     model_class = getattr(pytest.importorskip("transformers"), f"{kind}ForImageClassification")
     model, x = trained(model_class(model_class.config_class(**sizes))), torch.randn(2, 3, 64, 64)

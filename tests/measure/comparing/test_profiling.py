@@ -90,6 +90,7 @@ def test_the_other_kinds_of_suite(make_repo, kind):
     assert (leaf.function, leaf.base_calls, leaf.head_calls) == ("pkg.code.leaf", 1, 40)
 
 
+@pytest.mark.exhaustive
 def test_bisect_profiles_its_culprit_unless_told_not_to(make_repo, fused):
     repo = make_repo(SUITE)
     good, _ = two_commits(repo)

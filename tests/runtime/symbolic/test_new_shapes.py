@@ -13,10 +13,11 @@ from fused.runtime import call_plans, usage
 from fused.runtime.memory.verifier import OverlapError
 from fused.runtime.symbolic import views
 from fused.runtime.symbolic.sizes import FixedShapeError, Tape, value_of
+from tests.marks import exhaustive_unless
 from tests.runtime.support import assert_like, transformer
 
 
-@pytest.mark.parametrize("name", ["bert", "gpt2", "llama"])
+@pytest.mark.parametrize("name", exhaustive_unless("llama".__eq__, ["bert", "gpt2", "llama"]))
 def test_a_transformer_is_recorded_once_for_one_sentence_and_once_for_several(name):
     model, inputs = transformer(name)
     fast, shapes = (
