@@ -103,6 +103,38 @@ FUSED_INLINE Words gather_bytes(const void* base, Words index) {
                                             (__m256i)index, all, scale);
 }
 
+// Where the indices are in memory, eight loads beat a gather on Zen 3.
+#define FUSED_HAS_SLOW_GATHER
+
+// Whether a vector of indices lies in [0, last], for a `last` below 2^31.
+template <class Index>
+FUSED_INLINE bool all_at_most(const Index* indices, uint32_t last) {
+  Words found, limits = Words{} + last;
+  __builtin_memcpy(&found, indices, sizeof(found));
+  if constexpr (sizeof(Index) == 8) {
+    Words rest;
+    __builtin_memcpy(&rest, indices + kLanes / 2, sizeof(rest));
+    found = larger(found, rest);
+    limits = (Words)_mm256_set1_epi64x(last);
+  }
+  return _mm256_movemask_ps((Vec)(larger(found, limits) == limits)) == 0xff;
+}
+
+// table[indices[lane]]
+template <class Index>
+FUSED_INLINE Vec load_each(const float* table, const Index* indices) {
+  asm("" : "+r"(indices));  // or they would be extracted from the vector that was checked
+  const auto at = [&](int lane) {
+    if constexpr (sizeof(Index) == 8) return _mm256_broadcast_ss(table + indices[lane]);
+    uint64_t pair;  // loads are the limit
+    __builtin_memcpy(&pair, indices + (lane & ~1), 8);
+    return _mm256_broadcast_ss(table + (lane & 1 ? pair >> 32 : uint32_t(pair)));
+  };
+  const Vec a = _mm256_blend_ps(at(0), at(1), 0x02), b = _mm256_blend_ps(at(2), at(3), 0x08);
+  const Vec c = _mm256_blend_ps(at(4), at(5), 0x20), d = _mm256_blend_ps(at(6), at(7), 0x80);
+  return _mm256_blend_ps(_mm256_blend_ps(a, b, 0x0c), _mm256_blend_ps(c, d, 0xc0), 0xf0);
+}
+
 #else
 
 template <class Index, class Lanes>

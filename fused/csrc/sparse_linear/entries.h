@@ -42,6 +42,14 @@ class Entries {
     return load(values_ + entry, lanes);
   }
 
+#ifdef FUSED_HAS_SLOW_GATHER
+  // A vector of columns, or null if any is out of range.
+  FUSED_INLINE const Index* sound_columns(int64_t entry) const {
+    const Index* found = columns_ + entry;
+    return __builtin_expect(all_at_most(found, last_), true) ? found : nullptr;
+  }
+#endif
+
   // Asks for a vector of entries that will be needed soon.
   FUSED_INLINE void fetch_ahead_of(int64_t entry) const {
     constexpr int64_t kAhead = 256;

@@ -14,6 +14,11 @@ inline int64_t padded_inputs(const Args& args) { return round_up(args.inputs, 16
 // The inputs of a vector of entries, whose columns usually lie within `window` of the first.
 template <int window, class Index, class Lanes>
 FUSED_INLINE Vec inputs_of(Entries<Index>& entries, int64_t entry, Lanes lanes, const float* x) {
+#ifdef FUSED_HAS_SLOW_GATHER
+  if constexpr (std::is_same_v<Lanes, AllLanes>) {
+    if (const Index* sound = entries.sound_columns(entry)) return load_each(x, sound);
+  }
+#endif
   const Words columns = entries.raw_columns(entry, lanes);
 #ifdef FUSED_HAS_WINDOWS
   if constexpr (window > 0) {
