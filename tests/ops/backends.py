@@ -10,6 +10,7 @@ import torch
 from fused.launch import cpu, cuda
 from fused.launch.build import Compiler, find_cxx
 from tests.cuda.host import backend as host
+from tests.marks import exhaustive_unless
 from tests.ops.remote import RemoteBackend
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -75,3 +76,4 @@ def is_routine(target, dtype):
 
 
 TARGETS = [*_native(), *_emulated_neon(), _sanitized(), *_cuda()]
+TARGET_PARAMS = exhaustive_unless(lambda target: is_routine(target, torch.float32), TARGETS)

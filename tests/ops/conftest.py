@@ -2,7 +2,7 @@ import pytest
 
 from fused import ops
 from fused.launch.settings import using_backend
-from tests.ops.backends import TARGETS, is_routine
+from tests.ops.backends import TARGET_PARAMS, is_routine
 
 # The op that stands for all of them outside the routine pairs. It is the quickest to compile.
 _WITNESS = "softmax"
@@ -23,7 +23,7 @@ def _one_thread_by_default(threads):
     threads(1)
 
 
-@pytest.fixture(scope="module", params=TARGETS, ids=lambda target: target.name)
+@pytest.fixture(scope="module", params=TARGET_PARAMS, ids=lambda target: target.name)
 def _target(request):
     if request.param.missing:
         pytest.skip(request.param.missing)

@@ -8,8 +8,7 @@ from fused import ops
 from fused.launch.settings import using_backend
 from fused.ops.elementwise import UNARY
 from fused.ops.registry import OPS
-from tests.marks import exhaustive_unless
-from tests.ops.backends import TARGETS, is_routine
+from tests.ops.backends import TARGET_PARAMS
 from tests.ops.example import Maker
 from tests.ops.examples.norms import FLOAT32_PARAMETERS
 from tests.ops.oracle import assert_matches, evaluate
@@ -25,10 +24,7 @@ BOUNDS = {
 }
 
 
-@pytest.fixture(
-    params=exhaustive_unless(lambda target: is_routine(target, torch.float32), TARGETS),
-    ids=lambda target: target.name,
-)
+@pytest.fixture(params=TARGET_PARAMS, ids=lambda target: target.name)
 def target(request):
     target = request.param
     if target.missing:

@@ -130,6 +130,7 @@ def test_pytest_and_what_its_tests_import_are_shared(make_repo, library, monkeyp
         "import sys; sys.modules['colorsys'] = None",
     ],
 )
+@pytest.mark.exhaustive
 def test_what_a_later_commit_does_before_the_import_is_seen(make_repo, library, before):
     library("""
         LEVEL += os.cpu_count() == -1
@@ -191,6 +192,7 @@ def test_forks_differ_in_layout_and_in_random_numbers(make_repo, library):
 @pytest.mark.parametrize(
     ("before", "level", "imports"), [("pass", 1, 3), ("os.environ['LEVEL'] = '2'", 2, 5)]
 )
+@pytest.mark.exhaustive
 def test_what_a_case_imports_is_shared_with_that_case_alone(
     make_repo, library, before, level, imports
 ):
