@@ -17,6 +17,8 @@ PALETTE = [BETTER, "#e69f00", "#009e73", "#cc79a7", "#56b4e9", WORSE, INK]
 SYMBOLS = ["circle", "square", "diamond", "triangle-up", "x", "triangle-down", "star"]
 DIVERGING = [[0, BETTER], [0.45, "#eef2f6"], [0.55, "#f6f1ec"], [1, WORSE]]
 MUTED, GRID = "#5f6b7a", "#e8ebef"
+# For a legend too long for one line, which would grow up into the title.
+LEGEND_BESIDE = {"orientation": "v", "x": 1.01, "xanchor": "left", "y": 1, "yanchor": "top"}
 
 _USUAL = {"fused": BETTER, "eager": PALETTE[1], "control": PALETTE[1], "copy": NEUTRAL}
 _USUAL |= {"torch.compile": PALETTE[2], "onnxruntime": PALETTE[3]}

@@ -86,5 +86,8 @@ def test_generation_is_timed_with_its_loss_and_drawn(saved, monkeypatch, kind):
     assert "KL" not in exact.note
     assert lossy.bytes_moved < exact.bytes_moved / 2
     assert first.head.memory.held_bytes > lossy.bytes_moved
-    assert figures.speed_against_loss(result).data[0].x == (0, float(lossy.params["kl"]))
+    points, *keys = figures.speed_against_loss(result).data
+    assert points.x == (0, float(lossy.params["kl"]))
+    named = {key.marker.symbol: key.name for key in keys}
+    assert [named[symbol] for symbol in points.marker.symbol] == ["float32", "int8"]
     assert figures.speed_against_bandwidth(result).data[0].y[1] == 1 / lossy.head.value

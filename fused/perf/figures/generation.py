@@ -1,6 +1,7 @@
 """The speed of generation, against what it loses and against the memory's bandwidth."""
 
 from collections.abc import Iterator
+from itertools import cycle
 
 import plotly.graph_objects as go
 
@@ -27,20 +28,28 @@ def _figure(title: str, comparisons: tuple[ComparisonData, ...], x: str) -> go.F
     if not steps:
         return theme.empty_figure(title, _NOTHING)
     figure = theme.new_figure(title, str(comparisons[0].machine or ""), 460)
+    formats = dict.fromkeys(row.params["weights"] for _, row, *_ in steps)
+    symbols = dict(zip(formats, cycle(theme.SYMBOLS)))
     for name, colour in theme.colours_of(list(dict.fromkeys(step[0] for step in steps))).items():
         own = [step[1:] for step in steps if step[0] == name]
         figure.add_scatter(
             x=[float(row.params.get(x, 0)) if x == "kl" else 1 / floor for row, _, floor in own],
             y=[1 / seconds for _, seconds, _ in own],
-            text=[escape_plotly(row.params["weights"]) for row, *_ in own],
-            hovertext=[escape_plotly(row.note) for row, *_ in own],
-            name=escape_plotly(name),
-            mode="markers+text",
-            textposition="middle right",
-            marker={"color": colour, "size": 9},
+            hovertext=[theme.hover(row.name, *(row.note or "").split("; ")) for row, *_ in own],
+            name=escape_plotly(theme.shorten(name, 44)),
+            mode="markers",
+            marker={"color": colour, "size": 9}
+            | {"symbol": [symbols[row.params["weights"]] for row, *_ in own]},
             cliponaxis=False,
         )
-    return figure.update_yaxes(title="steps a second", type="log")
+    for weights, symbol in symbols.items():  # These only put the symbols in the legend.
+        key = {"color": theme.NEUTRAL, "size": 9, "symbol": symbol}
+        figure.add_scatter(
+            x=[None], y=[None], mode="markers", marker=key, name=escape_plotly(weights)
+        )
+    speeds = theme.log_axis((1 / seconds for *_, seconds, _ in steps), "")
+    figure.update_layout(legend=theme.LEGEND_BESIDE)
+    return figure.update_yaxes(speeds, title="steps a second")
 
 
 def speed_against_loss(*comparisons: ComparisonData) -> go.Figure:
@@ -55,5 +64,5 @@ def speed_against_bandwidth(*comparisons: ComparisonData) -> go.Figure:
     if rates := [1 / floor for *_, floor in _steps(comparisons)]:
         ends, line = [0.8 * min(rates), 1.25 * max(rates)], {"dash": "dot", "color": "grey"}
         figure.add_scatter(x=ends, y=ends, mode="lines", line=line, name=_READING)
-        figure.update_xaxes(title="readings of the weights a second", type="log")
+        figure.update_xaxes(theme.log_axis(ends, ""), title="readings of the weights a second")
     return figure

@@ -81,8 +81,8 @@ def scaling(
             text += f"<br>{escape_plotly(rivals[1])} wins from about {rounded}"
         corner = {"xref": "x domain", "yref": "y domain", "x": 0.01, "y": 1, "align": "left"}
         figure.add_annotation(text=text, showarrow=False, bgcolor="white", **corner, **cell)
-    beside = {"orientation": "v", "x": 1.01, "xanchor": "left", "y": 1, "yanchor": "top"}
-    figure.update_layout(showlegend=len(styles) > 1, legend=beside if len(styles) > 4 else None)
+    legend = theme.LEGEND_BESIDE if len(styles) > 4 else None
+    figure.update_layout(showlegend=len(styles) > 1, legend=legend)
     return figure
 
 
