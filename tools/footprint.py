@@ -37,16 +37,19 @@ def _follow(name: str, way: str, count: int) -> list[int]:
     return readings
 
 
+def print_footprints(name: str, count: int) -> None:
+    for way in _WAYS:
+        with ProcessPoolExecutor(1, get_context("spawn")) as process:
+            readings = process.submit(_follow, name, way, count).result()
+        print(f"{way}: {', '.join(str(each >> 20) for each in readings)} MiB", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a Hugging Face name or folder, of a text model")
     parser.add_argument("--shapes", type=int, default=5000, help="those with the fewest tokens")
     options = parser.parse_args()
-    count = max(options.shapes, _READINGS)
-    for way in _WAYS:
-        with ProcessPoolExecutor(1, get_context("spawn")) as process:
-            readings = process.submit(_follow, options.model, way, count).result()
-        print(f"{way}: {', '.join(str(each >> 20) for each in readings)} MiB", flush=True)
+    print_footprints(options.model, max(options.shapes, _READINGS))
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ from fused.benchmarks.cases.models import PRETRAINED
 from fused.benchmarks.memory import probe_memory
 from fused.benchmarks.model_peers import tensors_of
 from fused.graph.loading import load
+from tools.footprint import print_footprints
 
 _COLUMNS = (
     *("Model", "`optimize`", "Error", "With padding", "Allocations / outputs"),
@@ -26,6 +27,7 @@ _COLUMNS = (
 )
 _OTHER_TEXT_SHAPES = ((1, 7), (3, 37), (2, 300))
 _OTHER_IMAGE_BATCHES = (2, 3)
+_GROWTH_SHAPES = 1000
 
 
 def _mebibytes(size: int) -> str:
@@ -109,10 +111,16 @@ def main() -> None:
     parser.add_argument(
         "--new-shapes", action="store_true", help="instead, time the first call at each shape"
     )
+    parser.add_argument(
+        "--growth", action="store_true", help=f"instead, follow memory over {_GROWTH_SHAPES} shapes"
+    )
     options = parser.parse_args()
     if unknown := set(options.models) - PRETRAINED.keys():
         parser.error(f"there is no model {min(unknown)}; choose from {', '.join(PRETRAINED)}")
     torch.manual_seed(0)
+    if options.growth:
+        print_footprints(PRETRAINED["minilm"][0], _GROWTH_SHAPES)
+        return
     if options.new_shapes:
         _print_new_shapes()
         return
