@@ -12,7 +12,7 @@ from fused.benchmarks.process import CPU, measuring_with
 
 
 @pytest.mark.benchmark(max_time=0.2, min_time=0.002, disable_gc=True)
-@pytest.mark.parametrize("impl", [FUSED, CONTROL])
+@pytest.mark.parametrize("impl", [FUSED, pytest.param(CONTROL, marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("case", [case.name for case in tracked()])
 def test_latency(benchmark, case, impl):
     (chosen,) = select(case)

@@ -92,6 +92,7 @@ def test_a_cuda_broadcast_gradient_splits_rows_across_blocks(host):
 
 
 @pytest.mark.parametrize("example", sorted({path.example for path in PATHS}))
+@pytest.mark.exhaustive
 def test_each_cuda_pointer_may_be_the_only_unaligned_one(target, example):
     op, make = EXAMPLES[example].op, Maker(torch.bfloat16, target.device)
     args = EXAMPLES[example].args(make, 3, 32)

@@ -18,18 +18,14 @@ ARCHITECTURES = ("sm_80", "sm_90", "newest")
 
 
 def _builds():
-    """Each source meets every architecture and every dtype, in three builds instead of nine.
-
-    `make test` takes one of the three, and so meets all nine pairs among the sources.
-    """
+    """Each source meets every architecture and every dtype, in three builds instead of nine."""
     for turn, source in enumerate(all_kernels(torch.float32)):
         for index, architecture in enumerate(ARCHITECTURES):
             kernel = Kernel(source.family, source.direction, DTYPES[(turn + index) % 3])
-            is_further = index != turn // 3 % 3
-            yield pytest.param((kernel, architecture), marks=[pytest.mark.exhaustive] * is_further)
+            yield kernel, architecture
     for direction in ("forward", "backward"):
         kernel = Kernel("norm", direction, torch.bfloat16, float32_parameters=True)
-        yield pytest.param((kernel, "sm_90"), marks=pytest.mark.exhaustive)
+        yield kernel, "sm_90"
 
 
 BUILDS = list(_builds())
@@ -69,6 +65,7 @@ def _is_build(item):
 
 
 @pytest.mark.parametrize("build", BUILDS, ids=lambda build: f"{build[0]}, {build[1]}")
+@pytest.mark.exhaustive
 def test_cuda_kernels_compile_without_spills(reports, build):
     functions = reports[build].result()
     hot = [function for function in functions if function.is_hot]

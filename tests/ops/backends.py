@@ -67,7 +67,7 @@ def _cuda():
 
 
 def is_routine(target, dtype):
-    """Whether `make test` runs every op so. Otherwise it runs one, and `make test-all` the rest.
+    """Whether `make test` runs every op so. Otherwise it runs one, in float32.
 
     Kernels share their loads and stores, which are most of what a type or a target changes.
     """
@@ -75,5 +75,8 @@ def is_routine(target, dtype):
     return is_in_use and dtype != torch.float16
 
 
+def as_params(targets):
+    return exhaustive_unless(lambda target: is_routine(target, torch.float32), targets)
+
+
 TARGETS = [*_native(), *_emulated_neon(), _sanitized(), *_cuda()]
-TARGET_PARAMS = exhaustive_unless(lambda target: is_routine(target, torch.float32), TARGETS)

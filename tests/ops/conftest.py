@@ -1,10 +1,11 @@
 import pytest
+import torch
 
 from fused import ops
 from fused.launch.settings import using_backend
-from tests.ops.backends import TARGET_PARAMS, is_routine
+from tests.ops.backends import TARGETS, as_params, is_routine
 
-# The op that stands for all of them outside the routine pairs. It is the quickest to compile.
+# The op that stands for all of them on the other targets. It is the quickest to compile.
 _WITNESS = "softmax"
 
 
@@ -12,9 +13,9 @@ _WITNESS = "softmax"
 def pytest_collection_modifyitems(items):
     for item in items:
         params = item.callspec.params if hasattr(item, "callspec") else {}
-        if "on" in params and not (
-            is_routine(*params["on"]) or params["example"].op_name == _WITNESS
-        ):
+        if "on" not in params or is_routine(*params["on"]):
+            continue
+        if params["example"].op_name != _WITNESS or params["on"][1] != torch.float32:
             item.add_marker(pytest.mark.exhaustive)
 
 
@@ -23,7 +24,7 @@ def _one_thread_by_default(threads):
     threads(1)
 
 
-@pytest.fixture(scope="module", params=TARGET_PARAMS, ids=lambda target: target.name)
+@pytest.fixture(scope="module", params=as_params(TARGETS), ids=lambda target: target.name)
 def _target(request):
     if request.param.missing:
         pytest.skip(request.param.missing)

@@ -8,7 +8,7 @@ from fused import ops
 from fused.launch.settings import using_backend
 from fused.ops.elementwise import UNARY
 from fused.ops.registry import OPS
-from tests.ops.backends import TARGET_PARAMS
+from tests.ops.backends import TARGETS, as_params
 from tests.ops.example import Maker
 from tests.ops.examples.norms import FLOAT32_PARAMETERS
 from tests.ops.oracle import assert_matches, evaluate
@@ -24,7 +24,7 @@ BOUNDS = {
 }
 
 
-@pytest.fixture(params=TARGET_PARAMS, ids=lambda target: target.name)
+@pytest.fixture(params=as_params(TARGETS), ids=lambda target: target.name)
 def target(request):
     target = request.param
     if target.missing:

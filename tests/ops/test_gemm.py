@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from fused.launch import settings
 from fused.ops import gemm
-from tests.ops.backends import TARGETS
+from tests.ops.backends import TARGETS, as_params
 
 _CPU = [target for target in TARGETS if not target.name.startswith("cuda")]
 # Rows, depth and columns: tails of each, several blocks of depth, and several blocks of rows.
@@ -17,7 +17,7 @@ def _exactly_summable(*shape, dtype=torch.float32):
     return torch.randint(-2, 3, shape, generator=torch.Generator().manual_seed(0)).to(dtype)
 
 
-@pytest.mark.parametrize("target", _CPU, ids=lambda target: target.name)
+@pytest.mark.parametrize("target", as_params(_CPU), ids=lambda target: target.name)
 def test_dots_rounds_the_exact_product_once(target, threads):
     if target.missing:
         pytest.skip(target.missing)

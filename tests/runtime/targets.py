@@ -5,8 +5,7 @@ import torch
 
 from fused.launch import cpu, settings
 from fused.runtime.kernels.weight_formats import PANEL_WIDTHS
-from tests.marks import exhaustive_unless
-from tests.ops.backends import TARGETS
+from tests.ops.backends import TARGETS, as_params
 
 _NAMES = {"asan": cpu.usable_instruction_sets()[0], "neon-qemu": "neon"}
 _CPU = [
@@ -14,11 +13,8 @@ _CPU = [
 ]
 
 
-def panel_width_on_each_target(costly):
-    """A fixture. The targets that `costly` names are left to the exhaustive tests."""
-    params = exhaustive_unless(lambda target: target.name not in costly, _CPU)
-
-    @pytest.fixture(params=params, ids=lambda target: target.name)
+def panel_width_on_each_target():
+    @pytest.fixture(params=as_params(_CPU), ids=lambda target: target.name)
     def panel_width(request):
         target = request.param
         if target.missing:

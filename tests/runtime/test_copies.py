@@ -199,6 +199,7 @@ print(fused.runtime.usage(model).served, fused.runtime.usage(model).captures)
 """
 
 
+@pytest.mark.exhaustive
 def test_a_new_process_answers_without_tracing(tmp_path):
     model, inputs = transformer("gpt2")
     later = inputs(3, 9)

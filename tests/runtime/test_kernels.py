@@ -14,7 +14,7 @@ from tests.runtime.support import assert_like
 from tests.runtime.targets import panel_width_on_each_target
 
 # Under the sanitizer, these unrolled kernels take as long to compile as on all other targets.
-panel_width = panel_width_on_each_target(costly={"asan"})
+panel_width = panel_width_on_each_target()
 
 
 @pytest.fixture

@@ -3,6 +3,8 @@
 import math
 import random
 
+import pytest
+
 from fused.measure.comparing.schedule import Budget, Trial, next_sweep, seconds_of_turns
 from fused.perf.comparison.sequential import Evidence, Rule, assess, is_settled
 
@@ -34,6 +36,7 @@ def simulate(effects, rng, limit=None, calls=(1e-4, 1e-3, 3e-3, 1e-2), luck=0.02
     return [trial.row or assess(trial.evidence, rule) for trial in trials], now
 
 
+@pytest.mark.exhaustive
 def test_favouring_suspects_does_not_inflate_false_alarms():
     rng = random.Random(0)
     runs = [simulate([0] * 8, rng)[0] for _ in range(100)]

@@ -11,6 +11,7 @@ from tests.browser import offline_page
 from tests.measure.simulation import SimulatedPool
 
 
+@pytest.mark.exhaustive
 def test_a_regression_has_its_chart_its_link_and_its_table(world, tmp_path):
     def run(write):
         comparer = SimulatedPool(world).comparer(None)
