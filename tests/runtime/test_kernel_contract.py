@@ -22,9 +22,7 @@ from fused.runtime.kernels.weight_formats import Packing
 from fused.runtime.schedule import leaves
 from fused.runtime.symbolic import integers
 from tests.runtime.support import assert_like
-from tests.runtime.targets import panel_width_on_each_target
 
-panel_width = panel_width_on_each_target()
 aten = torch.ops.aten
 GUARD = 67  # elements on each side of an output
 WIDTHS = (1, 3, 4, 5, 8, 15, 16, 17, 33, 67)

@@ -11,10 +11,6 @@ from fused.runtime.kernels.attention import ATTENTION
 from fused.runtime.kernels.linear import CONVOLUTION, LINEAR
 from fused.runtime.kernels.weight_formats import PANEL_WIDTHS, Packing
 from tests.runtime.support import assert_like
-from tests.runtime.targets import panel_width_on_each_target
-
-# Under the sanitizer, these unrolled kernels take as long to compile as on all other targets.
-panel_width = panel_width_on_each_target()
 
 
 @pytest.fixture

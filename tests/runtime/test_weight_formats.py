@@ -15,9 +15,7 @@ from fused.runtime.kernels.activations import activate
 from fused.runtime.kernels.linear import LINEAR
 from fused.runtime.kernels.weight_formats import Packing, unpack
 from tests.runtime.support import assert_like
-from tests.runtime.targets import panel_width_on_each_target
 
-panel_width = panel_width_on_each_target()
 NARROW = (torch.bfloat16, torch.int8, pytest.param(torch.float16, marks=pytest.mark.exhaustive))
 
 
