@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from fused.harness.racing import arrays
-from fused.harness.racing.arrays import Array
+from fused.checking import arrays
+from fused.checking.arrays import Array
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from itertools import islice
 from types import FunctionType, MethodType
 from typing import Any
 
-from fused.harness.racing import arrays
-from fused.harness.racing.arrays import Array
+from fused.checking import arrays
+from fused.checking.arrays import Array
 
 _DEEPEST, _WIDEST = 4, 100
 _MOST_GUARDED_BYTES = 64 << 20

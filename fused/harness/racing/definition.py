@@ -4,6 +4,7 @@ import inspect
 import math
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -26,6 +27,10 @@ class RaceCase:
     is_shape: bool = False
     dtype: Any = None
     backward: bool = False
+    # A recorded call has its own arguments, way of passing them, and modes of torch.
+    given: tuple[Any, ...] | None = None
+    adapt: Callable[[Contender], Contender] = lambda contender: contender
+    modes: Callable[[], AbstractContextManager[object]] = nullcontext
 
 
 @dataclass(frozen=True)
@@ -65,6 +70,8 @@ class Definition:
         return list(self.contenders)[1]
 
     def arguments(self, case: RaceCase) -> tuple[Any, ...]:
+        if case.given is not None:
+            return case.given
         point, named = case.point, {}
         if self.inputs is None:
             return (sys.modules["torch"].randn(*point),) if case.is_shape else point

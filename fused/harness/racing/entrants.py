@@ -29,7 +29,9 @@ class PreparedRace:
         self.arguments = (
             Arguments(self._make(), self._make) if given is None else Arguments(given, None)
         )
-        self.contenders = {name: self._cast(each) for name, each in definition.contenders.items()}
+        self.contenders = {
+            name: case.adapt(self._cast(each)) for name, each in definition.contenders.items()
+        }
         self.base = self.contenders[definition.base]
         self._needs_copies = False
 

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch.autograd.graph import GradientEdge, Node
 
+from fused.checking.results import Labelled
 from fused.errors import UsageError
 from fused.harness.racing.captured import captured_by
 from fused.harness.racing.definition import Contender
-from fused.harness.racing.results import Labelled
 from fused.harness.racing.tensors import map_floating, tensors_in
 
 # A parameter or another leaf, or the place in the graph of a tensor that was computed earlier.

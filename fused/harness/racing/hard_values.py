@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 
+from fused.checking import arrays
+from fused.checking.float64 import compiler_stance
+from fused.checking.results import Outcome
 from fused.errors import summary
-from fused.harness.racing import arrays
 from fused.harness.racing.definition import Definition, RaceCase
 from fused.harness.racing.entrants import PreparedRace
 from fused.harness.racing.referee import Referee
-from fused.harness.racing.results import Outcome
-from fused.harness.racing.tensors import compiler_stance, tensors_in
+from fused.harness.racing.tensors import tensors_in
 from fused.measure.timing.timer import Stopwatch
 from fused.perf.comparison.model import Check
 

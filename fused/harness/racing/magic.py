@@ -4,10 +4,10 @@ import ast
 import re
 from typing import Any
 
+from fused.checking.results import is_tensor
 from fused.errors import UsageError
 from fused.harness.racing.definition import Contender
 from fused.harness.racing.race import race
-from fused.harness.racing.results import is_tensor
 from fused.perf.comparison.comparison import Comparison
 
 _NAMED = re.compile(r"([A-Za-z_][\w.+-]*):\s*(.+)")

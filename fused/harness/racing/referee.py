@@ -8,12 +8,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from fused.harness.racing import arrays
-from fused.harness.racing.arguments import Draw
-from fused.harness.racing.captured import Guard, captured_by
-from fused.harness.racing.closeness import FEW, Reference, compare_results, have_moved, typical_size
-from fused.harness.racing.entrants import Entrant, PreparedRace
-from fused.harness.racing.results import (
+from fused.checking import arrays
+from fused.checking.closeness import FEW, Reference, compare_results, have_moved, typical_size
+from fused.checking.results import (
     IncomparableError,
     Labelled,
     Outcome,
@@ -23,6 +20,9 @@ from fused.harness.racing.results import (
     parts_of,
     proves_nothing,
 )
+from fused.harness.racing.arguments import Draw
+from fused.harness.racing.captured import Guard, captured_by
+from fused.harness.racing.entrants import Entrant, PreparedRace
 from fused.measure.timing.meter import REAL
 from fused.measure.timing.timer import Stopwatch
 from fused.perf.comparison.model import Check
@@ -322,7 +322,7 @@ class Referee:
         """Empty for the many bases that have no such form."""
         if not self._has_tensors:
             return {}
-        from fused.harness.racing.tensors import in_float64
+        from fused.checking.float64 import in_float64
 
         wide = in_float64(self._race.base)
         call: Any = self.entrants[self.base].call

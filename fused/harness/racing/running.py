@@ -92,6 +92,7 @@ def _setting(case: RaceCase) -> Iterator[None]:
             from fused.harness.allocator import one_allocator
 
             stack.enter_context(one_allocator())
+            stack.enter_context(case.modes())
             if case.backward:
                 stack.enter_context(torch.inference_mode(False))
                 stack.enter_context(torch.enable_grad())

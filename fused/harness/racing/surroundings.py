@@ -11,7 +11,12 @@ from fused.measure.timing.background import thread_cpu_seconds
 from fused.measure.timing.meter import REAL
 
 _LONGEST_WAIT, _FIRST_WAIT, _PAUSE = 2.0, 0.05, 1e-4
-_WATCHED = ("fused.harness.racing.", "fused.measure.timing.timer", "fused.perf.comparison.")
+_WATCHED = (
+    "fused.checking.",
+    "fused.harness.racing.",
+    "fused.measure.timing.timer",
+    "fused.perf.comparison.",
+)
 
 
 class OtherThreads:

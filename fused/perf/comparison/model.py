@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
+from fused.checking.check import Check as Check
 from fused.errors import ExitStatus
 from fused.machine import Machine
 from fused.perf.comparison.profile_model import Breakdown, FunctionChange
@@ -27,14 +28,6 @@ class Verdict(StrEnum):
     REMOVED = "removed"
     SKIPPED = "skipped"
     UNCHANGED = "unchanged"
-
-
-class Check(StrEnum):
-    """How a contender's results stand to the base's."""
-
-    AGREES = "agrees"
-    DIFFERS = "differs"
-    UNCHECKED = "not checked"
 
 
 class Kind(StrEnum):

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fused
-from fused.harness.racing import arrays
+from fused.checking import arrays
 from tests.ops.example import LAYOUTS
 from tools.race_check import DTYPES, FORMULAS, op_races
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fused.perf.comparison.model import Check
+from fused.checking.check import Check
 
 _DEEPEST, _MOST_PARTS = 20, 100_000
 

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fused.harness.racing.results import Outcome, Part, Parts
-from fused.perf.comparison.model import Check
+from fused.checking.check import Check
+from fused.checking.results import Outcome, Part, Parts
 
 Values = NDArray[Any]
 # The error that any element may have. Types that are not here are exact.
