@@ -1,5 +1,6 @@
 """The paired runs of one night. Each finding is saved as soon as it is made."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
@@ -22,6 +23,8 @@ from fused.perf.comparison.comparison import Comparison
 from fused.perf.comparison.costs import IMPORT_NAME, split_name
 from fused.perf.comparison.model import Verdict
 from fused.perf.regressions.record import Dismissal
+
+_IDLE_CASES = 5
 
 
 class NightlyChecks:
@@ -99,8 +102,10 @@ class NightlyChecks:
         due = {anchor: cases for anchor, cases in groups.items() if anchor < self._head}
         if self.surveys:
             due.pop(baseline, None)
-        # With nothing else to do, a commit against itself still shows that measuring works.
-        for anchor, cases in (due if due or self.surveys else {self._head: self._cases}).items():
+        if not due and not self.surveys:
+            # A few cases of a commit against itself still show that measuring works.
+            due = {self._head: self._cases[:: math.ceil(len(self._cases) / _IDLE_CASES)]}
+        for anchor, cases in due.items():
             self._survey(anchor, cases)
 
     def look_for_fixes(

@@ -47,6 +47,13 @@ def test_a_first_run_has_no_baseline(world, pool, night):
     assert again.comparisons == 1
 
 
+def test_a_night_with_nothing_new_tries_only_a_few_cases(world, pool, night, monkeypatch):
+    monkeypatch.setattr("fused.measure.nightly.checks._IDLE_CASES", 2)
+    night()
+    assert night().exit_status == 0
+    assert [len(pairing.cases) for pairing in pool.pairings] == [2]
+
+
 def test_one_alert_then_known_then_fixed(world, night):
     night()
     plants = {7: {"add": 1.05}, 15: {"broken": True}, 22: {"norm": 0.8}, 39: {"peak": 1.5}}
