@@ -1,14 +1,18 @@
-"""The check of outputs that comes before any timing.
+"""The check for tools that do their own timing, such as asv, and for streams of requests.
 
-It catches the wrong function, a missed tail or a NaN, in ours and in peers alike. The tests of the
-ops hold the tight error bounds.
+`fused bench` races a case instead, which the old commits that asv runs cannot do. This catches the
+wrong function, a missed tail or a NaN. The tests of the ops hold the tight error bounds.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 
-from .case import CONTROL, Builder, Case, Implementation, installed_ops
+from fused.errors import FusedError
+
+from .case import CONTROL, Case, installed_ops
+from .inputs import Inputs
 
 TOLERANCE = {"float32": 1e-4, "bfloat16": 6e-2, "float16": 1e-2}
 # A peer that trades some accuracy for speed still gets to race.
@@ -17,31 +21,36 @@ PEER_TOLERANCE = {**TOLERANCE, "float32": 1e-3}
 _PIECE = 1 << 16
 
 
-class WrongOutputError(Exception):
+class WrongOutputError(FusedError):
     pass
 
 
-def checked(
-    case: Case,
-    build: Builder,
-    expected: Sequence[torch.Tensor],
-    tolerance: Mapping[str, float] = TOLERANCE,
-) -> Implementation:
-    """Build an implementation and run it once. An op that would fall back raises instead."""
-    with installed_ops().require_kernels():
-        implementation = build()
-        with implementation.turn():
-            result = implementation.call()
-    if implementation.outputs:
-        check_outputs(implementation.outputs(result), expected, case.dtype, tolerance)
-    return implementation
-
-
 def checked_call(case: Case, name: str, device: torch.device) -> Callable[[], object]:
-    """One implementation's call, for a tool that does its own timing."""
+    """One implementation's call, after one run of it. An op that would fall back raises instead."""
     prepared = case.prepare(case, device)
-    build = prepared.implementations[case.baseline if name == CONTROL else name]
-    return checked(case, build, prepared.expected()).call
+    with installed_ops().require_kernels():
+        side = prepared.implementations[case.baseline if name == CONTROL else name]()
+        call, expected = side.call, prepared.expected
+        if prepared.backward:
+            leaves = [each for each in prepared.arguments if each.requires_grad]
+            upstream = Inputs(case.dtype, device).normal(*expected()[0].shape)
+            call = _with_gradients(call, leaves, upstream)
+            expected = _with_gradients(lambda: prepared.expected()[0], leaves, upstream)
+        with side.turn():
+            result = call()
+    if side.outputs:
+        check_outputs(side.outputs(result), expected(), case.dtype)
+    return call
+
+
+def _with_gradients(
+    forward: Callable[[], torch.Tensor], leaves: Sequence[torch.Tensor], upstream: torch.Tensor
+) -> Callable[[], Any]:
+    def forward_and_backward() -> tuple[torch.Tensor, ...]:
+        result = forward()
+        return result, *torch.autograd.grad(result, leaves, upstream)
+
+    return forward_and_backward
 
 
 def check_outputs(

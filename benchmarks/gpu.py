@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import torch
 
 from .case import UnavailableError
-from .memory import MemoryUse
 
 # Clock cycles for which the GPU is kept busy: from about 0.1 ms to about half a second.
 _SHORTEST_HOLD, _LONGEST_HOLD = 200_000, 1_000_000_000
@@ -65,15 +64,3 @@ class GpuStopwatch:
         else:  # Each read takes the GPU about as long as the shortest hold.
             for _ in range(cycles // _SHORTEST_HOLD):
                 self._other_data.sum()
-
-
-def probe_gpu_memory(call: Callable[[], object]) -> MemoryUse:
-    """Run `call` once, and ask torch's caching allocator what it was asked for."""
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_stats()
-    call()
-    after = torch.cuda.memory_stats()
-    return MemoryUse(
-        after["requested_bytes.all.peak"] - before["requested_bytes.all.current"],
-        after["allocation.all.allocated"] - before["allocation.all.allocated"],
-    )

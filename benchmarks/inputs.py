@@ -24,3 +24,8 @@ class Inputs:
     def labels(self, count: int, classes: int) -> torch.Tensor:
         labels = torch.randint(classes, (count,), generator=self._generator, device="cpu")
         return labels.to(self._device)
+
+
+def rotated(first: torch.Tensor, *others: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """New values for a model's inputs, which are valid even if they are token ids."""
+    return first.flatten().roll(1).view(first.shape), *others

@@ -1,4 +1,4 @@
-"""Exact memory use of one call, from the events of torch's allocator."""
+"""`fused.memory_use` for asv, which has to measure every commit with the same code."""
 
 import importlib
 import json

@@ -1,17 +1,11 @@
 """Other ways to run a whole model in float32, each set up at its best."""
 
-import importlib.util
+import importlib
 import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import (
-    AbstractContextManager,
-    contextmanager,
-    nullcontext,
-    redirect_stdout,
-    suppress,
-)
+from contextlib import contextmanager, redirect_stdout, suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -21,7 +15,7 @@ from torch import Tensor, nn
 
 from .case import Builder, Implementation, UnavailableError
 from .cases.graphs import installed_tracing
-from .peers import compiled, onnx_options, with_the_cores_to_itself
+from .peers import compiled, onnx_session, own_threads, require
 
 # The first with attention as one op, which is faster than what ONNX Runtime's optimisers fuse.
 _ONNX_OPSET = 23
@@ -72,12 +66,13 @@ def in_torch(model: Callable[..., Any], args: Any, kwargs: Any) -> Implementatio
     return Implementation(partial(model, *args, **kwargs), torch.inference_mode, tensors_of)
 
 
-class _Flat(nn.Module):
+class Flat(nn.Module):
     """Tensors in and tensors out, as the exporters want it."""
 
     def __init__(self, model: Callable[..., Any], args: Any, kwargs: Any) -> None:
         super().__init__()
         self.model, self._example = model, (args, kwargs)
+        self.training = False  # Not `eval()`, which would change the model too.
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         given = iter(tensors)
@@ -90,7 +85,7 @@ class ModelPeers:
     """Exports a model once, with free sizes, and fixes them for each case."""
 
     def __init__(self, model: Callable[..., Any], args: Any, kwargs: Any) -> None:
-        self._model, self._flat = model, _Flat(model, args, kwargs).eval()
+        self._model, self._flat = model, Flat(model, args, kwargs).eval()
         self._example = tuple(tensors_of((args, kwargs)))
         self._folder = tempfile.TemporaryDirectory(prefix="fused-peers-")
 
@@ -112,7 +107,7 @@ class ModelPeers:
 
     def in_int8(self) -> Implementation:
         """ONNX Runtime's dynamic quantisation, with a scale for each channel, for any shape."""
-        _require("onnx", "onnx", "onnxruntime", "onnxscript")
+        require("onnx", "onnx", "onnxruntime", "onnxscript")
         import onnx
         from onnxruntime import quantization
 
@@ -164,19 +159,17 @@ class ModelPeers:
     def _onnx_runtime(
         self, inputs: Sequence[Tensor] | None, path: Path | None = None
     ) -> Implementation:
-        _require("onnx", "onnx", "onnxruntime", "onnxscript")
+        require("onnx", "onnx", "onnxruntime", "onnxscript")
         import onnx
-        import onnxruntime
 
-        options = onnx_options()
         declared = onnx.load(self._onnx_file, load_external_data=False).graph.input
-        for value, tensor in zip(declared, inputs or (), strict=False):
-            for axis, size in zip(value.type.tensor_type.shape.dim, tensor.shape, strict=True):
-                if axis.dim_param:
-                    options.add_free_dimension_override_by_name(axis.dim_param, size)
-        session = onnxruntime.InferenceSession(
-            path or self._onnx_file, options, ["CPUExecutionProvider"]
+        sizes = (
+            (axis.dim_param, size)
+            for value, tensor in zip(declared, inputs or (), strict=False)
+            for axis, size in zip(value.type.tensor_type.shape.dim, tensor.shape, strict=True)
+            if axis.dim_param
         )
+        session = onnx_session(path or self._onnx_file, sizes)
         if inputs is None:
             names = [value.name for value in declared]
 
@@ -184,9 +177,9 @@ class ModelPeers:
                 arrays = map(Tensor.numpy, (*args, *tensors.values()))
                 return session.run(None, dict(zip(names, arrays, strict=True)))
 
-            return Implementation(run, _own_threads(), _from_numpy)
+            return Implementation(run, own_threads(), _from_numpy)
         fed = {value.name: tensor.numpy() for value, tensor in zip(declared, inputs, strict=True)}
-        return Implementation(partial(session.run, None, fed), _own_threads(), _from_numpy)
+        return Implementation(partial(session.run, None, fed), own_threads(), _from_numpy)
 
     @cached_property
     def _openvino_model(self) -> Any:
@@ -197,7 +190,7 @@ class ModelPeers:
             return openvino.convert_model(self._flat, example_input=self._example)
 
     def _openvino(self, inputs: Sequence[Tensor] | None) -> Implementation:
-        _require("openvino", "openvino")
+        require("openvino", "openvino")
         # Without this module, OpenVINO reports no usage statistics.
         sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
         import openvino
@@ -218,20 +211,11 @@ class ModelPeers:
             return infer([tensor.numpy() for tensor in tensors.values()])
 
         call = run if inputs is None else partial(infer, [tensor.numpy() for tensor in inputs])
-        return Implementation(call, _own_threads(), lambda result: _from_numpy(result.to_tuple()))
-
-
-def _require(extra: str, *modules: str) -> None:
-    if not all(map(importlib.util.find_spec, modules)):
-        raise UnavailableError(f"not installed; it comes with fused-bench's '{extra}' extra")
+        return Implementation(call, own_threads(), lambda result: _from_numpy(result.to_tuple()))
 
 
 def _capabilities() -> Mapping[str, Any]:
     return getattr(torch.cpu, "get_capabilities", dict)()
-
-
-def _own_threads() -> Callable[[], AbstractContextManager[object]]:
-    return with_the_cores_to_itself if torch.get_num_threads() > 1 else nullcontext
 
 
 def _from_numpy(arrays: Sequence[Any]) -> list[Tensor]:

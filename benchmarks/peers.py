@@ -5,8 +5,8 @@ import os
 import threading
 import time
 import types
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -48,20 +48,16 @@ def copy_floor(bytes_moved: int, device: torch.device) -> Implementation:
 
 def onnx_runtime(nodes: str, inputs: Mapping[str, torch.Tensor]) -> Implementation:
     """A session for `nodes`, which are in ONNX's text syntax and compute `result` from `inputs`."""
-    if not all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))):
-        raise UnavailableError("not installed; it comes with fused-bench's 'onnx' extra")
+    require("onnx", "onnx", "onnxruntime")
     import onnxruntime
 
     # As in an exported model, parameters are constants that the session may pack.
-    constants = {name: t for name, t in inputs.items() if name.endswith(("weight", "bias"))}
+    constants = {name: t for name, t in inputs.items() if is_parameter(name)}
     fed = {name: tensor for name, tensor in inputs.items() if name not in constants}
     dtype = next(iter(fed.values())).dtype
-    options = onnx_options()
     errors = onnxruntime.capi.onnxruntime_pybind11_state
     try:
-        session = onnxruntime.InferenceSession(
-            _onnx_model(nodes, fed, constants, dtype), options, ["CPUExecutionProvider"]
-        )
+        session = onnx_session(_onnx_model(nodes, fed, constants, dtype))
     except errors.NotImplemented as error:
         raise UnavailableError(f"has no {_ONNX_TYPES[dtype]} kernel for some ops") from error
 
@@ -70,14 +66,20 @@ def onnx_runtime(nodes: str, inputs: Mapping[str, torch.Tensor]) -> Implementati
         call = partial(session.run_with_ort_values, ["result"], values)
     else:
         call = partial(session.run, ["result"], {name: t.numpy() for name, t in fed.items()})
-    return Implementation(
-        call,
-        turn=with_the_cores_to_itself if torch.get_num_threads() > 1 else nullcontext,
-        outputs=lambda results: [torch.from_dlpack(result) for result in results],
-    )
+    return Implementation(call, own_threads(), lambda results: [*map(torch.from_dlpack, results)])
 
 
-def onnx_options() -> Any:
+def is_parameter(name: str) -> bool:
+    return name.endswith(("weight", "bias"))
+
+
+def require(extra: str, *modules: str) -> None:
+    if not all(map(importlib.util.find_spec, modules)):
+        raise UnavailableError(f"not installed; it comes with fused-bench's '{extra}' extra")
+
+
+def onnx_session(model: bytes | Path, sizes: Iterable[tuple[str, int]] = ()) -> Any:
+    """On as many threads as torch has. `sizes` fix the model's free ones, by their names."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -87,7 +89,9 @@ def onnx_options() -> Any:
     options.add_session_config_entry(
         "session.intra_op.spin_duration_us", str(_ONNX_SPIN_MICROSECONDS)
     )
-    return options
+    for name, size in sizes:
+        options.add_free_dimension_override_by_name(name, size)
+    return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
 
 
 def _onnx_model(
@@ -110,6 +114,11 @@ def _onnx_model(
             onnx.helper.make_tensor(name, element_type, tensor.shape, raw, raw=True)
         )
     return bytes(model.SerializeToString())
+
+
+def own_threads() -> Callable[[], AbstractContextManager[object]]:
+    """The turn of a peer that has workers of its own."""
+    return with_the_cores_to_itself if torch.get_num_threads() > 1 else nullcontext
 
 
 @contextmanager

@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -56,7 +55,7 @@ class Workload:
     needs: tuple[str, ...]
     # (Inputs, *shape) -> the arguments by name, in order.
     inputs: Callable[..., dict[str, torch.Tensor]]
-    # (*arguments) -> the result, as a model would spell it. It is also the oracle, in float64.
+    # (*arguments) -> the result, as a model would spell it. It is also the oracle.
     eager: Function
     # (fused.ops, *arguments, out=None) -> the result.
     fused: Function
@@ -107,59 +106,42 @@ class Workload:
         fused = partial(self.fused, installed_ops(*self.needs))
         make = Inputs(case.dtype, device)
         named = self.inputs(make, *case.shape)
-        arguments = list(named.values())
+        arguments = tuple(named.values())
         result = self.eager(*arguments)
         read = sum(argument.nbytes for argument in arguments)
         bytes_moved = read + result.nbytes
-        flops = round(self.flops_per_element * math.prod(case.shape))
         floor = partial(peers.copy_floor, bytes_moved, device)
-        upstream = make.normal(*result.shape) if case.mode is Mode.BACKWARD else None
 
         def builder(function: Function) -> Builder:
-            return lambda: Implementation(_bind(function, arguments, upstream))
+            return lambda: Implementation(partial(function, *arguments))
 
-        def expected() -> Sequence[torch.Tensor]:
-            if upstream is None:
-                return [self.eager(*map(_exact, arguments))]
-            outputs = _bind(self.eager, [*map(_exact, arguments)], _exact(upstream))()
-            return [output.detach() for output in outputs]
+        def new_values() -> tuple[torch.Tensor, ...]:
+            """Parameters keep theirs, since a peer may have packed them."""
+            drawn = self.inputs(make, *case.shape)
+            return tuple(named[n] if peers.is_parameter(n) else drawn[n] for n in named)
 
-        if case.mode is Mode.OUT:
-            # NaN, so that an element which the kernel leaves unwritten fails the check.
-            into_out = partial(fused, out=result.fill_(math.nan))
-            return PreparedCase(
-                {FLOOR: floor, FUSED: builder(into_out)}, expected, bytes_moved, flops
-            )
-
-        implementations = {EAGER: builder(self.eager), FUSED: builder(fused)}
         rivals = {"eager tuned": builder(self.tuned)} if self.tuned else {}
         rivals["torch.compile"] = lambda: builder(peers.compiled(self.eager))()
+        prepared = PreparedCase(
+            {EAGER: builder(self.eager), FUSED: builder(fused)},
+            lambda: [self.eager(*arguments)],
+            bytes_moved,
+            round(self.flops_per_element * math.prod(case.shape)),
+            rivals,
+            arguments=arguments,
+            new_values=new_values,
+        )
+        if case.mode is Mode.OUT:
+            # NaN, so that an element which the kernel leaves unwritten fails the check.
+            into_out = builder(partial(fused, out=result.fill_(math.nan)))
+            return replace(prepared, implementations={FLOOR: floor, FUSED: into_out}, peers={})
         if case.mode is Mode.BACKWARD:
+            for argument in arguments:
+                argument.requires_grad_(argument.is_floating_point())
             # The backward pass reads the inputs and a gradient, and writes a gradient for each.
-            return PreparedCase(
-                implementations, expected, 2 * bytes_moved + read, 3 * flops, rivals
-            )
+            moved = 2 * bytes_moved + read
+            return replace(prepared, backward=True, bytes_moved=moved, flops=3 * prepared.flops)
         if device.type == "cpu":
             for name, nodes in self.onnx.items():
                 rivals[name] = partial(peers.onnx_runtime, nodes, named)
-        return PreparedCase(implementations, expected, bytes_moved, flops, {**rivals, FLOOR: floor})
-
-
-def _exact(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.double() if tensor.is_floating_point() else tensor
-
-
-def _bind(
-    function: Function, arguments: Sequence[torch.Tensor], upstream: torch.Tensor | None
-) -> Callable[[], Any]:
-    """The call to time: forward alone, or given the result's gradient, forward and backward."""
-    if upstream is None:
-        return partial(function, *arguments)
-    leaves = [tensor.detach().requires_grad_(tensor.is_floating_point()) for tensor in arguments]
-    differentiable = [leaf for leaf in leaves if leaf.requires_grad]
-
-    def forward_and_backward() -> tuple[torch.Tensor, ...]:
-        result = function(*leaves)
-        return result, *torch.autograd.grad(result, differentiable, upstream)
-
-    return forward_and_backward
+        return replace(prepared, peers={**rivals, FLOOR: floor})

@@ -59,3 +59,13 @@ def threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def untimed(monkeypatch):
+    """In a race, each contender takes half as long as the one before it."""
+
+    def times(ready, *_):
+        return {name: [0.5**i] * 10 for i, name in enumerate(ready)}
+
+    monkeypatch.setattr("fused.harness.racing.running.time_implementations", times)

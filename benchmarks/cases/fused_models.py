@@ -11,6 +11,7 @@ from torch import Tensor
 from fused.errors import UsageError
 
 from ..case import EAGER, FUSED, Case, Implementation, Mode, PreparedCase, UnavailableError
+from ..inputs import rotated
 from .graphs import installed_passes
 
 _TEXT = ((1, 16), (1, 128))
@@ -46,6 +47,8 @@ def _prepare(name: str, case: Case, device: torch.device) -> PreparedCase:
         bytes_moved=sum(p.nbytes for p in model.parameters()),
         flops=0,
         is_model=True,
+        arguments=tuple(inputs.values()),
+        new_values=partial(rotated, *inputs.values()),
     )
 
 

@@ -13,6 +13,7 @@ import fused
 from fused.errors import UsageError
 
 from ..case import EAGER, FUSED, Builder, Case, Implementation, Mode, PreparedCase, UnavailableError
+from ..inputs import rotated
 from ..model_peers import ModelPeers, in_torch, tensors_of
 
 _TEXT = ((1, 16), (1, 128), (8, 128))
@@ -78,6 +79,7 @@ def _contest(model: Any, args: Any, kwargs: Any, peers: ModelPeers) -> PreparedC
         flops=0,
         peers=peers.builders(args, kwargs),
         is_model=True,
+        arguments=tuple(tensors_of((args, kwargs))),
     )
 
 
@@ -137,7 +139,8 @@ def _pretrained(name: str, case: Case, device: torch.device) -> PreparedCase:
     except UsageError as error:
         raise UnavailableError(str(error).partition("\n")[0]) from None
     kwargs = {key: tensor.to(device) for key, tensor in example.kwargs.items()}
-    return _contest(example.model.to(device), (), kwargs, _pretrained_peers(name))
+    prepared = _contest(example.model.to(device), (), kwargs, _pretrained_peers(name))
+    return replace(prepared, new_values=partial(rotated, *prepared.arguments))
 
 
 def _ablation(

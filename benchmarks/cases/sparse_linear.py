@@ -48,7 +48,7 @@ def _prepare(
     offsets, columns, values = weight.crow_indices(), weight.col_indices(), weight.values()
     bytes_moved = sum(t.nbytes for t in (x, offsets, columns, values, bias)) + rows * bias.nbytes
     flops = 2 * rows * len(values)
-    exact = [tensor.double() for tensor in (x, dense, bias)]
+    contest = partial(PreparedCase, arguments=(x,), new_values=lambda: (make.normal(*x.shape),))
 
     if case.mode is Mode.FORWARD:
         implementations: dict[str, Builder] = {
@@ -59,7 +59,7 @@ def _prepare(
             implementations[TORCH_CSR] = lambda: Implementation(
                 _torch_csr(x, weight, bias), outputs=lambda result: [result.view(-1, rows).T]
             )
-        return PreparedCase(implementations, lambda: [F.linear(*exact)], bytes_moved, flops)
+        return contest(implementations, lambda: [F.linear(x, dense, bias)], bytes_moved, flops)
 
     upstream = make.normal(rows, outputs)
 
@@ -84,12 +84,12 @@ def _prepare(
     def fused(x: Tensor, values: Tensor, bias: Tensor) -> Any:
         return ops.sparse_linear(x, (offsets, columns, values), bias)
 
-    return PreparedCase(
+    return contest(
         {
             DENSE: partial(trained, F.linear, x, dense, bias),
             FUSED: partial(trained, fused, x, values, bias),
         },
-        lambda: at_entries(trained(F.linear, *exact).call()),
+        lambda: at_entries(trained(F.linear, x, dense, bias).call()),
         3 * bytes_moved,
         3 * flops,
     )

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..case import EAGER, FUSED, Case, Implementation, Mode, PreparedCase
+from ..inputs import rotated
 from ..networks import Tagger
 from .graphs import installed_passes
 
@@ -26,8 +27,9 @@ def _prepare(case: Case, device: torch.device) -> PreparedCase:
     def trainer(wrap: Callable[[nn.Module], Any]) -> Implementation:
         model = copy.deepcopy(initial)
         forward = wrap(model)
+        # At a rate of zero the work is the same, and so is each step's result, to be checked.
         optimiser = torch.optim.SGD(
-            model.parameters(), lr=1e-3, momentum=0.9, nesterov=True, weight_decay=1e-4
+            model.parameters(), lr=0, momentum=0.9, nesterov=True, weight_decay=1e-4
         )
 
         def step() -> Tensor:
@@ -59,6 +61,8 @@ def _prepare(case: Case, device: torch.device) -> PreparedCase:
         flops=6 * (weights - initial.embedding.weight.numel()) * batch[0].numel(),
         peers={"torch.compile": partial(trainer, partial(torch.compile, dynamic=False))},
         is_model=True,
+        arguments=batch,
+        new_values=partial(rotated, *batch),
     )
 
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fused.benchmarks.case import FUSED, UnavailableError
+from fused.benchmarks.case import FUSED
 from fused.benchmarks.check import (
     PEER_TOLERANCE,
     TOLERANCE,
@@ -19,13 +19,13 @@ from fused.benchmarks.check import (
     check_outputs,
     distance,
 )
-from fused.errors import summary
-from fused.perf.comparison.model import Peer, Row
+from fused.harness.racing.entrants import build_peers
+from fused.perf.comparison.model import Row
 from fused.perf.comparison.rows import paired_row
 from fused.text.units import format_value
 
 if TYPE_CHECKING:
-    from benchmarks.case import Case, Implementation, PreparedStream
+    from benchmarks.case import Builder, Case, Implementation, PreparedStream
 
 _STRETCHES = 10
 # A model may magnify rounding errors on a request, and then any one run may be lucky. So ours is
@@ -39,22 +39,17 @@ def measure_stream(case: Case, stream: PreparedStream, peers: bool) -> Row:
     expected = [_answer(ready[case.baseline], request)[1] for request in stream.warm_up]
     check = _Check(case, stream)
 
-    def warmed(implementation: Implementation) -> Implementation:
+    def warmed(build: Builder) -> Implementation:
+        peer = build()
         for request, wanted in zip(stream.warm_up, expected, strict=True):
-            check_outputs(_answer(implementation, request)[1], wanted, case.dtype, PEER_TOLERANCE)
-        return implementation
+            check_outputs(_answer(peer, request)[1], wanted, case.dtype, PEER_TOLERANCE)
+        return peer
 
     for request, wanted in zip(stream.warm_up, expected, strict=True):
         check(request, {FUSED: _answer(ready[FUSED], request)[1], case.baseline: wanted})
-    absent = []
-    for name, build in stream.peers.items() if peers else ():
-        try:
-            ready[name] = warmed(build())
-        except (UnavailableError, WrongOutputError) as reason:
-            absent.append(Peer(name, note=f"{name}: {reason}"))
-        except Exception as error:
-            absent.append(Peer(name, note=f"{name}: {summary(error)}"))
-    times = _in_turns(ready, stream.requests, check)
+    builders = {name: functools.partial(warmed, build) for name, build in stream.peers.items()}
+    rivals, absent = build_peers(builders if peers else {})
+    times = _in_turns(ready | rivals, stream.requests, check)
     means = {
         name: [[float(part.mean())] for part in np.array_split(each, min(_STRETCHES, len(each)))]
         for name, each in times.items()

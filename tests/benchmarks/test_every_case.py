@@ -4,11 +4,13 @@ from dataclasses import replace
 
 import pytest
 
-from fused.benchmarks.case import FUSED, Mode
+from fused.benchmarks.case import FUSED
+from fused.benchmarks.cases.norms import ADD_LAYER_NORM
 from fused.benchmarks.catalogue import all_cases, select, tracked
-from fused.benchmarks.check import checked, checked_call
+from fused.benchmarks.check import WrongOutputError, checked_call
 from fused.benchmarks.memory import MemoryUse, probe_memory
 from fused.benchmarks.process import CPU, measuring_with
+from fused.harness.case_races import case_row
 from tests.marks import exhaustive_unless
 
 # Whole models and graphs have no rows to drop, and some download their weights.
@@ -26,20 +28,29 @@ def shrunk(case):
     exhaustive_unless(lambda case: "float16" not in case.name.split(), UNTRACKED),
     ids=lambda case: case.name,
 )
-def test_every_entrant_gives_the_expected_outputs(case):
+def test_every_entrant_agrees(untimed, case):
     with measuring_with(threads=2):
-        prepared = case.prepare(shrunk(case), CPU)
-        assert {FUSED, case.baseline} <= prepared.implementations.keys()
-        expected = prepared.expected()
-        for build in prepared.implementations.values():
-            checked(case, build, expected)
-    assert (len(expected) > 1) == (case.mode is Mode.BACKWARD)
+        row = case_row(shrunk(case), CPU, peers=False, seconds=0)
+    assert {each.check for each in (row, *row.peers)} == {"agrees"}, row.note
 
 
 @pytest.mark.parametrize("case", select("floor float32"), ids=lambda case: case.name)
 def test_neither_side_of_a_floor_case_allocates(case):
     for name in (FUSED, case.baseline):
         assert probe_memory(checked_call(shrunk(case), name, CPU)) == MemoryUse(0, 0)
+
+
+def test_asv_times_and_checks_the_gradients_too():
+    (case,) = select("add_layer_norm 128x768 float32 +backward")
+    shapes = [tuple(each.shape) for each in checked_call(case, FUSED, CPU)()]
+    assert shapes == [(128, 768)] * 3 + [(768,)] * 2
+
+    def without_the_weights_gradient(ops, x, residual, weight, bias):
+        return ADD_LAYER_NORM.fused(ops, x, residual, weight.detach() + 0 * weight, bias)
+
+    wrong = replace(ADD_LAYER_NORM, fused=without_the_weights_gradient)
+    with pytest.raises(WrongOutputError, match="output 3"):
+        checked_call(replace(case, prepare=wrong.prepare), FUSED, CPU)
 
 
 def test_the_nine_op_gelu_becomes_one_allocation():

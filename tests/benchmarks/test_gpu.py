@@ -1,6 +1,5 @@
 """GPU timing, against a simulated GPU whose kernels take known times."""
 
-from itertools import count
 from types import SimpleNamespace
 
 import pytest
@@ -57,16 +56,13 @@ class SimulatedGpu:
 
 @pytest.fixture
 def simulated(monkeypatch):
-    device, allocations = SimulatedGpu(), count(step=3)
-    sizes = {"requested_bytes.all.current": 100, "requested_bytes.all.peak": 612}
+    device = SimulatedGpu()
     cuda = SimpleNamespace(
         is_available=lambda: True,
         current_device=lambda: 0,
         get_device_properties=lambda _: SimpleNamespace(L2_cache_size=1),
         Event=device.event,
         _sleep=lambda cycles: device.queue(cycles * CYCLE),
-        reset_peak_memory_stats=lambda: None,
-        memory_stats=lambda: {**sizes, "allocation.all.allocated": next(allocations)},
     )
     buffer = SimpleNamespace(sum=device.flush)
     stand_in = SimpleNamespace(
@@ -111,7 +107,8 @@ def test_a_cuda_run_shows_kernels_launches_memory_and_the_gpu(simulated):
     launches = {peer.name: peer.measurement.value for peer in row.peers}
     assert launches == pytest.approx({"eager launch": 9e-6, "fused launch": 4e-6})
     assert row.fastest_peer is None
-    assert (row.head.memory.peak_bytes, row.head.memory.allocations) == (512, 3)
+    assert (row.head.memory.peak_bytes, row.head.memory.allocations) == (4, 1)
+    assert row.check == "agrees"
     assert "Simulated GPU" in repr(result)
 
 

@@ -6,18 +6,20 @@ import torch
 from fused.benchmarks import peers
 from fused.benchmarks.case import UnavailableError
 from fused.benchmarks.catalogue import select
-from fused.benchmarks.check import checked
 from fused.benchmarks.process import CPU, measuring_with
+from fused.harness.case_races import case_row
 
 
 @pytest.mark.parametrize("case", select("sweep forward float32 17x"), ids=lambda case: case.name)
-def test_peers_compute_the_same_function(case):
+def test_peers_compute_the_same_function(untimed, monkeypatch, case):
     pytest.importorskip("onnxruntime")
+    monkeypatch.setattr(peers, "compiled", lambda function: function)
     with measuring_with(threads=2):
-        prepared = case.prepare(case, CPU)
-        assert {"onnxruntime", "torch.compile", "copy"} <= prepared.peers.keys()
-        for name in prepared.peers.keys() - {"torch.compile"}:
-            checked(case, prepared.peers[name], prepared.expected())
+        row = case_row(case, CPU, peers=True, seconds=0)
+    checks = {peer.name: peer.check for peer in row.peers}
+    assert checks.pop("copy") is None
+    assert {"onnxruntime", "torch.compile"} <= checks.keys()
+    assert set(checks.values()) == {"agrees"}
 
 
 def test_a_missing_extra_is_named(monkeypatch):

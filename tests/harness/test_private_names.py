@@ -69,7 +69,7 @@ def test_without_inductors_settings_only_that_peer_is_missing(remove, monkeypatc
 
 
 def test_without_tree_map_the_exporters_say_what_is_missing(remove):
-    flat = model_peers._Flat(*MODEL)
+    flat = model_peers.Flat(*MODEL)
     remove("torch.utils._pytree:tree_map_only")
     with pytest.raises(UnavailableError, match="tree_map_only"):
         flat(*MODEL[1])

@@ -1,18 +1,22 @@
+import itertools
 import math
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 
 import fused
-from fused.benchmarks.catalogue import select
+from fused.benchmarks.case import Case, Implementation, Mode, PreparedCase
+from fused.benchmarks.catalogue import select, tracked
 from fused.benchmarks.process import CPU
 from fused.benchmarks.workload import Workload
 from fused.errors import ExitStatus
+from fused.harness.racing.turns import noise_warning
 from fused.harness.runner import run_cases
 from fused.harness.summary import summarise
-from fused.harness.turns import noise_warning
 from fused.perf.comparison.model import Peer, Ratio, Row, Verdict
+from tests.marks import exhaustive_unless
 
 DOUBLE = Workload(
     name="double",
@@ -36,15 +40,69 @@ def test_a_row_has_times_memory_and_parameters():
     assert (row.bytes_moved, row.flops, row.params["elements"]) == (512, 64, "64")
 
 
-def test_a_nan_is_never_timed_and_the_run_goes_on():
-    calls = []
-    broken = replace(DOUBLE, fused=lambda ops, x: calls.append(1) or x * math.nan)
-    comparison = run(broken, DOUBLE)
+def test_a_nan_gets_no_time_and_the_run_goes_on():
+    comparison = run(replace(DOUBLE, fused=lambda ops, x: x * math.nan), DOUBLE)
     failed, fine = comparison.rows
-    assert (failed.verdict, failed.head, len(calls)) == (Verdict.FAILED, None, 1)
-    assert "fused's output 0 has nan" in failed.note
-    assert fine.head
+    assert (failed.verdict, failed.head) == (Verdict.FAILED, None)
+    assert "fused's result is NaN" in failed.note
+    assert (fine.check, fine.head.value > 0) == ("agrees", True)
     assert comparison.exit_status is ExitStatus.INCOMPLETE
+
+
+def remembering():
+    kept = {}
+    return lambda ops, x: kept.setdefault(x.data_ptr(), x * 2).clone()
+
+
+def wrong_later():
+    calls = itertools.count()
+    return lambda ops, x: x * (2 if next(calls) < 5 else 3)
+
+
+def writing_once():
+    calls = itertools.count()
+    return lambda ops, x, out: out if next(calls) else torch.mul(x, 2, out=out)
+
+
+@pytest.mark.parametrize(
+    ("ours", "mode", "words"),
+    [
+        (remembering(), Mode.FORWARD, "on new values"),
+        (wrong_later(), Mode.FORWARD, "fused's result differs"),
+        (lambda ops, x: x.mul_(2), Mode.FORWARD, "fused writes to argument 1"),
+        (lambda ops, x: x + x.detach(), Mode.BACKWARD, "gradient of bound argument 1 differs"),
+        (writing_once(), Mode.OUT, "on new values"),
+        (lambda ops, x, out: out, Mode.OUT, "is NaN"),
+    ],
+)
+def test_a_case_is_held_to_the_checks_of_a_race(ours, mode, words):
+    cases = replace(DOUBLE, fused=ours).cases("test", [(64,)], mode=mode)
+    (row,) = run_cases(cases, CPU, peers=False, seconds=0).rows
+    assert (row.verdict, row.head, words in row.note) == (Verdict.FAILED, None, True), row.note
+
+
+@pytest.mark.parametrize("wrong", [(), ("plain",), ("stage",), ("plain", "fused", "stage")])
+def test_a_baseline_that_is_not_eager_is_checked_and_so_is_a_stage(wrong):
+    x = torch.arange(1.0, 9)
+    sides = {
+        name: partial(Implementation, partial(torch.mul, x, 3 if name in wrong else 2))
+        for name in ("plain", "fused", "stage")
+    }
+    prepared = PreparedCase(sides, lambda: [x.double() * 2], 0, 0, stages=("stage",))
+    case = Case("own", (8,), "float32", Mode.FORWARD, frozenset(), lambda *_: prepared, "plain")
+    (row,) = run_cases([case], CPU, peers=False, seconds=0).rows
+    assert row.check == ("differs" if wrong else "agrees")
+    assert [peer.floor for peer in row.peers] == ([] if wrong else [True])
+
+
+@pytest.mark.parametrize(
+    "case",
+    exhaustive_unless(lambda case: case.workload == "training_step", tracked()),
+    ids=lambda case: case.name,
+)
+def test_the_cases_that_asv_follows_agree_in_a_race(untimed, case):
+    (row,) = fused.bench(case.name).rows
+    assert row.check == "agrees" or row.verdict is Verdict.SKIPPED, row.note
 
 
 def test_a_fallback_is_never_timed():
@@ -53,7 +111,7 @@ def test_a_fallback_is_never_timed():
 
     (row,) = run(replace(DOUBLE, eager=torch.nn.functional.gelu, fused=in_float64)).rows
     assert (row.verdict, row.head) == (Verdict.FAILED, None)
-    assert row.note.startswith("not timed: gelu")
+    assert row.note.startswith("gelu")
 
 
 def test_an_op_that_this_version_lacks_is_a_skip():
@@ -83,7 +141,7 @@ def test_a_wrong_or_broken_peer_is_named_and_left_out(monkeypatch):
     peers = {peer.name: peer for peer in row.peers}
     assert row.head
     assert peers["copy"].floor
-    assert peers["eager tuned"].measurement is None
+    assert (peers["eager tuned"].check, row.fastest_peer) == ("differs", None)
     assert "ZeroDivisionError" in peers["torch.compile"].note
 
 

@@ -27,7 +27,7 @@ def test_each_side_sees_each_request_once():
     assert seen[EAGER] == seen[FUSED] == list(range(1, 22))
     assert row.ratio
     assert "median, p99 and total: eager" in row.note
-    assert "wrong: output 0 has -1" in row.peers[0].note
+    assert "wrong did not run: output 0 has -1" in row.peers[0].note
 
 
 def test_a_wrong_answer_late_in_the_stream_fails_the_row():

@@ -15,7 +15,6 @@ from datetime import UTC, datetime
 from importlib.util import find_spec
 from pathlib import Path
 
-from fused.benchmarks.case import UnavailableError
 from fused.benchmarks.gpu import current_gpu
 from fused.errors import ExitStatus, FusedError, UsageError
 from fused.files import write_text
@@ -88,7 +87,7 @@ def main() -> ExitStatus:
         parser.error(f"--minutes must be from 2 to 1440, not {options.minutes}")
     try:
         return check(options.out, 60 * options.minutes)
-    except (FusedError, UnavailableError, OSError) as error:
+    except (FusedError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return ExitStatus.USAGE
 

@@ -15,12 +15,13 @@ from torch import Tensor
 import fused
 from fused.benchmarks.case import EAGER, FUSED, UnavailableError
 from fused.benchmarks.check import TOLERANCE, WrongOutputError
-from fused.benchmarks.memory import probe_memory
 from fused.benchmarks.peers import with_the_cores_to_itself
-from fused.errors import UsageError, summary
+from fused.errors import UsageError
 from fused.graph.loading import load_generator
 from fused.harness.models import generators, losses
 from fused.harness.models.generators import Generator, InTransformers, twin_of
+from fused.harness.racing.entrants import build_peers
+from fused.measure.timing.memory import memory_use
 from fused.measure.timing.timer import take_turns
 from fused.perf.comparison.model import Memory, Peer, Row, Verdict
 from fused.perf.comparison.rows import paired_row
@@ -119,22 +120,16 @@ class GenerationRace:
             if not (behind <= TOLERANCE[EXACT] * logits.abs().amax(-1)).all():
                 raise WrongOutputError(f"token {behind.argmax()} is not the one that eager chooses")
 
-    def _warmed(self, prompt: Tensor, tokens: int) -> tuple[dict[str, Generator], dict[str, str]]:
-        sides: dict[str, Generator] = {EAGER: self._eager}
-        for weights, ours in self._ours.items():
-            sides[f"{FUSED} {weights}"] = ours
-        absent = {}
-        for name, (_, build) in self.peers.items():
-            try:
-                build().stamps(prompt, tokens)  # A second text may compile again, or fail.
-                if len(build().stamps(prompt, tokens)) != tokens:
-                    raise UnavailableError("it did not give as many tokens as were asked for")
-                sides[name] = build()
-            except UnavailableError as reason:
-                absent[name] = str(reason)
-            except Exception as error:
-                absent[name] = summary(error)
-        return sides, absent
+    def _warmed(self, prompt: Tensor, tokens: int) -> tuple[dict[str, Generator], list[Peer]]:
+        def warmed(build: Callable[[], Generator]) -> Generator:
+            build().stamps(prompt, tokens)  # A second text may compile again, or fail.
+            if len(build().stamps(prompt, tokens)) != tokens:
+                raise UnavailableError("it did not give as many tokens as were asked for")
+            return build()
+
+        ours = {f"{FUSED} {weights}": side for weights, side in self._ours.items()}
+        peers, absent = build_peers({n: partial(warmed, b) for n, (_, b) in self.peers.items()})
+        return {EAGER: self._eager, **ours, **peers}, absent
 
     def _find_losses(self, sides: dict[str, Generator]) -> None:
         lossy = [f"{FUSED} {weights}" for weights in self._ours if weights != EXACT]
@@ -165,9 +160,7 @@ class GenerationRace:
             if size
         }
 
-    def _row(
-        self, weights: str, absent: dict[str, str], name: str, times: Times, memory: Any
-    ) -> Row:
+    def _row(self, weights: str, absent: list[Peer], name: str, times: Times, memory: Any) -> Row:
         ours, rivals = (
             f"{FUSED} {weights}",
             [n for n, peer in self.peers.items() if peer[0] == weights],
@@ -178,9 +171,7 @@ class GenerationRace:
         shown = {EAGER: EAGER, FUSED: ours, **{rival: rival for rival in rivals}, **floors}
         rounds = {key: [[t] for t in times[side]] for key, side in shown.items() if side in times}
         row = paired_row(name, rounds, base=EAGER, head=FUSED, memory=memory, floors=floors)
-        missing = (
-            Peer(rival, note=f"{rival}: {absent[rival]}") for rival in rivals if rival in absent
-        )
+        missing = (peer for peer in absent if peer.name in rivals)
         notes = [
             f"{side}: {self._losses[side].words}"
             for side in (ours, *rivals)
@@ -209,7 +200,7 @@ def _step_bytes(ours: InTransformers) -> int:
 
 
 def _memory(side: InTransformers, prompt: Tensor, held: int) -> Memory:
-    use = probe_memory(partial(side.generate, prompt, 1))
+    use = memory_use(partial(side.generate, prompt, 1))
     return Memory(use.peak_bytes, use.allocations, held)
 
 

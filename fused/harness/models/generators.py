@@ -1,7 +1,7 @@
 """The sides of a race at greedy generation. None of them stops at the end of a text."""
 
 import copy
-import importlib.util
+import importlib
 import tempfile
 import time
 from typing import Any, Protocol
@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fused.benchmarks.case import UnavailableError
+from fused.benchmarks.peers import require
 
 
 class Generator(Protocol):
@@ -107,8 +108,7 @@ class Converted:
     """A model in CTranslate2's format, in a temporary folder."""
 
     def __init__(self, name: str, is_encoder_decoder: bool, tokenizer: Any) -> None:
-        if importlib.util.find_spec("ctranslate2") is None:
-            raise UnavailableError("not installed; it comes with fused-bench's 'ctranslate2' extra")
+        require("ctranslate2", "ctranslate2")
         if tokenizer is None:
             raise UnavailableError("it needs the model's tokenizer")
         self.is_encoder_decoder, self.spell = is_encoder_decoder, tokenizer.convert_ids_to_tokens

@@ -9,15 +9,16 @@ import torch
 from torch import Tensor
 
 import fused
-from fused.benchmarks.case import EAGER, FUSED, UnavailableError
+from fused.benchmarks.case import EAGER, FUSED
 from fused.benchmarks.check import check_outputs
 from fused.benchmarks.model_peers import ModelPeers, in_torch, tensors_of
-from fused.errors import UsageError, summary
+from fused.errors import UsageError
 from fused.graph.loading import load
 from fused.harness.models import losses
-from fused.harness.turns import time_implementations
+from fused.harness.racing.entrants import build_peers
+from fused.harness.racing.turns import time_implementations
 from fused.measure.timing.timer import wall_clock
-from fused.perf.comparison.model import Peer, Row
+from fused.perf.comparison.model import Row
 from fused.perf.comparison.paired import stretches
 from fused.perf.comparison.rows import paired_row
 
@@ -49,13 +50,9 @@ def narrow_rows(
     if not wanted[0].is_floating_point():
         raise UsageError("the loss is found from the model's first output, which must be of floats")
     check_outputs(_answer(sides[_EXACT], args, kwargs), wanted, dtype)
-    absent = []
-    if peers and "int8" in formats:
-        try:
-            sides[_PEER] = ModelPeers(model, args, kwargs).in_int8()
-        except Exception as error:
-            reason = error if isinstance(error, UnavailableError) else summary(error)
-            absent.append(Peer(_PEER, note=f"{_PEER}: {reason}"))
+    quantised = {_PEER: lambda: ModelPeers(model, args, kwargs).in_int8()}
+    built, absent = build_peers(quantised if peers and "int8" in formats else {})
+    sides |= built
     exact = [_answer(sides[EAGER], *request)[0] for request in requests]
     measure = _measure_of(model, wanted[0], tokenizer is not None)
     lost = {

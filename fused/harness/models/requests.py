@@ -21,7 +21,7 @@ def model_rows(
     weights: Sequence[str],
     peers: bool,
     seconds: float,
-    progress: Callable[[str, float], None] | None,
+    progress: Callable[[str, float], None],
 ) -> tuple[list[Row], list[str]]:
     """With the notes that go under them."""
     formats = list(dict.fromkeys([weights] if isinstance(weights, str) else weights))
@@ -41,7 +41,6 @@ def model_rows(
     race, rows = GenerationRace(name, formats, peers), []
     prompts = {text: race.prompt(shape, tokens) for text, shape in shapes.items()}
     for done, (text, prompt) in enumerate(prompts.items()):
-        if progress:
-            progress(f"{name} {text}", done / len(prompts))
+        progress(f"{name} {text}", done / len(prompts))
         rows += race.rows(prompt, tokens, seconds)
     return rows, list(race.notes())

@@ -25,14 +25,23 @@ class Draw:
 
 
 class Arguments:
-    def __init__(self, given: tuple[Any, ...], make: Callable[[], tuple[Any, ...]] | None) -> None:
-        """`make` gives further inputs of the same kind."""
+    def __init__(
+        self,
+        given: tuple[Any, ...],
+        make: Callable[[], tuple[Any, ...]] | None,
+        are_bound: bool = False,
+    ) -> None:
+        """`make` gives further inputs of the same kind.
+
+        With `are_bound` the contenders hold `given` already, so new values are written to those.
+        """
         self._make = make
         self._random = random.Random(0)
         self._count = 0
         originals = _distinct_arrays(given)
-        copies = {id(each): arrays.copy_of(each) for each in originals}
-        self.passed: tuple[Any, ...] = arrays.map_arrays(given, lambda each: copies[id(each)])
+        copies = {id(each): each if are_bound else arrays.copy_of(each) for each in originals}
+        self.in_use: tuple[Any, ...] = arrays.map_arrays(given, lambda each: copies[id(each)])
+        self.passed = () if are_bound else self.in_use
         self._arrays = list(copies.values())
         self.labels = [self._label(each) for each in self._arrays]
         self.first = self.current = Draw([arrays.copy_of(each) for each in originals])
@@ -42,7 +51,7 @@ class Arguments:
     def _label(self, array: Array) -> str:
         return next(
             f"argument {number}" + (f", tensor {i + 1}" if i else "")
-            for number, argument in enumerate(self.passed, 1)
+            for number, argument in enumerate(self.in_use, 1)
             for i, each in enumerate(filter(arrays.is_array, arrays.leaves_of(argument)))
             if each is array
         )
@@ -73,7 +82,7 @@ class Arguments:
         """None if it gives the same values again, or arguments that do not fit ours."""
         with suppress(Exception):  # It may be good for one call only.
             again = make()
-            pairs = zip(arrays.leaves_of(self.passed), arrays.leaves_of(again), strict=True)
+            pairs = zip(arrays.leaves_of(self.in_use), arrays.leaves_of(again), strict=True)
             if all(_fits(*pair) for pair in pairs):
                 values = [
                     old if arrays.is_same(old, new) else arrays.copy_of(new)

@@ -25,9 +25,14 @@ _WHILE_TIMED = "in a timed call, "
 class Audit:
     """Wraps the entrants and the stopwatch that `time_implementations` is given."""
 
-    def __init__(self, referee: Referee, stopwatch: Stopwatch, trial_seconds: float) -> None:
-        """`trial_seconds` is what the first calls took, and so what a trial may be expected to."""
-        self._referee, self._stopwatch = referee, stopwatch
+    def __init__(
+        self, referee: Referee, stopwatch: Stopwatch, trial_seconds: float, is_single: bool
+    ) -> None:
+        """`trial_seconds` is what the first calls took, and so what a trial may be expected to.
+
+        `is_single` is for a stopwatch that can time only one call at a time.
+        """
+        self._referee, self._stopwatch, self._is_single = referee, stopwatch, is_single
         self._names = {id(entrant.call): name for name, entrant in referee.entrants.items()}
         self._random = random.Random()
         self._turns: Counter[str] = Counter()
@@ -42,7 +47,7 @@ class Audit:
     def stopwatch(self, call: Call, number: int) -> float:
         if (name := self._names.get(id(call))) is None:  # It is a floor, and has no result.
             return self._stopwatch(call, number)
-        if self._referee.writers or self.remembering:
+        if self._is_single or self._referee.writers or self.remembering:
             return self._one_by_one(name, call) * number
         # Every turn goes through the same steps, and nothing tells a call that it will be read.
         kept: list[object] = []

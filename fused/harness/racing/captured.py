@@ -39,7 +39,8 @@ def _members(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         # Without the module's own name, so that those of two copies can be paired.
         yield from (*value.named_parameters(), *value.named_buffers())
     elif isinstance(value, partial):
-        yield from ((name or "a bound argument", each) for each in (value.func, *value.args))
+        yield name, value.func
+        yield from ((name or f"bound argument {i}", each) for i, each in enumerate(value.args, 1))
         yield from value.keywords.items()
     elif isinstance(value, MethodType):
         yield name, value.__self__

@@ -1,14 +1,22 @@
 """One case of a race with its inputs made, and the calls to time."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from fused.errors import FusedError, summary
 from fused.harness.racing.arguments import Arguments
 from fused.harness.racing.definition import Contender, Definition, RaceCase
+from fused.perf.comparison.model import Peer
+
+if TYPE_CHECKING:
+    from fused.harness.racing.kernel_clock import KernelClock
+
+Built = TypeVar("Built")
 
 
 @dataclass(frozen=True)
@@ -16,10 +24,18 @@ class Entrant:
     call: Callable[[], Any]  # a `Backward`, in a row with gradients
     turn: Callable[[], AbstractContextManager[object]] = nullcontext
     is_flat: bool = False  # it returns a list, whatever the base's result is nested in
+    # Turns what `call` returns into the result to check. None for a floor, which has no result.
+    outputs: Callable[[Any], object] | None = lambda returned: returned
+    held_bytes: Callable[[], int] = int  # what it keeps between calls, such as an arena
 
 
 class PreparedRace:
     """`tensors` is imported where it is used, since a race without torch must not load it."""
+
+    own_peers: Mapping[str, Callable[[], Entrant]] = MappingProxyType({})
+    stages: Sequence[str] = ()  # contenders that are parts of the challenger, and so no rivals
+    bytes_moved: int | None = None
+    kernel_clock: "KernelClock | None" = None  # in place of the wall clock
 
     def __init__(
         self, definition: Definition, case: RaceCase, given: tuple[Any, ...] | None = None
@@ -32,7 +48,8 @@ class PreparedRace:
         self.contenders = {
             name: case.adapt(self._cast(each)) for name, each in definition.contenders.items()
         }
-        self.base = self.contenders[definition.base]
+        # The name and the function that the others' results are held to.
+        self.judge, self.base = definition.base, self.contenders[definition.base]
         self._needs_copies = False
 
     def _make(self) -> tuple[Any, ...]:
@@ -57,7 +74,7 @@ class PreparedRace:
             function = on_copies(function) if self._needs_copies else function
             return Entrant(Backward(name, function, self.arguments.passed))
         except RuntimeError as error:
-            is_in_place = "leaf Variable" in str(error) and name == self.definition.base
+            is_in_place = "leaf Variable" in str(error) and name == self.judge
             if self._needs_copies or not is_in_place:
                 raise
         self._needs_copies = True
@@ -68,3 +85,18 @@ class PreparedRace:
         torch = sys.modules.get("torch")
         on_cuda = torch.cuda.synchronize if torch and torch.cuda.is_initialized() else None
         return self.definition.synchronize or on_cuda
+
+
+def build_peers(builders: Mapping[str, Callable[[], Built]]) -> tuple[dict[str, Built], list[Peer]]:
+    """Those that can be set up, and why each of the others is left out."""
+    built, absent = {}, []
+    for name, build in builders.items():
+        try:
+            built[name] = build()
+        except Exception as error:
+            absent.append(Peer(name, note=f"{name} did not run: {reason_of(error)}"))
+    return built, absent
+
+
+def reason_of(error: Exception) -> str:
+    return str(error).partition("\n")[0] if isinstance(error, FusedError) else summary(error)

@@ -13,9 +13,8 @@ from fused.errors import FusedError, UsageError
 from fused.git import find_commit, try_git
 from fused.harness.racing.definition import Definition, chosen_peers
 from fused.harness.racing.race import DefinedRace
-from fused.harness.racing.running import Progress, run_race
+from fused.harness.racing.running import Progress, run_races
 from fused.perf.comparison.comparison import Comparison
-from fused.perf.comparison.model import Side
 
 
 def file_in(pattern: str) -> tuple[Path, list[str]] | None:
@@ -79,29 +78,22 @@ def run_file(
     path: Path, words: Sequence[str], peers: bool, seconds: float | None, progress: Progress
 ) -> Comparison:
     with races_in(path, words) as definitions:
-        tables = []
-        for done, each in enumerate(definitions):
-
-            def report(name: str, fraction: float, done: int = done) -> None:
-                progress(name, (done + fraction) / len(definitions))
-
-            each = replace(
+        chosen = [
+            replace(
                 each,
                 peers=chosen_peers(True) if peers else each.peers,
                 seconds=each.seconds if seconds is None else seconds,
             )
-            tables.append(run_race(each, report, raises=False))
-    bases, heads = ({getattr(t, side).label for t in tables} for side in ("base", "head"))
-    return replace(
-        tables[-1],
-        base=Side(bases.pop() if len(bases) == 1 else "baseline"),
-        head=Side(heads.pop() if len(heads) == 1 else "challenger", _clean_commit(path.parent)),
-        rows=tuple(row for table in tables for row in table.rows),
-    )
+            for each in definitions
+        ]
+        table = run_races(chosen, progress, raises=False)
+    commit = clean_commit(path.parent, "--untracked-files=no")
+    return replace(table, head=replace(table.head, commit=commit))
 
 
-def _clean_commit(folder: Path) -> str | None:
+def clean_commit(folder: Path, *scope: str) -> str | None:
+    """None for edited code, whose results belong to no commit. `scope` is for `git status`."""
     if shutil.which("git") is None:
         return None
-    edits = try_git(folder, "status", "--porcelain", "--untracked-files=no")
+    edits = try_git(folder, "status", "--porcelain", *scope)
     return find_commit(folder, "HEAD") if edits == "" else None

@@ -49,7 +49,7 @@ class Referee:
 
     def __init__(self, race: PreparedRace, base: Entrant, stopwatch: Stopwatch) -> None:
         """`stopwatch` returns once a call's work is done."""
-        self.arguments, self.base = race.arguments, race.definition.base
+        self.arguments, self.base = race.arguments, race.judge
         self.entrants = {self.base: base}
         self.outcomes: dict[str, Outcome] = {}
         self.writers: list[str] = []  # who changed the arguments
@@ -61,9 +61,9 @@ class Referee:
         self._was_varied = self._has_moved = False
         if race.case.backward:
             self._pair_gradients(self.base)
-        leaves = arrays.leaves_of(self.arguments.passed)
+        leaves = arrays.leaves_of(self.arguments.in_use)
         passed = set(map(id, leaves))
-        held = captured_by(self.arguments.passed) | captured_by(race.base)
+        held = captured_by(self.arguments.in_use) | captured_by(race.base)
         self._has_tensors = any(map(is_tensor, (*leaves, *held.values())))
         self._guard = Guard({name: each for name, each in held.items() if id(each) not in passed})
         self._first = self.observe(self.base)
@@ -103,7 +103,7 @@ class Referee:
                 name, Check.UNCHECKED, f"{name}'s parameters cannot be paired with {self.base}'s"
             )
         mine = seen.returned
-        is_own = not any(mine is each for each in self.arguments.passed)  # Those are put back.
+        is_own = not any(mine is each for each in self.arguments.in_use)  # Those are put back.
         if mine is self._first.returned and is_own and (is_tensor(mine) or arrays.is_array(mine)):
             self.rule(name, Check.UNCHECKED, f"{name} and {self.base} return the same buffer")
 
@@ -161,10 +161,11 @@ class Referee:
 
     def read(self, name: str, returned: object) -> Seen:
         """Copies what a call has just left, and puts the arguments back."""
-        call: Any = self.entrants[name].call
-        whole = Labelled(result=returned)
+        entrant: Any = self.entrants[name]
         if self._race.case.backward:
-            whole = call.labelled(returned, self._gradient_names[name])
+            whole = entrant.call.labelled(returned, self._gradient_names[name])
+        else:
+            whole = Labelled(result=entrant.outputs(returned))
         written = self.arguments.changed()
         whole |= {f"{label}, after the call,": array for label, array in written.items()}
         parts: Parts | str
@@ -246,7 +247,7 @@ class Referee:
             != _AGREES
         ):
             return False
-        leaves = arrays.leaves_of(self.arguments.passed)
+        leaves = arrays.leaves_of(self.arguments.in_use)
         if sum(is_tensor(each) or arrays.is_array(each) for each in leaves) == 1:
             return True
         if name not in self._race.contenders or self._race.case.backward:

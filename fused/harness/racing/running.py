@@ -3,20 +3,20 @@
 import sys
 import traceback
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
 from typing import TYPE_CHECKING
 
-from fused.errors import FusedError, UsageError, summary
+from fused.errors import UsageError
 from fused.harness.racing.audit import Audit
 from fused.harness.racing.definition import COMPILE, ONNX, Definition, RaceCase
-from fused.harness.racing.entrants import Entrant, PreparedRace
+from fused.harness.racing.entrants import Entrant, PreparedRace, build_peers, reason_of
 from fused.harness.racing.referee import Referee
 from fused.harness.racing.surroundings import Functions, OtherThreads
-from fused.harness.turns import noise_warning, time_implementations
+from fused.harness.racing.turns import noise_warning, time_implementations
 from fused.machine import Machine, describe_machine
 from fused.measure.timing.memory import MemoryUse, recording_allocations
 from fused.measure.timing.meter import REAL
@@ -42,39 +42,77 @@ if TYPE_CHECKING:
 Progress = Callable[[str, float], None]
 
 
-def run_race(definition: Definition, progress: Progress, raises: bool = True) -> Comparison:
-    """With `raises`, an error in the first case is raised, since it is likely to be in all."""
+def run_race(definition: Definition, progress: Progress) -> Comparison:
+    return run_races([definition], progress, raises=True)
+
+
+def run_races(definitions: Sequence[Definition], progress: Progress, raises: bool) -> Comparison:
+    def measure(definition: Definition, case: RaceCase, hard: "HardValues | None") -> Row:
+        row = race_row(race := PreparedRace(definition, case))
+        if hard and row.check is Check.AGREES:
+            hard.consider(race)
+        return row
+
+    hards = [_hard_values(each) for each in definitions]
+    cases = [
+        (
+            replace(case, name=case.name or f"{each.base} vs {each.head}"),
+            partial(measure, each, case, hard),
+        )
+        for each, hard in zip(definitions, hards, strict=True)
+        for case in each.cases
+    ]
+    table = comparison_of(
+        measure_rows(cases, progress, raises),
+        Side(common_name((each.base for each in definitions), "baseline")),
+        Side(common_name((each.head for each in definitions), "challenger")),
+        [note for hard in hards if hard for note in hard.notes(_setting)],
+    )
+    return replace(table, min_effect=definitions[-1].min_effect)
+
+
+def measure_rows(
+    cases: Sequence[tuple[RaceCase, Callable[[], Row]]], progress: Progress, raises: bool = False
+) -> list[Row]:
+    """A case that fails costs no other, and an interrupt keeps what was measured.
+
+    `raises` lets an interrupt through, and an error in the first case, which may well be in all.
+    """
     rows: list[Row] = []
-    hard = _hard_values(definition)
-    for done, case in enumerate(definition.cases):
-        name = case.name or f"{definition.base} vs {definition.head}"
-        progress(name, done / len(definition.cases))
+    for done, (case, measure) in enumerate(cases):
         try:
+            progress(case.name, done / len(cases))
             with _setting(case):
-                race = PreparedRace(definition, case)
-                row = _row(race)
-            if hard and row.check is Check.AGREES:
-                hard.consider(race)
-            del race
+                row = measure()
+        except KeyboardInterrupt:
+            if raises:
+                raise
+            note = f"interrupted; {len(cases) - done} of {len(cases)} cases were not measured"
+            return [*rows, Row(case.name, Verdict.FAILED, note=note)]
         except Exception as error:
-            # A size that runs out of memory should not cost the sizes before it.
             if raises and not rows:
                 raise
             trace = "" if isinstance(error, UsageError) else traceback.format_exc()
-            row = Row(name, Verdict.FAILED, note=_reason(error), traceback=trace)
-        rows.append(replace(row, name=name, params=case.params))
-    notes = list(noise_warning([row for row in rows if row.check is not Check.DIFFERS]))
-    notes += hard.notes(_setting) if hard else ()
+            row = Row("", Verdict.FAILED, note=reason_of(error), traceback=trace)
+        rows.append(replace(row, name=case.name, params=case.params))
+    return rows
+
+
+def comparison_of(rows: Sequence[Row], base: Side, head: Side, notes: Iterable[str]) -> Comparison:
     return Comparison(
         Kind.IMPLEMENTATIONS,
-        Side(definition.base),
-        Side(definition.head),
+        base,
+        head,
         tuple(rows),
         _machine(),
-        definition.min_effect,
-        notes=tuple(notes),
+        notes=(*noise_warning([row for row in rows if not row.differs]), *notes),
         date=datetime.now(UTC).isoformat(timespec="seconds"),
     )
+
+
+def common_name(names: Iterable[str], otherwise: str) -> str:
+    distinct = set(names)
+    return distinct.pop() if len(distinct) == 1 else otherwise
 
 
 def _hard_values(definition: Definition) -> "HardValues | None":
@@ -99,32 +137,35 @@ def _setting(case: RaceCase) -> Iterator[None]:
         yield
 
 
-def _row(race: PreparedRace) -> Row:
+def race_row(race: PreparedRace) -> Row:
+    """Checks and times one case."""
     definition = race.definition
     if not definition.check:
-        ready, absent = _admit(race, race.bind(definition.base, race.base), None)
+        ready, absent = _admit(race, race.bind(race.judge, race.base), None)
         memory = _memory(race, ready)
-        floors, moved = _add_copy(race, ready)
         rounds = time_implementations(ready, definition.seconds, wall_clock(race.synchronizer()))
-        return _tabulate(race, rounds, memory, floors, moved, absent)
+        return _tabulate(race, ready, rounds, memory, absent)
     functions, threads = Functions(), OtherThreads()
     stopwatch = _stopwatch(race, threads)
     with ExitStack() as stack:
         stack.callback(functions.restore)
         started = REAL.now()
-        base = race.bind(definition.base, race.base)
+        base = race.bind(race.judge, race.base)
         referee = Referee(race, base, stopwatch)
         stack.callback(referee.restore_captured)
         first_seconds = REAL.now() - started
         ready, absent = _admit(race, base, referee)
         memory = _memory(race, ready)
-        floors, moved = _add_copy(race, ready)
         threads.wait()
         race.arguments.restore()
-        audit = Audit(referee, stopwatch, 2 * first_seconds)
+        clock = race.kernel_clock
+        audit = Audit(referee, clock or stopwatch, 2 * first_seconds, is_single=bool(clock))
         timed = partial(time_implementations, audit.entrants(ready), definition.seconds)
         if audit.finish(rounds := timed(audit.stopwatch)):
             audit.finish(rounds := timed(audit.stopwatch))
+        if clock:  # They come as floors: no loop of calls can run faster than its launches.
+            sides = {name: ready[name] for name in (definition.base, definition.head)}
+            rounds |= clock.launches(sides, len(rounds[definition.head]))
         replaced = functions.restore()
         referee.conclude()
     for name in referee.outcomes:
@@ -132,68 +173,76 @@ def _row(race: PreparedRace) -> Row:
             referee.rule(name, Check.DIFFERS, f"{replaced[0]} was replaced during the race")
         if threads.never_rests:
             referee.rule(name, Check.UNCHECKED, "a thread that began in the race never finished")
-    row = _tabulate(race, rounds, memory, floors, moved, absent)
-    return _with_outcomes(row, referee, definition.head, audit.remembering)
+    row = _tabulate(race, ready, rounds, memory, absent)
+    return _with_outcomes(row, referee, definition, audit.remembering)
 
 
 def _admit(
     race: PreparedRace, base: Entrant, referee: Referee | None
 ) -> tuple[dict[str, Entrant], list[Peer]]:
-    """Makes each one's first call. Returns those that run, and the peers that do not."""
+    """Makes each one's first call. Returns those to time, and the peers that do not run."""
     definition = race.definition
-    ready, absent = {definition.base: base}, []
 
-    def admit(name: str, entrant: Entrant) -> None:
-        if referee:
+    def admit(name: str, build: Callable[[], Entrant]) -> Entrant:
+        entrant = build()
+        if referee and entrant.outputs:
             referee.admit(name, entrant)
         else:
             entrant.call()
-        ready[name] = entrant
+        return entrant
 
     if referee is None:
         base.call()
-    for name, function in list(race.contenders.items())[1:]:
-        admit(name, race.bind(name, function))
-    for name in definition.peers:
-        if name in ready or (name == ONNX and race.case.backward):
-            continue
-        try:
-            admit(name, _peer(race, name))
-        except Exception as error:
-            absent.append(Peer(name, note=f"{name} did not run: {_reason(error)}"))
-    return ready, absent
+    ready = {
+        name: base if name == race.judge else admit(name, partial(race.bind, name, function))
+        for name, function in race.contenders.items()
+    }
+    names = (name for name in definition.peers if not (name == ONNX and race.case.backward))
+    builders = {name: partial(_peer, race, name) for name in names} | dict(race.own_peers)
+    peers, absent = build_peers(
+        {name: partial(admit, name, build) for name, build in builders.items() if name not in ready}
+    )
+    if definition.bandwidth and COPY not in ready:
+        peers[COPY] = _copy(race)
+    return ready | peers, absent
 
 
 def _tabulate(
     race: PreparedRace,
+    ready: Mapping[str, Entrant],
     rounds: Mapping[str, list[float]],
     memory: dict[str, Memory],
-    floors: list[str],
-    moved: int | None,
     absent: list[Peer],
 ) -> Row:
     definition = race.definition
+    rivals = {name for name, each in ready.items() if each.outputs and name not in race.stages}
     row = paired_row(
         "",
         {name: stretches(times) for name, times in rounds.items()},
         base=definition.base,
         head=definition.head,
         memory=memory,
-        floors=floors,
+        floors=rounds.keys() - rivals,
         alpha=(1 - DEFAULT_CONFIDENCE) / len(definition.cases),
         min_effect=definition.min_effect,
     )
-    return replace(row, peers=(*row.peers, *absent), bytes_moved=moved)
+    return replace(row, peers=(*row.peers, *absent), bytes_moved=race.bytes_moved)
 
 
-def _with_outcomes(row: Row, referee: Referee, head: str, remembering: list[str]) -> Row:
+def _with_outcomes(
+    row: Row, referee: Referee, definition: Definition, remembering: list[str]
+) -> Row:
     peers = tuple(
         replace(peer, check=found.check, note=found.why)
         if (found := referee.outcomes.get(peer.name))
         else peer
         for peer in row.peers
     )
+    head = definition.head
     outcome = referee.outcomes[head]
+    # A base has an outcome where another is the judge, and a ratio to a wrong one means nothing.
+    if (of_base := referee.outcomes.get(definition.base)) and of_base.check is Check.DIFFERS:
+        outcome = outcome if outcome.check is Check.DIFFERS else of_base
     notes = [outcome.why]
     if referee.writers and (outcome.check is not Check.DIFFERS or referee.writers != [head]):
         notes.append(f"{referee.writers[0]} writes to its inputs, so each call is timed alone")
@@ -215,19 +264,16 @@ def _peer(race: PreparedRace, name: str) -> Entrant:
     return peers.onnx_runtime(race.base, race.arguments.passed)
 
 
-def _add_copy(race: PreparedRace, ready: dict[str, Entrant]) -> tuple[list[str], int | None]:
+def _copy(race: PreparedRace) -> Entrant:
     """The ceiling: a plain copy of as many bytes, which fits the same level of cache."""
-    if not race.definition.bandwidth or COPY in ready:
-        return [], None
     from fused.benchmarks.peers import copy_floor
     from fused.harness.racing.tensors import bytes_moved, tensors_in
 
     arguments = race.arguments.passed
     if not (tensors := tensors_in(arguments)):
         raise UsageError("race: bandwidth needs `inputs` to give the contenders their tensors")
-    moved = bytes_moved(arguments, race.base(*arguments), race.case.backward)
-    ready[COPY] = Entrant(copy_floor(moved, tensors[0].device).call)
-    return [COPY], moved
+    race.bytes_moved = bytes_moved(arguments, race.base(*arguments), race.case.backward)
+    return Entrant(copy_floor(race.bytes_moved, tensors[0].device).call, outputs=None)
 
 
 def _memory(race: PreparedRace, ready: Mapping[str, Entrant]) -> dict[str, Memory]:
@@ -235,18 +281,22 @@ def _memory(race: PreparedRace, ready: Mapping[str, Entrant]) -> dict[str, Memor
     if "torch" not in sys.modules:
         return {}
     try:
-        uses = {name: _own_memory(ready[name].call) for name in race.contenders}
+        uses = {name: _own_memory(ready[name]) for name in race.contenders}
     except RuntimeError:  # If the error is a contender's own, timing it raises it again.
         return {}
     if not any(use.allocations for use in uses.values()):
         return {}
-    return {name: Memory(use.peak_bytes, use.allocations) for name, use in uses.items()}
+    return {
+        name: Memory(use.peak_bytes, use.allocations, ready[name].held_bytes())
+        for name, use in uses.items()
+    }
 
 
-def _own_memory(call: Call) -> MemoryUse:
+def _own_memory(entrant: Entrant) -> MemoryUse:
     """Freeing what an earlier call left, such as gradients, does not lower this one's peak."""
-    with recording_allocations() as changes:
-        wall_clock()(call, 1)  # It holds off the collector, which would free tensors by chance.
+    with entrant.turn(), recording_allocations() as changes:
+        # It holds off the collector, which would free tensors by chance.
+        wall_clock()(entrant.call, 1)
     live: Counter[int] = Counter()
     own = []
     for change in changes:
@@ -279,7 +329,3 @@ def _machine() -> Machine:
         device=torch.cuda.get_device_name() if torch.cuda.is_initialized() else None,
         versions={"torch": str(torch.__version__)},
     )
-
-
-def _reason(error: Exception) -> str:
-    return str(error).partition("\n")[0] if isinstance(error, FusedError) else summary(error)

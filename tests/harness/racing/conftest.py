@@ -12,13 +12,3 @@ def device(monkeypatch):
     monkeypatch.setattr(surroundings, "_is_runnable", lambda thread: False)
     monkeypatch.setattr(surroundings, "thread_cpu_seconds", lambda thread: 0)
     return device
-
-
-@pytest.fixture
-def untimed(monkeypatch):
-    """Each contender takes half as long as the one before it."""
-
-    def times(ready, *_):
-        return {name: [0.5**i] * 10 for i, name in enumerate(ready)}
-
-    monkeypatch.setattr(running, "time_implementations", times)

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+import fused
 from fused.perf import load
 from tests.measure.projects import Repo
 
@@ -10,6 +11,16 @@ import fused
 import pkg
 
 double = fused.define_race("double", lambda n: n + n, lambda n: pkg.N * n, sizes=[1, 7])
+"""
+SEVERAL = """
+import fused, torch
+
+def stop(x):
+    raise KeyboardInterrupt
+
+first = fused.define_race("first", lambda x: x.tanh(), torch.tanh, shapes=[(4, 8)])
+stopped = fused.define_race("stopped", torch.tanh, stop, shapes=[(4, 8)])
+last = fused.define_race("last", torch.tanh, torch.tanh, shapes=[(4, 8)])
 """
 
 
@@ -37,6 +48,14 @@ def test_bench_runs_a_file(command, tmp_path):
     assert command("bench", file, "size=2", "--time=0.001").status == 0
     status, out, _ = command("bench", file, "--time=0.001", "--format=json")
     assert (status, [row["check"] for row in json.loads(out)["rows"]]) == (3, ["agrees", "differs"])
+
+
+def test_a_file_keeps_each_races_notes_and_an_interrupt_ends_them_all(untimed, tmp_path):
+    (file := tmp_path / "several.py").write_text(SEVERAL)
+    table = fused.bench(str(file))
+    assert [row.name for row in table.rows] == ["first 4x8", "stopped 4x8"]
+    assert "2 of 3 cases were not measured" in table.rows[1].note
+    assert "tanh also agrees on" in table.notes[0]
 
 
 @pytest.mark.parametrize(

@@ -1,37 +1,27 @@
-"""How `fused bench` and `fused.race` time implementations. It needs no torch."""
+"""Times the entrants in turns. It needs no torch."""
 
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
-from typing import Protocol
 
+from fused.harness.racing.entrants import Entrant
 from fused.measure.timing.timer import Stopwatch, calls_per_turn, take_turns
 from fused.perf.comparison.model import Row
 
-MIN_ROUNDS = 10
+_MIN_ROUNDS = 10
 _LOOSE_INTERVAL = 1.25
 # A call this long does not notice what ran before it, and is steady enough for fewer rounds.
 _SLOW_SECONDS = 0.1
 _SECONDS_FOR_ROUNDS, _FEWEST_ROUNDS = 6.0, 3
 
 
-class Timed(Protocol):
-    @property
-    def call(self) -> Callable[[], object]: ...
-
-    @property
-    def turn(self) -> Callable[[], AbstractContextManager[object]]:
-        """Entered around each turn of calls, off the clock."""
-
-
 def time_implementations(
-    ready: Mapping[str, Timed], seconds: float, stopwatch: Stopwatch
+    ready: Mapping[str, Entrant], seconds: float, stopwatch: Stopwatch
 ) -> dict[str, list[float]]:
     """Seconds per call for each, one value a round. Each must have been called once already."""
     durations: list[float] = []
 
-    def turn_of(implementation: Timed) -> Callable[[], float]:
+    def turn_of(implementation: Entrant) -> Callable[[], float]:
         call = implementation.call
         with implementation.turn():
             # The processor's time as well, so that a stall does not pass for a slow call.
@@ -50,7 +40,7 @@ def time_implementations(
 
     turns = {name: turn_of(implementation) for name, implementation in ready.items()}
     affordable = int(_SECONDS_FOR_ROUNDS / max(sum(durations), _SLOW_SECONDS))
-    rounds = min(max(affordable, _FEWEST_ROUNDS), MIN_ROUNDS)
+    rounds = min(max(affordable, _FEWEST_ROUNDS), _MIN_ROUNDS)
     return take_turns(turns, seconds=seconds, min_rounds=rounds)
 
 
