@@ -19,7 +19,8 @@ CROSS_ENTROPY = Workload(
     name="cross_entropy",
     needs=("cross_entropy",),
     inputs=lambda make, rows, classes: {
-        "x": make.normal(rows, classes),
+        # Spread out, or in bfloat16 the loss would be that of any other values.
+        "x": make.normal(rows, classes, std=3),
         "target": make.labels(rows, classes),
     },
     eager=lambda x, target: F.cross_entropy(x, target),

@@ -31,7 +31,8 @@ def shrunk(case):
 def test_every_entrant_agrees(untimed, case):
     with measuring_with(threads=2):
         row = case_row(shrunk(case), CPU, peers=False, seconds=0)
-    assert {each.check for each in (row, *row.peers)} == {"agrees"}, row.note
+    wanted = "not checked" if case.shape == (1, 1) else "agrees"  # One class is always certain.
+    assert {each.check for each in (row, *row.peers)} == {wanted}, row.note
 
 
 @pytest.mark.parametrize("case", select("floor float32"), ids=lambda case: case.name)

@@ -29,7 +29,7 @@ from fused.perf.comparison.model import Check
 
 _AGREES = Outcome(Check.AGREES)
 _RANKS = (Check.AGREES, Check.UNCHECKED, Check.DIFFERS)
-_REPEATS = 2
+_REPEATS, _LAST_DRAWS = 2, 3
 _NUDGES, _MOST_NUDGES, _NUDGING_SECONDS = 8, 48, 1.0
 _ADVICE = "let `inputs` make values that change the result from call to call"
 
@@ -130,9 +130,10 @@ class Referee:
 
     def conclude(self) -> None:
         """Call it after the last check."""
-        # A mean over many random values hardly moves from one draw to the next.
-        if self.undecided and not self._has_moved and (draw := self.arguments.derived_draw()):
-            self._try_derived(self.undecided, draw)
+        # A mean over many random values hardly moves, and a single number may stay by chance.
+        for _ in range(_LAST_DRAWS):
+            if self.undecided and not self._has_moved and (draw := self.arguments.derived_draw()):
+                self._try_derived(self.undecided, draw)
         parts = self._first.parts
         nothing = "" if self._has_moved or isinstance(parts, str) else proves_nothing(parts)
         if self._was_varied and not self._has_moved:
