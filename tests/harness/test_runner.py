@@ -145,6 +145,13 @@ def test_a_wrong_or_broken_peer_is_named_and_left_out(monkeypatch):
     assert "ZeroDivisionError" in peers["torch.compile"].note
 
 
+def test_a_peer_that_is_a_little_less_accurate_is_still_a_rival(untimed, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda *_, **__: lambda x: x * 2.001)
+    (row,) = run(DOUBLE, peers=True).rows
+    assert (row.fastest_peer.name, row.fastest_peer.check) == ("torch.compile", "agrees")
+    assert run(replace(DOUBLE, fused=lambda ops, x: x * 2.001)).rows[0].check == "differs"
+
+
 def test_the_callers_state_is_left_alone():
     threads, random_state = torch.get_num_threads(), torch.get_rng_state()
     with torch.inference_mode():

@@ -89,7 +89,7 @@ class Audit:
         if name not in referee.undecided:
             return False
         # Turn 0 only finds how many calls fill a turn.
-        if turns == 1 or referee.result_elements <= _CHEAP_TO_READ:
+        if turns == 1 or referee.elements_read <= _CHEAP_TO_READ:
             return True
         affordable = _READING_SHARE * (REAL.now() - self._started)
         return turns > 0 and self._reading_seconds[name] < affordable

@@ -1,5 +1,6 @@
 """Judges the contenders' results against the base's, on one set of values after another."""
 
+import math
 import statistics
 from collections import defaultdict
 from collections.abc import Callable
@@ -9,7 +10,14 @@ from functools import partial
 from typing import Any
 
 from fused.checking import arrays
-from fused.checking.closeness import FEW, Reference, compare_results, have_moved, typical_size
+from fused.checking.closeness import (
+    FEW,
+    TOLERANCE,
+    Reference,
+    compare_results,
+    have_moved,
+    typical_size,
+)
 from fused.checking.results import (
     IncomparableError,
     Labelled,
@@ -29,6 +37,7 @@ from fused.perf.comparison.model import Check
 
 _AGREES = Outcome(Check.AGREES)
 _RANKS = (Check.AGREES, Check.UNCHECKED, Check.DIFFERS)
+_PEER_TOLERANCE = 1e-3
 _REPEATS, _LAST_DRAWS = 2, 3
 _NUDGES, _MOST_NUDGES, _NUDGING_SECONDS = 8, 48, 1.0
 _ADVICE = "let `inputs` make values that change the result from call to call"
@@ -76,9 +85,11 @@ class Referee:
         return [name for name, found in self.outcomes.items() if found.check is Check.AGREES]
 
     @property
-    def result_elements(self) -> int:
-        parts = self._first.parts
-        return 0 if isinstance(parts, str) else sum(p.values.size for p in parts.values() if p)
+    def elements_read(self) -> int:
+        """In the result or in the arguments, which are looked at for writes, whichever has more."""
+        parts = {} if isinstance(self._first.parts, str) else self._first.parts
+        given = sum(math.prod(each.shape) for each in self.arguments.first.values)
+        return max(given, sum(part.values.size for part in parts.values() if part))
 
     def admit(self, name: str, entrant: Entrant) -> None:
         """Its first call. If that raises, it has no part in the race."""
@@ -272,7 +283,9 @@ class Referee:
         got = self._aligned(name, seen.parts, wanted.parts)
         if name in self._passed and are_identical(got, self._passed[name]):
             return _AGREES
-        outcome = self._compare(got, self._reference(wanted.parts))
+        reference = self._reference(wanted.parts)
+        is_excused = name not in self._race.contenders and _is_near_for_a_peer(got, reference)
+        outcome = _AGREES if is_excused else self._compare(got, reference)
         if outcome.check is Check.AGREES:
             self._passed[name] = got
             return outcome
@@ -344,3 +357,12 @@ class Referee:
                 self.arguments.load(present)
         self.arguments.load(present)
         return [each for each in found if not isinstance(each, str)]
+
+
+def _is_near_for_a_peer(got: Parts, reference: Reference) -> bool:
+    """One that we set up may trade accuracy for speed. To drop it would flatter the challenger."""
+    dtypes = [part.dtype for part in reference.parts.values() if part]
+    if reference.tolerance is not None or any(each not in TOLERANCE for each in dtypes):
+        return False
+    tolerance = max(_PEER_TOLERANCE, *map(TOLERANCE.__getitem__, dtypes))
+    return compare_results(got, replace(reference, tolerance=tolerance)) == _AGREES
