@@ -70,7 +70,7 @@ def _draw(figure: go.Figure) -> Figure:
     for number, axes in panels.items():
         _scale(axes, "x", layout[f"xaxis{number}"])
         _scale(axes, "y", layout[f"yaxis{number}"])
-    if "yaxis2" in layout and layout.yaxis2.overlaying:
+    if has_labels_on_the_right := "yaxis2" in layout and layout.yaxis2.overlaying:
         _scale(panels[""].twinx(), "y", layout.yaxis2)
     for line in layout.shapes:
         axes, frame = _frame(panels, line)
@@ -82,12 +82,11 @@ def _draw(figure: go.Figure) -> Figure:
         anchors = {"ha": across, "va": "top" if note.y else "bottom"}
         axes.text(note.x, note.y, _words(note.text), transform=frame, **anchors)
     if len(legend) > 1 and layout.showlegend is not False:
-        panels[[*numbers][columns - 1]].legend(
-            legend.values(),
-            legend,
-            loc="upper left",
-            bbox_to_anchor=(1.2 if len(sheet.axes) > len(panels) else 1, 1),
-        )
+        place: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1)}
+        if has_labels_on_the_right:  # Then it goes above, in one line.
+            place = {"loc": "lower right", "bbox_to_anchor": (1, 1), "ncols": len(legend)}
+        shown_legend = panels[[*numbers][columns - 1]].legend(legend.values(), legend, **place)
+        shown_legend.set_in_layout(not has_labels_on_the_right)
     return sheet
 
 
