@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from fused.harness.profiling.explanation import explain as explain
     from fused.harness.racing.race import define_race as define_race
     from fused.harness.racing.race import race as race
+    from fused.harness.recording.record import record_calls as record_calls
     from fused.harness.runner import bench as bench
     from fused.measure.machines.spreading import compare as compare
     from fused.measure.timing.memory import memory_use as memory_use
@@ -44,6 +45,7 @@ _EXPORTS: dict[str, str] = {
     "deoptimize_": "fused.runtime",
     "profile": "fused.harness.profiling.callables",
     "race": "fused.harness.racing.race",
+    "record_calls": "fused.harness.recording.record",
     "define_race": "fused.harness.racing.race",
 }
 __all__ = [*_SUBPACKAGES, *_EXPORTS]

@@ -1,4 +1,5 @@
 import ast
+import re
 import tempfile
 from pathlib import Path
 
@@ -55,7 +56,8 @@ def test_is_stored_without_outputs_and_defines_no_logic(path):
     assert "widgets" not in notebook.metadata
     for cell in code_cells(notebook):
         assert (cell.outputs, cell.execution_count) == ([], None)
-        tree = ast.parse(TransformerManager().transform_cell(cell.source))
+        source = re.sub(r"^(%load_ext fused|%%race.*)$", "", cell.source, flags=re.MULTILINE)
+        tree = ast.parse(TransformerManager().transform_cell(source))
         # Shell commands and %%writefile act on whatever folder the reader has moved to.
         assert "get_ipython" not in ast.unparse(tree), cell.source
         logic = [node for node in ast.walk(tree) if isinstance(node, LOGIC)]

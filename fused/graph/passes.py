@@ -1,8 +1,10 @@
 """The two ways in: `fuse`, and the torch.compile backend."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
+import torch
 from torch.fx import GraphModule
 
 import fused.ops  # noqa: F401  (Registers torch.ops.fused.)
@@ -10,26 +12,42 @@ from fused.graph import rules
 from fused.graph.following.fused_module import capture_and_follow
 from fused.graph.matching.driver import Outcome, Stage, graphs, run_rules
 from fused.graph.matching.tidy import tidy
+from fused.graph.replacing.replacements import Replace, Replacements
+from fused.graph.replacing.rule import run_rules_with
 from fused.graph.tracing.capture import Arguments, Keywords, Model
 
 
-def rewrite(module: GraphModule, stages: Sequence[Stage] = rules.ALL) -> Outcome:
-    """Fuse a captured module in place."""
-    outcome = run_rules(module, stages)
+def rewrite(
+    module: GraphModule,
+    stages: Sequence[Stage] = rules.ALL,
+    replacements: Replacements | None = None,
+    trains: bool = True,
+) -> Outcome:
+    """Fuse a captured module in place. If it `trains`, users' kernels' gradients are checked."""
+    if replacements:
+        outcome = run_rules_with(module, stages, replacements, trains and torch.is_grad_enabled())
+    else:
+        outcome = run_rules(module, stages)
     for child in graphs(module):
         child.recompile()
     return outcome
 
 
-def fuse(model: Model, args: Arguments = (), kwargs: Keywords = None) -> GraphModule:
+def fuse(
+    model: Model, args: Arguments = (), kwargs: Keywords = None, *, replace: Replace = None
+) -> GraphModule:
     """Return a module that computes what `model` does, with fused ops where they apply.
 
     `args` and `kwargs` are example inputs; other batch sizes and lengths work too. The model is
     not changed, and the result shares its parameters and follows changes to it.
-    `fused.explain` tells what was fused.
+    `replace={reference: kernel}` calls your kernel wherever the model computes the function
+    `reference`, if their results agree. `fused.explain` tells what was fused.
     """
-    module = capture_and_follow(model, args, kwargs, rewrite)
-    rewrite(module)
+    replacements = Replacements(replace)
+    rewrite_all = partial(rewrite, replacements=replacements)
+    module = capture_and_follow(model, args, kwargs, rewrite_all)
+    rewrite_all(module)
+    replacements.warn_of_the_unmatched()
     return module
 
 

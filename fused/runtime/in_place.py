@@ -14,6 +14,7 @@ from fused import torch_compat
 from fused.errors import UsageError
 from fused.graph.following.stores import StandIn
 from fused.graph.following.trial_run import activity
+from fused.graph.replacing.replacements import Replace, Replacements, Stored
 from fused.runtime.kernels.weight_formats import check_format
 from fused.runtime.optimized import Optimized
 from fused.runtime.serving.module_server import ModuleServer
@@ -22,7 +23,7 @@ ModuleT = TypeVar("ModuleT", bound=nn.Module)
 _CALLS = ("_call_impl", "inner")  # of nn.Module
 
 
-def optimize_(model: ModuleT, weights: str | None = None) -> ModuleT:
+def optimize_(model: ModuleT, weights: str | None = None, *, replace: Replace = None) -> ModuleT:
     """Speed up a module's inference in place, and return it.
 
     Each way of calling it is captured in the background, and the model's own code answers until
@@ -30,6 +31,7 @@ def optimize_(model: ModuleT, weights: str | None = None) -> ModuleT:
     So does code that cannot be captured, and then the sub-modules that it calls are served
     instead. `fused.runtime.usage(model)` says how it is doing.
     `weights` may be "bfloat16" or "int8", to round the linear layers' weights: faster, and lossy.
+    `replace={reference: kernel}` has the graphs call your kernel wherever they compute `reference`.
 
     >>> fused.optimize_(SentenceTransformer(name)).encode(sentences)  # doctest: +SKIP
     """
@@ -39,12 +41,14 @@ def optimize_(model: ModuleT, weights: str | None = None) -> ModuleT:
             "for a pipeline give its .model, and for a function use fused.optimize"
         )
     check_format(weights)
-    if any(fast.server.weights != weights for _, fast in fast_forwards(model)):
+    replacements = Replacements(replace)
+    servers = (fast.server for _, fast in fast_forwards(model))
+    if any((s.weights, s.replacements.pairs) != (weights, replacements.pairs) for s in servers):
         deoptimize_(model)
     _prepare_the_process()
-    _install(model, weights, is_part=False)
+    _install(model, weights, replacements, is_part=False)
     for module in _called_by_generate(model):
-        _install(module, weights, is_part=False)
+        _install(module, weights, replacements, is_part=False)
     return model
 
 
@@ -71,13 +75,15 @@ def _prepare_the_process() -> None:
     gc.collect()
 
 
-def _install(module: nn.Module, weights: str | None, is_part: bool) -> None:
+def _install(
+    module: nn.Module, weights: str | None, replacements: Replacements, is_part: bool
+) -> None:
     replaced = vars(module).get("forward")
     if isinstance(replaced, FastForward):
         if replaced.module is module:
             return
         replaced = replaced.replaced  # This module is a shallow copy.
-    vars(module)["forward"] = FastForward(module, replaced, is_part, weights)
+    vars(module)["forward"] = FastForward(module, replaced, is_part, weights, replacements)
 
 
 def _called_by_generate(model: nn.Module) -> Iterator[nn.Module]:
@@ -111,9 +117,12 @@ class FastForward(StandIn):
         replaced: Callable[..., Any] | None,
         is_part: bool,
         weights: str | None = None,
+        replacements: Replacements | Stored | None = None,
     ) -> None:
         self.module, self.replaced = module, replaced
-        self.server = ModuleServer(self, is_part, weights)
+        if not isinstance(replacements, Replacements):
+            replacements = Replacements.from_stored(replacements or ())
+        self.server = ModuleServer(self, is_part, weights, replacements)
 
     def forward_of(self, module: nn.Module) -> Callable[..., Any]:
         """The module's own code, as it is now."""
@@ -145,7 +154,7 @@ class FastForward(StandIn):
         """Have the sub-modules served, and say whether there are any."""
         parts = list(_parts(self.module))
         for part in parts:
-            _install(part, self.server.weights, is_part=True)
+            _install(part, self.server.weights, self.server.replacements, is_part=True)
         return bool(parts)
 
     def __getattr__(self, name: str) -> Any:
@@ -158,9 +167,10 @@ class FastForward(StandIn):
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the model is optimised too, and has the captures."""
         server = self.server
+        kernels = [server.replacements.stored()] if server.replacements else []
         return (
             FastForward,
-            (self.module, self.replaced, server.is_part, server.weights),
+            (self.module, self.replaced, server.is_part, server.weights, *kernels),
             server.saved(),
         )
 

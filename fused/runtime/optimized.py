@@ -14,6 +14,7 @@ from torch.utils import _pytree as pytree
 
 from fused import torch_compat
 from fused.errors import UsageError
+from fused.graph.replacing.replacements import Replace, Replacements
 from fused.graph.tracing.capture import Arguments, Keywords, Model, as_module, examples
 from fused.graph.tracing.guards import map_tensors
 from fused.runtime.execution.call_plans import CallPlan
@@ -28,22 +29,28 @@ from fused.text.tables.layout import Table
 from fused.text.units import format_value
 
 _SHARED = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
-_REBUILT = ("_follower", "_call", "_compiled_call_impl")
+_REBUILT = ("_follower", "_call", "_compiled_call_impl", "_replacements")
 
 
 def optimize(
-    model: Model, args: Arguments = (), kwargs: Keywords = None, *, weights: str | None = None
+    model: Model,
+    args: Arguments = (),
+    kwargs: Keywords = None,
+    *,
+    weights: str | None = None,
+    replace: Replace = None,
 ) -> "Optimized":
     """Return a module for inference that is called like `model`: fused, packed and planned.
 
     `args` and `kwargs` are example inputs; other batch sizes and lengths work too. The result
     shares the model's weights and follows changes to them. Several threads may call it at once.
     `weights` may be "bfloat16" or "int8", to round the linear layers' weights: faster, and lossy.
+    `replace={reference: kernel}` calls your kernel wherever the model computes `reference`.
 
     >>> fast = fused.optimize(model.eval(), (), inputs)  # doctest: +SKIP
     >>> fast(**inputs).last_hidden_state  # doctest: +SKIP
     """
-    return Optimized(model, args, kwargs, weights=weights)
+    return Optimized(model, args, kwargs, weights=weights, replace=replace)
 
 
 @dataclass(frozen=True)
@@ -80,6 +87,7 @@ class Optimized(nn.Module):
 
     _call: Callable[[Any, Any], Any]
     _follower: ModelFollower | ProgramFollower
+    _replacements: Replacements
     _weights: str | None = None
 
     def __init__(
@@ -90,10 +98,12 @@ class Optimized(nn.Module):
         *,
         arena: bool = True,
         weights: str | None = None,
+        replace: Replace = None,
     ) -> None:
         """Without `arena`, each kernel is a call from Python with a new result: for ablations."""
         super().__init__()
         check_format(weights)
+        replacements = Replacements(replace)
         if isinstance(model, Optimized):
             model = model._model
         if torch_compat.is_any_autocast_enabled():
@@ -106,12 +116,13 @@ class Optimized(nn.Module):
             vars(self).update({name: vars(model)[name] for name in _SHARED})
         elif not isinstance(model, ExportedProgram):
             as_module(model)
-        self._follow().start(args, kwargs)
+        self._follow(replacements).start(args, kwargs)
+        replacements.warn_of_the_unmatched()
 
-    def _follow(self) -> ModelFollower | ProgramFollower:
+    def _follow(self, replacements: Replacements) -> ModelFollower | ProgramFollower:
         kind = ProgramFollower if isinstance(self._model, ExportedProgram) else ModelFollower
-        follower = kind(self._model, self._weights, self._arena)
-        vars(self).update(_follower=follower, _call=follower.call)
+        follower = kind(self._model, self._weights, replacements, self._arena)
+        vars(self).update(_follower=follower, _call=follower.call, _replacements=replacements)
         return follower
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -180,6 +191,8 @@ class Optimized(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the captures too, but packs and plans for itself."""
         state = {name: held for name, held in vars(self).items() if name not in _REBUILT}
+        if self._replacements:
+            state["_replace"] = self._replacements.stored()
         if isinstance(self._follower, ModelFollower):
             own = (capture.blueprint for capture in self._follower.captures)
             return state | {"_captures": blueprints.saved(own)}
@@ -191,10 +204,11 @@ class Optimized(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
         captures = state.pop("_captures", [])
+        replacements = Replacements.from_stored(state.pop("_replace", ()))
         if "_pt2" in state:
             state["_model"] = torch.export.load(io.BytesIO(state.pop("_pt2")))
         super().__setstate__(state)
-        if isinstance(follower := self._follow(), ModelFollower):
+        if isinstance(follower := self._follow(replacements), ModelFollower):
             follower.has_lost_captures = bool(captures)
             for _, blueprint in blueprints.opened(captures):
                 follower.add(blueprint)

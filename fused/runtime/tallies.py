@@ -108,6 +108,7 @@ def warm_up(model: nn.Module) -> None:
     for follower in (*followers, *followers_in(model)):
         while follower.surprises:
             warn_of(follower.surprises.pop())
+        follower.replacements.warn_of_the_unmatched()
 
 
 def followers_in(model: nn.Module) -> list[FormFollower]:

@@ -6,9 +6,11 @@ import itertools
 import json
 import re
 import textwrap
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from torch.fx import GraphModule, Node
@@ -19,7 +21,9 @@ from fused.graph.explain_report.sketch import Sketch, Step, sketch
 from fused.graph.following.fused_module import capture_and_follow
 from fused.graph.matching.driver import Fusion, NearMiss
 from fused.graph.passes import rewrite
+from fused.graph.replacing.replacements import Replace, Replacements
 from fused.graph.tracing.capture import Arguments, Keywords, Model
+from fused.graph.tracing.guards import CaptureWarning
 from fused.text.tables.html import table_html
 from fused.text.tables.layout import Table
 from fused.text.tables.terminal import table_lines
@@ -30,11 +34,15 @@ _WHOLE_MODEL = "(model)"
 _INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
 
 
-def explain(model: Model, args: Arguments = (), kwargs: Keywords = None) -> "Report":
+def explain(
+    model: Model, args: Arguments = (), kwargs: Keywords = None, *, replace: Replace = None
+) -> "Report":
     """Fuse `model` as `fuse` does, and tell what was fused, what was declined and why."""
-    module = capture_and_follow(model, args, kwargs, rewrite)
+    rewrite_all = partial(rewrite, replacements=Replacements(replace))
+    module = capture_and_follow(model, args, kwargs, rewrite_all)
     before = sketch(module)
-    outcome = rewrite(module)
+    with warnings.catch_warnings(action="ignore", category=CaptureWarning):  # The report says it.
+        outcome = rewrite_all(module)
     found = tuple(outcome.fusions), tuple(outcome.near_misses)
     return Report(*found, before, sketch(module), module, outcome.members)
 

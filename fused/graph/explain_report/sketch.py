@@ -10,6 +10,7 @@ from torch.utils import _pytree as pytree
 
 from fused.graph.matching.driver import graphs
 from fused.graph.nodes.values import (
+    UserKernel,
     describe_shape,
     example_size,
     is_packed,
@@ -55,7 +56,7 @@ def sketch(module: GraphModule) -> Sketch:
             _step(node, returned)
             for child in graphs(module)
             for node in child.graph.nodes
-            if isinstance(node.target, torch._ops.OpOverload) and _tensors(node)
+            if isinstance(node.target, torch._ops.OpOverload | UserKernel) and _tensors(node)
         )
     )
 
@@ -89,7 +90,8 @@ def _base(node: Node) -> Node:
 
 
 def _allocates(node: Node) -> bool:
-    assert isinstance(node.target, torch._ops.OpOverload)
+    if not isinstance(node.target, torch._ops.OpOverload):
+        return True
     if not any(result.alias_info for result in node.target._schema.returns):
         return True
     source = node.all_input_nodes[0]

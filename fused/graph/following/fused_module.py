@@ -105,7 +105,9 @@ class _FusedFollower:
                         cause = str(error)
                         may_capture &= error.another_capture_serves
                     except Exception as error:
-                        if isinstance(error, UsageError) or kept.writes:
+                        # A checkpoint ends its second run early, by raising an error of its own.
+                        is_stop = type(error).__module__ == "torch.utils.checkpoint"
+                        if isinstance(error, UsageError) or kept.writes or is_stop:
                             raise
                         cause, may_capture = "", False  # The model may catch it.
             self._check_parameters()

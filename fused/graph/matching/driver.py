@@ -95,7 +95,7 @@ class _Driver:
             for op in rule.pattern.ops:
                 by_op.setdefault(op, []).append(rule)
         for node in list(self._graph.nodes):
-            rules = by_op.get(name_of(node))
+            rules = by_op.get(name_of(node)) or by_op.get("*")
             if rules and not node._erased:
                 self._visit(node, rules)
 

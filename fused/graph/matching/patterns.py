@@ -42,6 +42,15 @@ class Pattern:
             yield from partial
 
 
+class _AnyOp(Pattern):
+    def match(self, node: Any, bound: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        yield bound
+
+
+# For a rule that does its own matching. It must have a stage to itself.
+ANY_OP = _AnyOp("*")
+
+
 def _orders(call: Call) -> list[dict[str, Any]]:
     commutes = call.name == "mul" or (call.name == "add" and call["alpha"] == 1)
     if commutes and call["x"] is not call["y"]:
@@ -81,6 +90,7 @@ class Replacement:
     root: Node
     op: Op
     kept: Node | None = None
+    is_kept_first: bool = False  # It gives (kept, root).
 
 
 class Declined(Exception):  # noqa: N818  (An answer, not an error.)

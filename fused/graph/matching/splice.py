@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Graph, Node
 
 from fused import torch_compat
@@ -45,6 +46,7 @@ class Splicer:
         position = _position(replacement, operands, doomed)
         self._check_effects(inner, operands)
         olds = [root] if kept is None else [root, kept]
+        olds = olds[::-1] if replacement.is_kept_first else olds
         result = self._result(replacement.op)
         results = [result] if kept is None else result
         for old, new in zip(olds, results, strict=True):
@@ -83,7 +85,7 @@ class Splicer:
         if key not in self._results:
             try:
                 self._results[key] = _run_on_fakes(op.target, arguments)
-            except (RuntimeError, ValueError) as error:
+            except (RuntimeError, TypeError, ValueError) as error:
                 reason = str(error).partition("\n")[0]
                 raise Declined(f"the fused op refuses these operands: {reason}") from error
         return self._results[key]
@@ -104,7 +106,7 @@ class Splicer:
 
 def _run_on_fakes(target: Any, arguments: list[Any]) -> Any:
     """Without letting a question such as "is this size 1?" fix the size to the example's."""
-    mode = arguments[0].fake_mode
+    mode = next(each for each in arguments if isinstance(each, FakeTensor)).fake_mode
     with mode, torch_compat.sizes_may_be_one(), torch.no_grad(), ExitStack() as symbolic:
         if mode.shape_env:
             symbolic.enter_context(mode.shape_env.suppress_guards())

@@ -15,7 +15,7 @@ import torch
 from torch.fx import Graph, Node
 
 from fused.graph.nodes.calls import PRIVATE_WRITE, name_of
-from fused.graph.nodes.values import op_name, value
+from fused.graph.nodes.values import UserKernel, op_name, value
 
 _MAY_RETURN_INPUT = ("cast", "dropout", "getitem", "unsqueeze")
 # Composite ops promise nothing in their schema; these are known to allocate their result.
@@ -42,6 +42,9 @@ class Effects:
         for node in graph.nodes:
             node.meta.pop(PRIVATE_WRITE, None)
             if not node.op.startswith("call"):
+                continue
+            if isinstance(node.target, UserKernel):
+                fresh.add(node)
                 continue
             targets = _written(node)
             if _is_private(node, targets, fresh):
@@ -192,6 +195,8 @@ def _may_alias(node: Node) -> list[Node]:
 
 def allocates(node: Node) -> bool:
     """Whether the result surely shares memory with no argument."""
+    if isinstance(node.target, UserKernel):
+        return True
     name = name_of(node)
     if name is not None:
         return name not in _MAY_RETURN_INPUT

@@ -15,6 +15,12 @@ Size = int | torch.SymInt
 _EXAMPLE_SIZES: WeakKeyDictionary[Any, dict[Any, int]] = WeakKeyDictionary()
 
 
+class UserKernel:
+    """A call's target that is no op. It writes to nothing, and returns new tensors."""
+
+    __name__: str
+
+
 def value(node: Node) -> Any:
     """The fake result of a node. torch.export and torch.compile keep it under different keys."""
     return node.meta["val"] if "val" in node.meta else node.meta.get("example_value")

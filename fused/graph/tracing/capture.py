@@ -239,7 +239,7 @@ def _named_keywords(module: nn.Module, kwargs: dict[str, Any]) -> Iterator[None]
 
 
 @contextmanager
-def _quiet_if_failing() -> Iterator[None]:
+def quiet_if_failing() -> Iterator[None]:
     """A failing export prints whole graphs and logs tracebacks, before it raises the same error."""
     names = ("torch._subclasses.fake_tensor", "torch.fx.experimental.symbolic_shapes")
     loggers, held = (
@@ -277,7 +277,7 @@ def _export(
             axes = (axis for axis, size in enumerate(leaf.shape) if size)
             sizes[leaf] = {axis: Dim.AUTO for axis in axes if axis not in fixed.get(id(leaf), ())}
     free = free_sizes() if dynamic else nullcontext()
-    with _quiet_if_failing(), free, TraceWatch() as watch, warnings.catch_warnings():
+    with quiet_if_failing(), free, TraceWatch() as watch, warnings.catch_warnings():
         # What the model writes is found, and undone, by `following`.
         warnings.filterwarnings("ignore", "The tensor attributes? .* assigned during export")
         program = torch.export.export(

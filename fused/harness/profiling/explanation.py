@@ -12,19 +12,23 @@ import torch
 
 from fused import graph, runtime
 from fused.errors import summary
+from fused.graph.replacing.replacements import Replace
 from fused.graph.tracing.capture import Arguments, Keywords, Model, examples
 from fused.harness.profiling.steps import StepProfile
 from fused.text.escape import escape_html
 from fused.text.units import format_value
 
 
-def explain(model: Model, args: Arguments = (), kwargs: Keywords = None) -> "Explanation":
+def explain(
+    model: Model, args: Arguments = (), kwargs: Keywords = None, *, replace: Replace = None
+) -> "Explanation":
     """Tell what fuses in `model`, what is declined and why, and where `optimize`'s time goes.
 
     The times are taken when they are first shown, on a copy of the model's state and inputs.
     `fused.graph.explain` leaves them out.
     """
-    return Explanation(**vars(graph.explain(model, args, kwargs)), _call=(model, args, kwargs))
+    report = graph.explain(model, args, kwargs, replace=replace)
+    return Explanation(**vars(report), _call=(model, args, kwargs), _replace=replace)
 
 
 @dataclass(frozen=True)
@@ -37,13 +41,16 @@ class _Optimised:
 @dataclass(frozen=True, repr=False, kw_only=True)
 class Explanation(graph.Report):
     _call: tuple[Model, Arguments, Keywords]
+    _replace: Replace = None
 
     @cached_property
     def _optimised(self) -> _Optimised:
         try:
             model, args, kwargs = _with_own_state(*self._call)
             with torch.no_grad(), torch.random.fork_rng(devices=[]):
-                fast = runtime.optimize(model, args, kwargs)
+                with warnings.catch_warnings():
+                    warnings.filterwarnings("ignore", "replace: ")  # The report says it.
+                    fast = runtime.optimize(model, args, kwargs, replace=self._replace)
                 plan = fast.memory_plan(*args, **kwargs)
                 steps = StepProfile.of(lambda: fast(*args, **kwargs))
         except Exception as error:  # A model that was captured may still not run on these inputs.

@@ -144,7 +144,9 @@ def _scale(array: Array, rng: random.Random) -> None:
 def _shift_and_scale(array: Array, rng: random.Random) -> None:
     if axes := [axis for axis, size in enumerate(array.shape) if size > 1]:
         roll = np.roll if isinstance(array, np.ndarray) else sys.modules["torch"].roll
-        array[...] = roll(array, rng.randrange(1, array.shape[axes[0]]), axes[0])
+        # Rows may be equal, as at a batch's first token, and a norm would undo the scaling.
+        for axis in sorted({axes[0], axes[-1]}):
+            array[...] = roll(array, rng.randrange(1, array.shape[axis]), axis)
     _scale(array, rng)
 
 

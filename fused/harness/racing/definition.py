@@ -6,10 +6,10 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 from fused.errors import UsageError
+from fused.text.callables import own_name
 
 Contender = Callable[..., object]
 Shapes = Mapping[str, Sequence[int]] | Iterable[Sequence[int]]
@@ -101,7 +101,7 @@ def named_contenders(given: Iterable[Contender | Mapping[str, Contender]]) -> di
     named: dict[str, Contender] = {}
     for entry in given:
         for name, call in (
-            entry.items() if isinstance(entry, Mapping) else [(_own_name(entry), entry)]
+            entry.items() if isinstance(entry, Mapping) else [(own_name(entry), entry)]
         ):
             _require_callable(name, call)
             unique = name != "lambda" and name not in named
@@ -119,13 +119,6 @@ def _require_callable(name: str, call: object) -> None:
         )
     if inspect.iscoroutinefunction(call) or inspect.isgeneratorfunction(call):
         raise UsageError(f"race: calling {name} would not run its body; wrap it in one that does")
-
-
-def _own_name(call: object) -> str:
-    function = call.func if isinstance(call, partial) else call
-    if getattr(function, "__name__", "") == "apply":  # An autograd Function is known by its class.
-        function = getattr(function, "__self__", function)
-    return str(getattr(function, "__name__", type(function).__name__)).strip("<>")
 
 
 def chosen_peers(peers: bool | str | Iterable[str]) -> tuple[str, ...]:
@@ -160,14 +153,17 @@ def grid(
             for name, dtype in types.items()
             for case in cases
         ]
-    if backward:
-        cases = [
-            *(_varied(case, "" if case.name else "forward", {"mode": "forward"}) for case in cases),
-            *(_varied(case, "+backward", {"mode": "backward"}, backward=True) for case in cases),
-        ]
+    cases = with_backward(cases) if backward else cases
     if sizes is None and len(cases) > _MOST_CASES:
         raise UsageError(f"race: {len(cases):,} cases are too many; the limit is {_MOST_CASES:,}")
     return cases
+
+
+def with_backward(cases: list[RaceCase]) -> list[RaceCase]:
+    return [
+        *(_varied(case, "" if case.name else "forward", {"mode": "forward"}) for case in cases),
+        *(_varied(case, "+backward", {"mode": "backward"}, backward=True) for case in cases),
+    ]
 
 
 def _varied(case: RaceCase, word: str, params: dict[str, str], **fields: Any) -> RaceCase:

@@ -4,7 +4,7 @@ import importlib
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from fused.errors import FusedError, UsageError
 from fused.harness.racing.definition import (
@@ -14,6 +14,7 @@ from fused.harness.racing.definition import (
     chosen_peers,
     grid,
     named_contenders,
+    with_backward,
 )
 from fused.harness.racing.entrants import PreparedRace
 from fused.harness.racing.progress import showing_progress
@@ -23,6 +24,9 @@ from fused.measure.timing.memory import memory_use
 from fused.measure.timing.timer import wall_clock
 from fused.perf.comparison.comparison import Comparison
 from fused.perf.comparison.model import DEFAULT_MIN_EFFECT, Check
+
+if TYPE_CHECKING:
+    from fused.harness.recording.calls import Calls
 
 
 def race(
@@ -40,6 +44,7 @@ def race(
     peers: bool | Iterable[str] = False,
     bandwidth: bool = False,
     hard_values: bool = True,
+    calls: "Calls | None" = None,
 ) -> Comparison:
     """Check and time callables: the first is the base, the second the challenger, the rest peers.
 
@@ -56,6 +61,9 @@ def race(
     rows with the gradients, `peers` the base under torch.compile and ONNX Runtime, and `bandwidth`
     the bytes moved a second, beside those of a plain copy. `hard_values=False` leaves out the
     untimed calls on large values, zeros, an odd width and a strided view.
+
+    `calls`, from `fused.record_calls`, takes the place of sizes and inputs. It gives a row for each
+    distinct call, their total, and what the recorded run would gain.
     """
     definition = _define(
         *contenders,
@@ -72,9 +80,19 @@ def race(
         peers=peers,
         bandwidth=bandwidth,
         hard_values=hard_values,
+        calls=calls,
     )
+    return _run(definition, calls)
+
+
+def _run(definition: Definition, calls: "Calls | None") -> Comparison:
     with showing_progress() as progress:
-        return run_race(definition, progress)
+        comparison = run_race(definition, progress)
+    if calls is None:
+        return comparison
+    from fused.harness.racing.forecast import with_forecast  # A race without torch loads none.
+
+    return with_forecast(comparison, calls)
 
 
 def _define(*contenders: Contender | Mapping[str, Contender], **given: Any) -> Definition:
@@ -84,15 +102,28 @@ def _define(*contenders: Contender | Mapping[str, Contender], **given: Any) -> D
     options = defaults | given
     if options["shapes"] is not None and options["inputs"] is None:
         importlib.import_module("torch")
-    cases = grid(*(options.pop(key) for key in ("sizes", "shapes", "dtypes", "backward")))
+    named = named_contenders(contenders)
+    sizes, shapes, dtypes, backward, calls = (
+        options.pop(key) for key in ("sizes", "shapes", "dtypes", "backward", "calls")
+    )
+    if calls is None:
+        cases = grid(sizes, shapes, dtypes, backward)
+    elif any(each is not None for each in (sizes, shapes, dtypes, options["inputs"])):
+        raise UsageError("race: calls bring their own inputs, sizes, shapes and dtypes")
+    else:
+        from fused.harness.racing.recorded import cases_of
+
+        cases = cases_of(calls, named)
+        cases = with_backward(cases) if backward else cases
     options["peers"] = chosen_peers(options["peers"])
-    return Definition(named_contenders(contenders), cases, **options)
+    return Definition(named, cases, **options)
 
 
 class DefinedRace:
     """A subclass is one race. It is a class, since those are what asv looks for in a module."""
 
     definition: ClassVar[Definition]
+    calls: ClassVar["Calls | None"] = None
     params: ClassVar[list[list[str]]]
     param_names = ("case",)
     version = "1"  # Or asv would take a change to this file for a change to the benchmark.
@@ -102,8 +133,7 @@ class DefinedRace:
     @classmethod
     def run(cls) -> Comparison:
         """The table that `fused.race` gives."""
-        with showing_progress() as progress:
-            return run_race(cls.definition, progress)
+        return _run(cls.definition, cls.calls)
 
     def setup(self, case: str) -> None:
         """A wrong result fails the case, so that no commit is praised for one."""
@@ -156,6 +186,7 @@ def define_race(
     labels = [case.name or "call" for case in definition.cases]
     cases = [replace(case, name=f"{name} {case.name}".strip()) for case in definition.cases]
     members = {"definition": replace(definition, cases=cases), "params": [labels]}
+    members["calls"] = options.get("calls")
     if "torch" in sys.modules:
         members["track_peak_bytes"] = _track_peak_bytes
     return type(name, (DefinedRace,), members)

@@ -112,6 +112,7 @@ class Row:
     breakdown: Breakdown | None = None  # the rest of the profile, if one was asked for
     reached: bool = True  # False if the change cannot affect it; then only an audit measures it
     cause: str = ""  # the function that slowed an ordinary test
+    calls: int | None = None  # how often a recorded run made this call
 
     @property
     def is_left_out(self) -> bool:
@@ -163,6 +164,16 @@ class Side:
     loaded: dict[str, str] = field(default_factory=dict)  # package -> the file that it came from
 
 
+@dataclass(frozen=True)
+class Forecast:
+    """What head would do for the run whose calls were raced."""
+
+    op: str
+    seconds: float  # of the run
+    share: float  # of those, in the op's calls
+    gain: float | None = None  # the run's speed-up; None if a row failed or differs
+
+
 @dataclass(frozen=True, repr=False)
 class ComparisonData:
     """Two sides, case by case. `Comparison` adds the ways to show and store it."""
@@ -177,6 +188,7 @@ class ComparisonData:
     notes: tuple[str, ...] = ()
     date: str | None = None  # ISO 8601, with a time zone
     uncovered: tuple[str, ...] = ()  # the functions that changed, and that no case runs
+    forecast: Forecast | None = None
 
     def having(self, *verdicts: Verdict) -> list[Row]:
         return [row for row in self.rows if row.verdict in verdicts]

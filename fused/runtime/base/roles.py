@@ -11,7 +11,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from fused.graph.following.stores import is_strided
 from fused.graph.nodes.calls import PRIVATE_WRITE
 from fused.graph.nodes.effects import Effects
-from fused.graph.nodes.values import op_name, value
+from fused.graph.nodes.values import UserKernel, op_name, value
 from fused.runtime.base.schedule import leaves
 from fused.runtime.kernels.weight_formats import Packing
 
@@ -93,7 +93,7 @@ def is_foreign(node: Node) -> bool:
     """Whether it is a user's op or a sub-graph, of which we know only the traced result."""
     if isinstance(node.target, torch._ops.OpOverload):
         return node.target.namespace not in ("aten", "prims", "fused")
-    return isinstance(node.target, torch._ops.OperatorBase)
+    return isinstance(node.target, torch._ops.OperatorBase | UserKernel)
 
 
 def reads_storage(node: Node) -> bool:

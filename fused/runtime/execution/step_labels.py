@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Graph, Node
 
-from fused.graph.nodes.values import module_path, op_name
+from fused.graph.nodes.values import UserKernel, module_path, op_name
 from fused.launch.kernel_op import KernelOp
 from fused.runtime.base import native
 from fused.runtime.base.schedule import Launch, Step, TorchCall, Variable, View, leaves
@@ -77,6 +77,8 @@ def _reason(step: TorchCall, node: Node, device: torch.device) -> str:
         return "its memory cannot be planned, as when a size depends on the data"
     if not native.serves(device):
         return f"the native loop does not run on {device.type} here"
+    if isinstance(node.target, UserKernel):
+        return "it is your kernel, from `replace`"
     if name.endswith("_") and not name.startswith("_"):
         return "it writes in place"
     if not (_is_ours(node) or node.target in STAND_INS or name in _PACKED + _SOMETIMES):

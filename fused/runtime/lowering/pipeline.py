@@ -10,6 +10,7 @@ from torch.fx import Graph, GraphModule, Node
 from fused.graph import rules
 from fused.graph.nodes.values import is_tensor, shape_key, value
 from fused.graph.passes import rewrite
+from fused.graph.replacing.replacements import Replacements
 from fused.graph.rules.activations import LINEAR_BIAS
 from fused.graph.tracing.guards import GUARD, packs_inputs
 from fused.launch import tracing
@@ -84,7 +85,9 @@ class Lowered:
         )
 
 
-def lower(module: GraphModule, weights: str | None = None) -> Lowered:
+def lower(
+    module: GraphModule, weights: str | None = None, replacements: Replacements | None = None
+) -> Lowered:
     """Takes over a captured module's graph, which is no longer fit to run through FX."""
     graph = module.graph
     for guard in graph.find_nodes(op="call_module", target=GUARD):
@@ -95,7 +98,8 @@ def lower(module: GraphModule, weights: str | None = None) -> Lowered:
     normalise.drop_idle_views(graph)
     normalise.name_constant_pads(graph)
     # A packed linear adds its own bias.
-    rewrite(module, [stage for stage in rules.ALL if stage is not LINEAR_BIAS])
+    stages = [stage for stage in rules.ALL if stage is not LINEAR_BIAS]
+    rewrite(module, stages, replacements, trains=False)
     normalise.undo_private_writes(graph)
     normalise.split_linear_norms(graph)
     attributes = {n: operator.attrgetter(n.target)(module) for n in graph.find_nodes(op="get_attr")}

@@ -121,6 +121,10 @@ def count(owner: object) -> int:
     return len(set(_jobs_of(lambda job: job.owner is owner)))
 
 
+def is_idle() -> bool:
+    return not _jobs_of(lambda _: True)
+
+
 def has(key: Hashable) -> bool:
     return key in _worker.jobs
 

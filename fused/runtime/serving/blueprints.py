@@ -23,6 +23,7 @@ from fused.errors import summary
 from fused.graph.following import stores
 from fused.graph.following.examination import Examination, examine
 from fused.graph.following.reach import Reach, Reading
+from fused.graph.replacing.replacements import Findings, Replacements
 from fused.graph.tracing.guards import CaptureWarning, KeyOrder, guard_of
 from fused.launch.settings import instruction_set
 from fused.runtime.generation.returned_caches import outlined
@@ -43,7 +44,7 @@ class Blueprint:
     graph: bytes | None = None
     refusal: str | None = None  # why there is none
     key_order: KeyOrder | None = None
-    is_private: bool = True  # whether any of a request may be in it
+    is_private: bool = True  # whether it must not be saved, as when a request may be in it
 
 
 @dataclass
@@ -54,6 +55,7 @@ class Draft:
     failure: str | None = None  # of tracing
     fixed_sizes: str | None = None
     surprises: tuple[str, ...] = ()  # to warn of
+    findings: Findings = field(default_factory=Findings)  # of `replace`
     awaits_a_library: bool = False
     parts: list[bytes] = field(default_factory=list)  # what was found of its sub-modules
     is_safe_to_run: bool = False  # whether the model is known to affect nothing but its process
@@ -69,6 +71,7 @@ def draft(
     model: Callable[..., Any],
     example: Example,
     weights: str | None,
+    replacements: Replacements,
     *,
     is_on_the_caller_s_thread: bool,
 ) -> Draft:
@@ -87,17 +90,20 @@ def draft(
     if found.is_passing and (is_on_the_caller_s_thread or not found.has_failed):
         return result
     reach, refusal = _account_for_the_caller(model, found, example, is_on_the_caller_s_thread)
-    is_private = found.has_failed or _has_request(example, reach)
+    # A reference may have been edited by the time that a saved capture is opened.
+    is_private = found.has_failed or _has_request(example, reach) or bool(replacements)
     blueprint = Blueprint(reach.reading, reach.digest, None, refusal, found.key_order, is_private)
     if refusal is None and found.graph is not None:
         result.fixed_sizes = guard_of(found.graph).fixed_sizes
         with warnings.catch_warnings(record=True, action="always") as caught:
-            program = Program.of(found.graph, weights)
+            program = Program.of(found.graph, weights, replacements)
+        result.findings = replacements.findings
         result.surprises = tuple(str(w.message) for w in caught if w.category is CaptureWarning)
-        blueprint = _with_graph(blueprint, program, reach)
+        blueprint = _with_graph(blueprint, program, [*reach.objects, *replacements.kernels])
         if blueprint.graph and program.has_effects and child.is_this_process:
             # Only a live call can record such a graph, and it must find the kernels built.
-            RuntimeState(model, program, use_arena=True).call(example.args, example.kwargs)
+            with warnings.catch_warnings(action="ignore"):  # That call will give them.
+                RuntimeState(model, program, use_arena=True).call(example.args, example.kwargs)
     result.blueprint = blueprint
     return result
 
@@ -120,9 +126,9 @@ def _account_for_the_caller(
     return Reach.of(model, reading), refusal
 
 
-def _with_graph(blueprint: Blueprint, program: Program, reach: Reach) -> Blueprint:
+def _with_graph(blueprint: Blueprint, program: Program, objects: list[Any]) -> Blueprint:
     try:
-        return replace(blueprint, graph=to_bytes(program, reach.objects))
+        return replace(blueprint, graph=to_bytes(program, objects))
     except Exception as error:  # Pickling runs the code of whatever types the model returns.
         return replace(blueprint, refusal=f"its graph cannot be pickled ({summary(error)})")
 

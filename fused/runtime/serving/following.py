@@ -17,6 +17,7 @@ from fused.graph.following.follower import MAX_CAUSES, Allowance
 from fused.graph.following.reach import IDENTITY, Reach
 from fused.graph.following.stores import FreedError, kept
 from fused.graph.following.watch import StateWatch
+from fused.graph.replacing.replacements import Replacements
 from fused.graph.tracing.capture import as_module
 from fused.graph.tracing.guards import GuardError, UncoveredError
 from fused.launch import settings
@@ -99,9 +100,15 @@ class Follower:
     records_in_calls = False
 
     def __init__(
-        self, owner: nn.Module, tally: Tally, weights: str | None, use_arena: bool = True
+        self,
+        owner: nn.Module,
+        tally: Tally,
+        weights: str | None,
+        replacements: Replacements,
+        use_arena: bool = True,
     ) -> None:
         self.owner, self.tally, self._weights, self._use_arena = owner, tally, weights, use_arena
+        self.replacements = replacements
         self.captures: list[Capture] = []
         self.latest: Binding | None = None  # the last that served a call
         self.allowance = Allowance(follower.MAX_CAPTURES, follower.SECONDS_TO_REGAIN_A_CAPTURE)
@@ -265,11 +272,13 @@ class Follower:
             self.subject(),
             example,
             self._weights,
+            self.replacements,
             is_on_the_caller_s_thread=is_on_the_caller_s_thread,
         )
 
     def take_on(self, found: Draft, example: Example, job: Job | None) -> None:
         self.surprises += found.surprises
+        self.replacements.findings.add(found.findings)
         if found.blueprint is not None:
             self.tally.captures += found.blueprint.graph is not None
             self.add(found.blueprint)
@@ -337,7 +346,8 @@ class Follower:
             binding.derived = derived_in(reach.instances)
             weights = (p for each in binding.derived for p in each.module.parameters(recurse=False))
             sources = [aliases.get(id(weight), weight) for weight in weights]
-            program = from_bytes(blueprint.graph, [aliases.get(id(x), x) for x in reach.objects])
+            objects = [aliases.get(id(x), x) for x in reach.objects]
+            program = from_bytes(blueprint.graph, [*objects, *self.replacements.kernels])
             binding.runner = self.state_class(model, program, self._use_arena, sources)
             binding.runner.records_in_calls |= self.records_in_calls
             if IDENTITY in blueprint.reading.names or not binding.runner.is_repeatable:

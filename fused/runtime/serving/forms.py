@@ -83,12 +83,13 @@ class _WithInts:
 
 class FormFollower(Follower):
     def __init__(self, server: "ModuleServer", form: Form) -> None:
-        super().__init__(server.module, server.tally, server.weights)
+        super().__init__(server.module, server.tally, server.weights, server.replacements)
         self._server, self.form = server, form
         if form.cache is not None and form.cache.places:  # It has another length at every token.
             self.state_class = SteppingState
         self.contests: dict[int, Contest] = {}  # by the size of the call
-        self.calls_to_go = 0.0  # before any of them has a bout
+        # Before any of them has a bout. Whoever gives a kernel wants it called, even if it loses.
+        self.calls_to_go = math.inf if server.replacements else 0.0
         # The int arguments of its first call, and those of them that have varied since.
         self.first_ints: dict[int | str, int] | None = None
         self.free_ints: Places = ()

@@ -13,9 +13,10 @@ from torch import Tensor, nn
 
 from fused.errors import UsageError
 from fused.graph.following.follower import FallbackNotices, warn_of
+from fused.graph.replacing.replacements import Replacements
 from fused.runtime.generation.cached_call import CachedCall, caches_among
 from fused.runtime.generation.outlines import UnknownCacheError, needs_gradients
-from fused.runtime.serving import background, blueprints
+from fused.runtime.serving import background, blueprints, child
 from fused.runtime.serving.blueprints import SavedCapture
 from fused.runtime.serving.contest import Contest
 from fused.runtime.serving.examples import Example
@@ -39,8 +40,11 @@ class _StandIn(Protocol):
 
 
 class ModuleServer:
-    def __init__(self, stand_in: _StandIn, is_part: bool, weights: str | None) -> None:
+    def __init__(
+        self, stand_in: _StandIn, is_part: bool, weights: str | None, replacements: Replacements
+    ) -> None:
         self.module, self.is_part, self.weights = stand_in.module, is_part, weights
+        self.replacements = replacements
         self.forward = partial(stand_in.forward_of, self.module)
         self._stand_in, self.tally = stand_in, Tally()
         self.followers: dict[Form, FormFollower] = {}
@@ -74,6 +78,8 @@ class ModuleServer:
             return self._fall_back(
                 f"the module has been called in more than {MAX_FORMS} ways", args, kwargs
             )
+        if follower.surprises or self.replacements.findings.unmatched:
+            self._warn_of_surprises(follower)
         size = sum(sizes).bit_length() // 2
         contest = follower.contests.get(size) or follower.contests.setdefault(size, Contest())
         follower.calls_to_go -= 1
@@ -155,8 +161,6 @@ class ModuleServer:
     ) -> Any:
         if not miss.is_refusal and (obstacle := _obstacle(args, kwargs)):
             return self._fall_back(obstacle, args, kwargs)
-        while follower.surprises:
-            warn_of(follower.surprises.pop())
         if cause := follower.lasting_cause(miss):
             self._count(cause, miss.is_refusal or miss.needs_a_job, warns=miss.error is None)
         else:
@@ -167,6 +171,12 @@ class ModuleServer:
         return follower.fall_back(
             miss, Example(*given), partial(self.forward(), *args, **kwargs), ours
         )
+
+    def _warn_of_surprises(self, follower: FormFollower) -> None:
+        while follower.surprises:
+            warn_of(follower.surprises.pop())
+        if background.is_idle() and not child.is_this_process:
+            self.replacements.warn_of_the_unmatched()
 
     def _count(self, cause: str, is_refusal: bool, warns: bool) -> None:
         if is_refusal and (self.pass_on() if self._has_parts is None else self._has_parts):

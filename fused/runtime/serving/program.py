@@ -18,6 +18,8 @@ from torch.utils import _pytree as pytree
 
 from fused.graph.following.follower import warn_of
 from fused.graph.following.stores import is_strided, memory_of
+from fused.graph.nodes.values import UserKernel
+from fused.graph.replacing.replacements import Replacements
 from fused.graph.tracing.guards import Guard, guard_of
 from fused.launch.kernel_op import KernelOp
 from fused.runtime.base.roles import SHAPES, WRITTEN, has_tag, is_foreign, is_written
@@ -42,8 +44,13 @@ class Program:
         )
 
     @classmethod
-    def of(cls, captured: GraphModule, weights: str | None = None) -> "Program":
-        lowered = lower(captured, weights)
+    def of(
+        cls,
+        captured: GraphModule,
+        weights: str | None = None,
+        replacements: Replacements | None = None,
+    ) -> "Program":
+        lowered = lower(captured, weights, replacements)
         if weights and lowered.leaves_a_linear_layer:
             warn_of(
                 f"some linear layers are not held as {weights}: only those that our CPU kernels "
@@ -67,7 +74,7 @@ def _nodes_of(graph: Graph) -> list[Any]:
 
 
 def to_bytes(program: Program, objects: Sequence[Any]) -> bytes:
-    """The tensors and classes among `objects` go by their numbers. Other tensors are literals."""
+    """The tensors, classes and kernels among `objects` go by number. Others are literals."""
     lowered, stream = program.lowered, io.BytesIO()
     notes = [
         ({key: node.meta[key] for key in _SAVED_META if key in node.meta}, lowered.roles[node])
@@ -128,7 +135,7 @@ class _Pickler(pickle.Pickler):
             if is_strided(held):
                 self._numbers[memory_of(held), held.dtype] = number
                 self._numbers.setdefault(held.untyped_storage(), number)
-            elif isinstance(held, Tensor | torch.Generator | type):
+            elif isinstance(held, Tensor | torch.Generator | type | UserKernel):
                 self._numbers[_identity(held)] = number
 
     def persistent_id(self, value: Any) -> tuple[Any, ...] | None:

@@ -19,6 +19,7 @@ from fused.errors import UsageError
 from fused.graph.following.follower import FallbackNotices, warn_of
 from fused.graph.following.stores import is_strided
 from fused.graph.following.watch import Layouts
+from fused.graph.replacing.replacements import Replacements
 from fused.graph.tracing.capture import CaptureError, as_module, capture
 from fused.graph.tracing.guards import UncoveredError
 from fused.launch.errors import ArgumentError
@@ -32,10 +33,20 @@ from fused.runtime.serving.state import RuntimeState, StaleError, refuse_unsuppo
 class ModelFollower(Follower):
     records_in_calls = True
 
-    def __init__(self, model: Callable[..., Any], weights: str | None, use_arena: bool) -> None:
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        weights: str | None,
+        replacements: Replacements,
+        use_arena: bool,
+    ) -> None:
         # A copy's model may not have been unpickled yet.
         super().__init__(
-            model if isinstance(model, nn.Module) else nn.Module(), Tally(), weights, use_arena
+            model if isinstance(model, nn.Module) else nn.Module(),
+            Tally(),
+            weights,
+            replacements,
+            use_arena,
         )
         self.followed_model = model
         self._forward = vars(model).get("forward") if isinstance(model, nn.Module) else None
@@ -167,9 +178,15 @@ def _trains(module: nn.Module) -> bool:
 class ProgramFollower:
     """An ExportedProgram has no code to fall back on, and no state but its weights."""
 
-    def __init__(self, program: ExportedProgram, weights: str | None, use_arena: bool) -> None:
+    def __init__(
+        self,
+        program: ExportedProgram,
+        weights: str | None,
+        replacements: Replacements,
+        use_arena: bool,
+    ) -> None:
         self._exported, self._use_arena, self.tally = program, use_arena, Tally(captures=1)
-        self._program = Program.of(capture(program), weights)
+        self._program = Program.of(capture(program), weights, replacements)
         tensors = filter(is_strided, self._program.lowered.attributes.values())
         self._weights = [
             (tensor, tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors

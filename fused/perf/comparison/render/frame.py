@@ -32,6 +32,8 @@ def _record(row: Row, base_label: str) -> dict[str, object]:
             record |= {f"{key}_{name}": value for name, value in asdict(side.memory).items()}
     record |= {"exact": row.exact, "replicates": row.replicates, "note": row.note}
     record["reached"] = row.reached
+    if row.calls is not None:
+        record["calls"] = row.calls
     if row.check:
         record["check"] = str(row.check)
     if row.bytes_moved is not None or row.flops is not None:

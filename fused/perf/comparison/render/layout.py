@@ -25,6 +25,7 @@ from fused.perf.comparison.render.reach import (
     summary_with_reach,
     without_the_screened,
 )
+from fused.perf.comparison.render.totals import forecast_line, totals_of
 from fused.text.tables.layout import Cell, Layout, Table, Tone
 from fused.text.units import (
     MISSING,
@@ -65,6 +66,8 @@ def lay_out(comparison: ComparisonData) -> Layout:
     if comparison.kind is Kind.IMPLEMENTATIONS:
         _add_speedups(layout, comparison)
         _add_peers(layout, comparison)
+        if line := forecast_line(comparison):
+            layout.summary = f"{layout.summary}; {line}" if layout.summary else line
     else:
         _add_changes(layout, comparison)
     layout.details = {row.name: profile_detail(row) for row in comparison.rows if row.breakdown}
@@ -164,9 +167,11 @@ def _add_speedups(layout: Layout, comparison: ComparisonData) -> None:
         extras["results"] = _check
     if any(map(_copy_of, rows)):
         extras["bandwidth"] = _bandwidth
+    totals = totals_of(rows)
     cells = [
         [
             Cell(row.name, layout.mark(row.note)),
+            *([Cell(f"{row.calls or 0:,}")] if totals else []),
             _value(row.base, row.unit),
             _value(row.head, row.unit),
             _speedup(_claimed(row))
@@ -178,12 +183,14 @@ def _add_speedups(layout: Layout, comparison: ComparisonData) -> None:
                 for key, get in columns.items()
             ),
         ]
-        for row in rows
+        for row in (*rows, *totals)
     ]
     labels = comparison.base.label, comparison.head.label
-    headers = ["case", *labels, "speed-up", *extras, *columns]
-    layout.tables.append(Table(headers, cells, worst_first=_worst_first([*map(_claimed, rows)])))
-    layout.summary = _mean_speedup([*map(_claimed, rows)], comparison.base.label)
+    headers = ["case", *(["calls"] if totals else []), *labels, "speed-up", *extras, *columns]
+    order = [*range(len(rows), len(cells)), *_worst_first([*map(_claimed, rows)])]
+    layout.tables.append(Table(headers, cells, worst_first=order))
+    if not totals:  # A mean would count a rare call as much as a common one.
+        layout.summary = _mean_speedup([*map(_claimed, rows)], comparison.base.label)
     if differing := sum(row.differs for row in rows):
         layout.summary = f"The results differ in {differing} of {count(len(rows), 'case')}"
     layout.notes.append(

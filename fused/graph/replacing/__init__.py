@@ -1,0 +1,1 @@
+"""`replace={reference: kernel}`: a rule that is made from a user's function."""

@@ -1,0 +1,1 @@
+"""`fused.record_calls`: the calls that a run makes of one op, to race a kernel on."""
