@@ -14,10 +14,15 @@ import fused
 from fused.graph import CaptureWarning, FallbackWarning
 from tests.graph.own_kernels import Counted, Decoder, rms, rms_op
 from tests.graph.support import fused_ops, randn
+from tests.marks import exhaustive_unless
 
 pytestmark = pytest.mark.filterwarnings(
     "error::fused.graph.CaptureWarning", "error::fused.graph.FallbackWarning"
 )
+
+
+def every_third(cases):
+    return exhaustive_unless(list(cases)[1::3].__contains__, cases)
 
 
 def calls_after_checking(model, args, reference, others=None):
@@ -79,6 +84,7 @@ SAME = {
     "an op's keyword": (nn.GELU("tanh"), [X], F.gelu),
     "an op's parameters": (nn.LayerNorm(6, eps=0.1), [X], F.layer_norm),
     "an op without some": (nn.LayerNorm(6, bias=False), [X], F.layer_norm),
+    "a wrapper of an op": (nn.GroupNorm(2, 4), [X], F.group_norm),
     "a module": (lambda x: F.elu(x, 0.5), [X], nn.ELU(0.5)),
     "spelled out in the model": (tanh_gelu, [X], lambda x: F.gelu(x, approximate="tanh")),
     "spelled out in the reference": (nn.GELU("tanh"), [X], tanh_gelu),
@@ -90,6 +96,7 @@ SAME = {
     "a fixed width": (nn.LayerNorm(6), [X], lambda x, w, b: F.layer_norm(x, (6,), w, b)),
     "sizes": (rotate, [X, (4, 6), (4, 6)], rotate),
     "products": (attend, [X, X, X], attend),
+    "a reshape": (lambda x: x.flatten(1).exp(), [X], lambda x: x.view(len(x), -1).exp()),
     "a mask": (lambda x: x.masked_fill(x > 0, -9), [X], lambda x, m: x.masked_fill(m, -9)),
     "a literal": (lambda x: x.sin() * 2.0, [X], lambda x: x.sin() * torch.tensor(2.0)),
     "a custom op": (lambda x, w: rms_op(x, w, 0.1), [X, W], rms_op),
@@ -97,7 +104,7 @@ SAME = {
 }
 
 
-@pytest.mark.parametrize("name", SAME)
+@pytest.mark.parametrize("name", every_third(SAME))
 def test_a_formula_is_found(name):
     model, shapes, reference = SAME[name]
     assert len(calls_after_checking(model, randn(*shapes), reference)) == 1
@@ -119,6 +126,7 @@ OTHER = {
     "an axis": (lambda x: x.cumsum(1), lambda x: x.cumsum(-1), "has 1 where"),
     "a free size": (lambda x: x.sin() / x.shape[1], lambda x: x.sin() / 4, "at other sizes"),
     "a fixed size": (lambda x: x.sin() / 4, lambda x: x.sin() / x.shape[1], "at other sizes"),
+    "a shape": (lambda x: x.view(-1, 2).exp(), lambda x: x.view(-1, 3).exp(), r"\[24, 2\]"),
     "two operands": (lambda x: x.sin() * x.cos().exp(), lambda x: x * x.exp(), "nothing"),
     "a cast": (lambda x: x.half().sin(), lambda x: x.bfloat16().sin(), "float16"),
     "in place": (lambda x: x.relu(), lambda x: x.relu_(), "writes to an argument"),
@@ -129,11 +137,20 @@ OTHER = {
 }
 
 
-@pytest.mark.parametrize("name", OTHER)
+@pytest.mark.parametrize("name", every_third(OTHER))
 def test_another_formula_is_left_and_said_to_match_nothing(name):
     model, reference, message = OTHER[name]
     with pytest.warns(CaptureWarning, match=message):
         assert calls_after_checking(model, randn(X), reference) == []
+
+
+def test_a_part_of_what_was_replaced_is_no_near_miss():
+    def builtin(x, weight, eps):
+        return F.rms_norm(x, weight.shape, weight, eps)
+
+    report = fused.graph.explain(Decoder(), randn((2, 5, 16)), replace={builtin: rms})
+    assert [f.rule for f in report.fused].count("replace builtin") == 2
+    assert report.declined == ()
 
 
 def test_explain_lists_one_that_matches_nothing():
@@ -219,7 +236,7 @@ WRONG = {
 }
 
 
-@pytest.mark.parametrize("name", WRONG)
+@pytest.mark.parametrize("name", every_third(WRONG))
 def test_a_wrong_kernel_is_refused_and_ours_takes_the_place(name):
     (kernel, message), model, (x,) = WRONG[name], Decoder(), randn((2, 5, 16))
     expected = model(x.requires_grad_())

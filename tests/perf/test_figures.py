@@ -106,6 +106,13 @@ def test_a_picture_has_the_words_of_its_figure_as_text(analysis):
         assert [word for word in words if word not in text] == []
 
 
+def test_a_picture_s_legend_is_not_cut_off():
+    picture = ElementTree.fromstring(picture_of(race("a long name " * 4).plot(), "svg"))
+    (last,) = (each for each in picture.iter() if each.text == "over the fastest peer")
+    letter_width = 5
+    assert float(last.get("x")) + letter_width * len(last.text) < float(picture.get("width")[:-2])
+
+
 def test_a_figure_with_a_trace_that_cannot_be_drawn_gets_no_partial_picture():
     assert picture_of(figures.memory(race()).add_histogram(x=[1, 2]), "svg") is None
     assert picture_of(figures.memory(race()).add_pie(values=[1]), "svg") is None

@@ -152,7 +152,10 @@ class ExactMatcher(Matcher):
     def _kind(self, node: Node) -> str:
         if not isinstance(result := value(node), torch.Tensor):
             return ""
-        return f"{dtype_name(result.dtype)}{list(map(self._concrete, result.shape))}"
+        # Any other op's shape follows from its arguments, and tracing may have fixed a size in it.
+        is_reshape = (call := call_of(node)) is not None and call.name == "reshape"
+        shape = list(map(self._concrete, result.shape)) if is_reshape else ""
+        return f"{dtype_name(result.dtype)}{shape}"
 
     def _differs(self, theirs: str, ours: str) -> None:
         self.difference = (

@@ -18,7 +18,14 @@ _MOST_TERMS = 5
 _RESHAPES = ("view", "reshape", "_unsafe_view", "flatten", "unflatten", "view_as", "reshape_as")
 # They change no value, or the result's dtype shows what they change.
 _IDLE_OPS = (aten.alias.default, aten.contiguous.default, aten.clone.default)
-_IDLE_ARGUMENTS = ("dtype", "inplace", "cudnn_enable", "pin_memory", "memory_format")
+_IDLE_ARGUMENTS = (
+    "dtype",
+    "inplace",
+    "cudnn_enable",
+    "cudnn_enabled",
+    "pin_memory",
+    "memory_format",
+)
 _END = 2**63 - 1
 
 

@@ -51,28 +51,25 @@ def run_rules_with(
 
 
 def _report(rule: "_UserRule", place: int, outcome: Outcome, replacements: Replacements) -> None:
-    placed = {(f.path, f.source) for f in outcome.fusions if f.rule == rule.name}
-    misses: dict[tuple[str, str], NearMiss] = {}
-    for miss in (each for each in outcome.near_misses if each.rule == rule.name):
-        # Each level meets a place anew.
-        is_mismatch, where = miss.reason in rule.mismatches, (miss.path, miss.source)
-        is_better = where not in misses or (
-            misses[where].reason in rule.mismatches and not is_mismatch
-        )
-        if is_better and not (where in placed and is_mismatch):
-            misses[where] = miss
-    refusals = [each for each in misses.values() if each.reason not in rule.mismatches]
-    kernel, listed = rule.kernel, list(misses.values())
+    """Warns, and tidies the near misses: each level meets a place anew, and its parts too."""
+    placed = {fusion.path for fusion in outcome.fusions if fusion.rule == rule.name}
+    misses = [each for each in reversed(outcome.near_misses) if each.rule == rule.name]
+    refusals = list(
+        {(m.path, m.source): m for m in misses if m.reason not in rule.mismatches}.values()
+    )[::-1]
+    settled = placed | {each.path for each in refusals}
+    unlike = list({(m.path, m.source): m for m in misses if m.path not in settled}.values())[::-1]
+    kernel, listed = rule.kernel, [*refusals, *unlike]
     if refusals:
         warn_of(
             f"replace: {kernel.name} is refused in {count(len(refusals), 'place')}, such as "
             f"{refusals[0].path or 'the model itself'}: {refusals[0].reason}"
         )
-    if placed or refusals:
+    if settled:
         replacements.findings.matched.add(place)
     else:
-        nearest = next((f"{m.reason}, in {m.path}" if m.path else m.reason for m in listed), "")
-        why = rule.templates.unfit or nearest
+        nearest = next((f"{m.reason}, in {m.path}" if m.path else m.reason for m in unlike), "")
+        why = rule.templates.unfit or nearest or rule.failure
         message = "matches nothing in the model" + (f": {why}" if why else "")
         replacements.findings.unmatched[place] = f"replace: {kernel.reference_name} {message}"
         listed = listed or [NearMiss(rule.name, "", "", f"it {message}")]
@@ -85,6 +82,7 @@ class _UserRule:
     ) -> None:
         self.name, self.kernel, self.templates, self._trains = name, kernel, templates, trains
         self.mismatches: set[str] = set()  # the reasons that mean "this is another formula"
+        self.failure = ""  # of the reference, which is of interest only if nothing matches
         self.size = max((len(each.module.graph.nodes) for each in templates.guessed(())), default=0)
         self._faults: dict[str, str] = {}
 
@@ -126,7 +124,8 @@ class _UserRule:
             if isinstance(other, str):
                 return other and f"at other sizes than the example's, {other}"
         if isinstance(found, Exception):
-            return f"the reference does not take these operands: {summary(found)}"
+            self.failure = f"on the operands that came nearest, it raises {summary(found)}"
+            return ""
         return found
 
     def _compare(
