@@ -1,7 +1,7 @@
 """A user's way from a kernel to a model: record, race, replace, and the gain beside the forecast.
 
-python -m tools.own_kernel llama   # SmolLM2-135M's RMS norm
-python -m tools.own_kernel gpt2    # DistilGPT2's GELU
+python -m tools.own_kernel llama --tokens 8   # SmolLM2-135M's RMS norm
+python -m tools.own_kernel gpt2               # DistilGPT2's GELU
 """
 
 import argparse
@@ -118,7 +118,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("subject", choices=_SUBJECTS)
     parser.add_argument("--tokens", type=int, default=128)
-    parser.add_argument("--seconds", type=float, default=20)
+    parser.add_argument("--seconds", type=float, default=40, help="0 stops at the forecast")
     options = parser.parse_args()
     name, path, reference, kernel, forward = _SUBJECTS[options.subject]
     torch.set_num_threads(1)
@@ -131,6 +131,8 @@ def main() -> None:
         model(ids)
     calls = fused.record_calls(lambda: [model(ids) for _ in range(5)], kind)
     print(calls, fused.race({"eager": kind, "mine": kernel}, calls=calls), sep="\n\n")
+    if not options.seconds:
+        return
 
     ways = {
         "eager": model,

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+from fused.harness.racing.cold import ratio_in_the_run
+from fused.harness.racing.definition import Definition
 from fused.harness.recording.calls import Calls
 from fused.perf.comparison.comparison import Comparison
 from fused.perf.comparison.model import Forecast, Row
@@ -10,38 +12,46 @@ _BACKWARD_LEFT_OUT = (
     "The run also took gradients through these calls, which are not in their share; "
     "pass backward=True to count them."
 )
+_LOSES_WHEN_COLD = (
+    "The challenger wins with warm caches, but loses with caches as cold as the run's."
+)
 
 
-def with_forecast(comparison: Comparison, calls: Calls) -> Comparison:
+def with_forecast(comparison: Comparison, definition: Definition, calls: Calls) -> Comparison:
     """The rows are those of the calls, and then the same with the backward pass, if it was raced.
 
     Each call's own time in the run is scaled by its row's ratio. The race's times themselves would
-    promise too little, since there the operands are in cache.
+    promise too little, since there everything is in cache.
     """
     calls = calls.repeatable()
     rows = [
         replace(row, calls=calls[i % len(calls)].count) for i, row in enumerate(comparison.rows)
     ]
     forward, backward = rows[: len(calls)], rows[len(calls) :]
-    parts: list[tuple[float, Row]] = []
+    parts: list[tuple[float, float | None]] = []  # seconds in the run, and what they are scaled by
     for i, (call, row) in enumerate(zip(calls, forward, strict=True)):
-        both = backward[i] if backward and call.backward_count else None
-        if both and both.base and row.base:
+        seconds, ratio = call.seconds, _ratio(row)
+        if ratio is not None:
+            ratio = ratio_in_the_run(definition, definition.cases[i], row, seconds / call.count)
+        if backward and call.backward_count:
             # Only the forward pass was timed in the run, so the race tells what the rest adds.
-            differentiated = call.seconds * min(call.backward_count / call.count, 1)
-            parts.append((differentiated * both.base.value / row.base.value, both))
-            parts.append((call.seconds - differentiated, row))
-        else:
-            parts.append((call.seconds, both or row))
+            both, differentiated = backward[i], seconds * min(call.backward_count / call.count, 1)
+            longer = both.base.value / row.base.value if both.base and row.base else 1
+            parts.append((differentiated * longer, _ratio(both)))
+            seconds -= differentiated
+        parts.append((seconds, ratio))
     within = sum(seconds for seconds, _ in parts) + calls.other_seconds
     run_seconds = max(calls.run_seconds, within)
-    forecast = Forecast(calls.of, run_seconds, within / run_seconds, _gain(parts, run_seconds))
+    changes = [seconds * (ratio - 1) for seconds, ratio in parts if ratio is not None]
+    gain = run_seconds / (run_seconds + sum(changes)) if len(changes) == len(parts) else None
     notes = [*comparison.notes, *calls.notes]
     if not backward and any(call.backward_count for call in calls):
         notes.append(_BACKWARD_LEFT_OUT)
+    if gain and gain < 1 and all((_ratio(row) or 1) < 1 for row in rows):
+        notes.append(_LOSES_WHEN_COLD)
+    forecast = Forecast(calls.of, run_seconds, within / run_seconds, gain)
     return replace(comparison, rows=tuple(rows), notes=tuple(notes), forecast=forecast)
 
 
-def _gain(parts: list[tuple[float, Row]], run_seconds: float) -> float | None:
-    changes = [s * (row.ratio.estimate - 1) for s, row in parts if row.ratio and not row.differs]
-    return run_seconds / (run_seconds + sum(changes)) if len(changes) == len(parts) else None
+def _ratio(row: Row) -> float | None:
+    return row.ratio.estimate if row.ratio and not row.differs else None

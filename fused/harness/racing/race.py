@@ -92,7 +92,7 @@ def _run(definition: Definition, calls: "Calls | None") -> Comparison:
         return comparison
     from fused.harness.racing.forecast import with_forecast  # A race without torch loads none.
 
-    return with_forecast(comparison, calls)
+    return with_forecast(comparison, definition, calls)
 
 
 def _define(*contenders: Contender | Mapping[str, Contender], **given: Any) -> Definition:

@@ -1,6 +1,7 @@
 """`record_calls`, and a race on what it recorded."""
 
 import copy
+import dataclasses
 import functools
 import inspect
 import threading
@@ -12,6 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fused
+from fused.harness.racing import cold, running
 from fused.harness.recording import calls as limits
 from fused.perf import Comparison
 from fused.perf.comparison.model import Check, Verdict
@@ -380,6 +382,20 @@ def test_the_total_and_the_gain_follow_from_counts_and_shares(monkeypatch, untim
     assert total.split()[:7] == ["total", "4", "4.00", "s", "2.00", "s", "2.00×"]
     assert "50.0% of the run's 20.0 s, which with mine would be 15.0 s (-25.0%)" in repr(table)
     assert Comparison.from_json(table.to_json()) == table
+
+
+def test_a_short_call_is_forecast_with_caches_as_cold_as_the_run_s(monkeypatch):
+    warm = {"eager": [40e-6] * 10, "mine": [30e-6] * 10}
+    monkeypatch.setattr(running, "time_implementations", lambda *_: warm)
+    calls = fused.record_calls(lambda: F.gelu(torch.randn(8)), F.gelu)
+    calls[0].seconds, calls = 100e-6, dataclasses.replace(calls, run_seconds=1e-3)
+    sides = {"eager": F.gelu, "mine": F.gelu}
+    assert race(sides, calls=calls).forecast.gain is not None
+    monkeypatch.setattr(cold, "cold_seconds", lambda *_: (160e-6, 230e-6))
+    table = race(sides, calls=calls)
+    # The run's 100 µs lie halfway from warm to cold, where the challenger takes 130.
+    assert table.forecast.gain == pytest.approx(1 / 1.03)
+    assert "loses with caches as cold" in repr(table)
 
 
 def test_a_wrong_kernel_is_promised_no_gain(untimed):
