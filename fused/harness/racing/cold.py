@@ -19,15 +19,19 @@ _SWEPT_BYTES, _ROUNDS = 64 << 20, 15
 _LONGEST_SECONDS, _SLOWED_BY = 1e-3, 1.5
 
 
+def ran_cold(row: Row, seconds: float) -> bool:
+    """`seconds` is what one call took in the run."""
+    # A row has a note if its calls cannot simply be repeated, or were not checked.
+    if row.base is None or row.note or torch.cuda.is_initialized():
+        return False
+    return row.base.value < min(_LONGEST_SECONDS, seconds / _SLOWED_BY)
+
+
 def ratio_in_the_run(definition: Definition, case: RaceCase, row: Row, seconds: float) -> float:
     """The challenger's time over the base's, with caches so cold that the base takes `seconds`."""
     assert row.base is not None
     assert row.ratio is not None
     base, head = row.base.value, row.base.value * row.ratio.estimate
-    # A row has a note if its calls cannot simply be repeated, or were not checked.
-    is_exempt = row.note or base > _LONGEST_SECONDS or torch.cuda.is_initialized()
-    if is_exempt or seconds < _SLOWED_BY * base:
-        return row.ratio.estimate
     cold_base, cold_head = cold_seconds(definition, case)
     coldness = min((seconds - base) / (cold_base - base), 1) if cold_base > base else 0
     return (head + coldness * (cold_head - head)) / (base + coldness * (cold_base - base))

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from fused.harness.racing.cold import ratio_in_the_run
+from fused.harness.racing.cold import ran_cold, ratio_in_the_run
 from fused.harness.racing.definition import Definition
 from fused.harness.recording.calls import Calls
 from fused.perf.comparison.comparison import Comparison
@@ -12,8 +12,9 @@ _BACKWARD_LEFT_OUT = (
     "The run also took gradients through these calls, which are not in their share; "
     "pass backward=True to count them."
 )
-_LOSES_WHEN_COLD = (
-    "The challenger wins with warm caches, but loses with caches as cold as the run's."
+_ROUGH = (
+    "Calls took far longer in the run than in the race, as they do with cold caches. The forecast "
+    "allows for that only roughly, so time the model itself."
 )
 
 
@@ -29,9 +30,11 @@ def with_forecast(comparison: Comparison, definition: Definition, calls: Calls) 
     ]
     forward, backward = rows[: len(calls)], rows[len(calls) :]
     parts: list[tuple[float, float | None]] = []  # seconds in the run, and what they are scaled by
+    is_rough = False
     for i, (call, row) in enumerate(zip(calls, forward, strict=True)):
         seconds, ratio = call.seconds, _ratio(row)
-        if ratio is not None:
+        if ratio is not None and ran_cold(row, seconds / call.count):
+            is_rough = True
             ratio = ratio_in_the_run(definition, definition.cases[i], row, seconds / call.count)
         if backward and call.backward_count:
             # Only the forward pass was timed in the run, so the race tells what the rest adds.
@@ -47,8 +50,8 @@ def with_forecast(comparison: Comparison, definition: Definition, calls: Calls) 
     notes = [*comparison.notes, *calls.notes]
     if not backward and any(call.backward_count for call in calls):
         notes.append(_BACKWARD_LEFT_OUT)
-    if gain and gain < 1 and all((_ratio(row) or 1) < 1 for row in rows):
-        notes.append(_LOSES_WHEN_COLD)
+    if gain and is_rough:
+        notes.append(_ROUGH)
     forecast = Forecast(calls.of, run_seconds, within / run_seconds, gain)
     return replace(comparison, rows=tuple(rows), notes=tuple(notes), forecast=forecast)
 

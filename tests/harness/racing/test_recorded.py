@@ -395,7 +395,7 @@ def test_a_short_call_is_forecast_with_caches_as_cold_as_the_run_s(monkeypatch):
     table = race(sides, calls=calls)
     # The run's 100 µs lie halfway from warm to cold, where the challenger takes 130.
     assert table.forecast.gain == pytest.approx(1 / 1.03)
-    assert "loses with caches as cold" in repr(table)
+    assert "only roughly" in repr(table)
 
 
 def test_a_wrong_kernel_is_promised_no_gain(untimed):
