@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -14,16 +14,16 @@ from fused import ops
 from fused.benchmarks.case import EAGER, FUSED, PreparedStream, UnavailableError
 from fused.harness.racing.arguments import Arguments
 from fused.harness.racing.definition import Contender, RaceCase
-from fused.harness.racing.entrants import Entrant, PreparedRace
+from fused.harness.racing.entrants import Entrant, PreparedRace, build_peers
 from fused.harness.racing.kernel_clock import KernelClock
 from fused.harness.racing.race import define_race
 from fused.harness.racing.running import race_row
 from fused.harness.racing.tensors import in_dtype
 from fused.harness.traffic import measure_stream
-from fused.perf.comparison.model import Check, Row, Verdict
+from fused.perf.comparison.model import Check, Peer, Row, Verdict
 
 if TYPE_CHECKING:  # mypy knows that folder only by its name in a checkout.
-    from benchmarks.case import Builder, Case, PreparedCase
+    from benchmarks.case import Case, Implementation, PreparedCase
 
 _REFERENCE = "the reference"
 
@@ -46,20 +46,27 @@ def case_row(case: Case, device: torch.device, peers: bool, seconds: float) -> R
         if isinstance(prepared, PreparedStream):
             return measure_stream(case, prepared, peers)
         with ops.require_kernels():
-            row = race_row(_CaseRace(case, prepared, device, peers, seconds))
+            # Peers first: torch.compile patches torch, after which a model is captured again.
+            rivals, absent = build_peers(prepared.peers if peers else {})
+            row = race_row(_CaseRace(case, prepared, device, rivals, seconds))
     except UnavailableError as reason:
         return Row(case.name, Verdict.SKIPPED, note=str(reason))
-    ours = (row, *(peer for peer in row.peers if peer.name in prepared.implementations))
+    ours: list[Row | Peer] = [row, *(p for p in row.peers if p.name in prepared.implementations)]
     if wrong := [each.note for each in ours if each.check is Check.DIFFERS]:
         return Row(case.name, Verdict.FAILED, note=wrong[0], check=Check.DIFFERS)
-    return replace(row, flops=prepared.flops)
+    return replace(row, flops=prepared.flops, peers=(*row.peers, *absent))
 
 
 class _CaseRace(PreparedRace):
     """Its contenders come with their arguments bound, and may be timed against a floor."""
 
     def __init__(
-        self, case: Case, prepared: PreparedCase, device: torch.device, peers: bool, seconds: float
+        self,
+        case: Case,
+        prepared: PreparedCase,
+        device: torch.device,
+        peers: Mapping[str, Implementation],
+        seconds: float,
     ) -> None:
         names = dict.fromkeys((case.baseline, FUSED, *prepared.implementations))
         self._sides = {name: prepared.implementations[name]() for name in names}
@@ -71,8 +78,8 @@ class _CaseRace(PreparedRace):
         if case.baseline != EAGER:  # It may be our own code, or compute nothing.
             self.judge = _REFERENCE
             self.base = partial(_expected_in, getattr(torch, case.dtype), prepared.expected)
-        if peers:
-            self.own_peers = {n: partial(self._peer, n, each) for n, each in prepared.peers.items()}
+        self._sides |= peers
+        self.own_peers = {name: partial(self.bind, name, each.call) for name, each in peers.items()}
         if device.type != "cpu":
             self.kernel_clock = KernelClock(prepared.is_model)
 
@@ -81,10 +88,6 @@ class _CaseRace(PreparedRace):
         if side := self._sides.get(name):
             return Entrant(entrant.call, side.turn, False, side.outputs, side.held_bytes)
         return entrant
-
-    def _peer(self, name: str, build: Builder) -> Entrant:
-        self._sides[name] = build()
-        return self.bind(name, self._sides[name].call)
 
 
 def _expected_in(dtype: torch.dtype, expected: Callable[[], object]) -> object:

@@ -35,8 +35,8 @@ _DRAWS, _TIMES_THE_WORST_DRAW = 16, 2
 
 def measure_stream(case: Case, stream: PreparedStream, peers: bool) -> Row:
     """The row's times are means over stretches of the stream, so that slow requests count."""
-    ready = {name: build() for name, build in stream.implementations.items()}
-    expected = [_answer(ready[case.baseline], request)[1] for request in stream.warm_up]
+    baseline = stream.implementations[case.baseline]()
+    expected = [_answer(baseline, request)[1] for request in stream.warm_up]
     check = _Check(case, stream)
 
     def warmed(build: Builder) -> Implementation:
@@ -45,10 +45,14 @@ def measure_stream(case: Case, stream: PreparedStream, peers: bool) -> Row:
             check_outputs(_answer(peer, request)[1], wanted, case.dtype, PEER_TOLERANCE)
         return peer
 
+    builders = {name: functools.partial(warmed, build) for name, build in stream.peers.items()}
+    rivals, absent = build_peers(builders if peers else {})  # Before ours, as in `case_row`.
+    ready = {
+        name: baseline if name == case.baseline else build()
+        for name, build in stream.implementations.items()
+    }
     for request, wanted in zip(stream.warm_up, expected, strict=True):
         check(request, {FUSED: _answer(ready[FUSED], request)[1], case.baseline: wanted})
-    builders = {name: functools.partial(warmed, build) for name, build in stream.peers.items()}
-    rivals, absent = build_peers(builders if peers else {})
     times = _in_turns(ready | rivals, stream.requests, check)
     means = {
         name: [[float(part.mean())] for part in np.array_split(each, min(_STRETCHES, len(each)))]

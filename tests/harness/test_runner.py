@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import fused
-from fused.benchmarks.case import Case, Implementation, Mode, PreparedCase
+from fused.benchmarks.case import Case, Implementation, Mode, PreparedCase, UnavailableError
+from fused.benchmarks.cases.models import DeepAndWide
 from fused.benchmarks.catalogue import select, tracked
 from fused.benchmarks.process import CPU
 from fused.benchmarks.workload import Workload
@@ -150,6 +151,22 @@ def test_a_peer_that_is_a_little_less_accurate_is_still_a_rival(untimed, monkeyp
     (row,) = run(DOUBLE, peers=True).rows
     assert (row.fastest_peer.name, row.fastest_peer.check) == ("torch.compile", "agrees")
     assert run(replace(DOUBLE, fused=lambda ops, x: x * 2.001)).rows[0].check == "differs"
+
+
+def test_a_model_is_optimised_after_its_peers_have_patched_torch(untimed, monkeypatch):
+    (case,) = select("deep_and_wide 1x50 float32")
+    forward = DeepAndWide.forward
+
+    def patching():
+        monkeypatch.setattr(DeepAndWide, "forward", lambda *given: forward(*given))
+        raise UnavailableError("it only patches")
+
+    prepared = replace(case.prepare(case, CPU), peers={"patching": patching})
+    (row,) = run_cases(
+        [replace(case, prepare=lambda *_: prepared)], CPU, peers=True, seconds=0
+    ).rows
+    assert (row.check, row.head.memory.allocations) == ("agrees", 1)
+    assert row.peers[0].note == "patching did not run: it only patches"
 
 
 def test_the_callers_state_is_left_alone():

@@ -78,6 +78,7 @@ class GenerationRace:
 
     def rows(self, prompt: Tensor, tokens: int, seconds: float) -> list[Row]:
         title = f"{self._name} {'x'.join(map(str, prompt.shape))}"
+        sides, absent = self._warmed(prompt, tokens)  # Before ours, as in `case_row`.
         for ours in list(self._ours.values()) * 2:  # Served steps can need plans of their own.
             ours.generate(prompt, tokens)
             fused.runtime.warm_up(ours.model)
@@ -85,7 +86,6 @@ class GenerationRace:
             self._check_tokens(prompt, tokens)
         except WrongOutputError as error:
             return [Row(title, Verdict.FAILED, note=f"not timed: {error}")]
-        sides, absent = self._warmed(prompt, tokens)
         self._find_losses(sides)
         first, later = _in_turns(sides, self._readers(), prompt, tokens, seconds)
         memory = {EAGER: _memory(self._eager, prompt, 0)}
