@@ -83,6 +83,9 @@ def _examine(trials: Trials, found: Examination, needs_graph: bool, for_inferenc
     if found.refusal is None or needs_graph:
         try:
             found.graph = _capture(trials, found)
+            if not for_inference:
+                unclear = _attach_loose_tensors(found.graph, trials.reach)
+                found.refusal = found.refusal or unclear
         except CaptureError as error:
             if needs_graph:
                 raise
@@ -186,6 +189,27 @@ def _capture(trials: Trials, found: Examination) -> GraphModule:
         for cache, before in misses:
             if cache.cache_info().misses != before:  # It may hold fake tensors now.
                 cache.cache_clear()
+
+
+def _attach_loose_tensors(graph: GraphModule, reach: Reach) -> str | None:
+    """Export detaches a tensor that is no parameter or buffer, which would lose its gradient.
+
+    Returns a refusal if it cannot be told which tensor that was.
+    """
+    registered, refusal = {*map(id, (*graph.parameters(), *graph.buffers()))}, None
+    loose = defaultdict(list)
+    for path, tensor, _ in reach.tensors:
+        if id(tensor) not in registered:
+            loose[stores.memory_of(tensor), tensor.dtype].append((path, tensor))
+    for attributes in map(vars, graph.modules()):
+        for name, held in attributes.items():
+            owners = loose[stores.memory_of(held), held.dtype] if stores.is_strided(held) else []
+            if len(owners) == 1:
+                attributes[name] = owners[0][1]
+            elif any(tensor.requires_grad for _, tensor in owners):
+                paths = " and ".join(path for path, _ in owners)
+                refusal = f"{paths} share their memory, and a graph would confuse their gradients"
+    return refusal
 
 
 def _has_symbols(values: Collection[Any]) -> bool:
