@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from fused import runtime as runtime
     from fused.graph import export_onnx as export_onnx
     from fused.graph import fuse as fuse
+    from fused.graph.following.kernel_function import kernel as kernel
     from fused.harness.profiling.callables import profile as profile
     from fused.harness.profiling.explanation import explain as explain
     from fused.harness.racing.race import define_race as define_race
@@ -38,6 +39,8 @@ _EXPORTS: dict[str, str] = {
     "explain": "fused.harness.profiling.explanation",
     "export_onnx": "fused.graph",
     "fuse": "fused.graph",
+    "kernel": "fused.graph.following.kernel_function",
+    "FormulaError": "fused.formula.errors",
     "compare": "fused.measure.machines.spreading",
     "memory_use": "fused.measure.timing.memory",
     "optimize": "fused.runtime.optimized",

@@ -177,6 +177,25 @@ def is_forward_gradient_enabled() -> bool:
     return False
 
 
+def _without_modes(disable: Callable[[], Any]) -> Callable[[], AbstractContextManager[object]]:
+    @contextmanager
+    def without() -> Iterator[None]:
+        with disable(), torch._C.DisableTorchFunction():
+            yield
+
+    return without
+
+
+@_private(
+    "torch.utils._python_dispatch:_disable_current_modes",
+    "a model that calls a fused.kernel cannot be captured",
+    _without_modes,
+)
+def without_modes() -> AbstractContextManager[object]:
+    """No tracer sees the ops in this block."""
+    return nullcontext()
+
+
 # The dispatcher and autograd.
 
 _AUTOCAST_RULES = {

@@ -50,7 +50,7 @@ def compile_for(
     nvcc: Nvcc, kernel: Kernel, architecture: int, link: bool = False
 ) -> list[Function]:
     """Compiles afresh, with a GPU host's flags: the device's code, or with `link` the library."""
-    flags = nvcc.flags(kernel, Gpus((architecture,), _MULTIPROCESSORS))
+    flags = [*nvcc.flags(kernel, Gpus((architecture,), _MULTIPROCESSORS)), f"-I{SOURCES}"]
     if not link:
         flags[flags.index("-shared")] = "--cubin"
     with tempfile.TemporaryDirectory() as folder:

@@ -10,7 +10,7 @@
 namespace fused {
 namespace {
 
-constexpr int64_t kMaxWords = 64;
+constexpr int64_t kMaxWords = 160;
 
 struct Launch {
   const char* (*run)(const void* args, const Context*);  // null ends the program

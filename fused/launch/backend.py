@@ -44,7 +44,7 @@ class Library:
 
     def workspace_bytes(self, plan: LaunchPlan) -> int:
         measure = getattr(self._symbols, "fused_workspace", None)
-        if measure is None:
+        if measure is None or not plan.kernel.may_use_workspace(plan.words):
             return 0
         measure.restype = ctypes.c_int64
         return int(measure(plan.struct()))

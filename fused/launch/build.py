@@ -8,7 +8,8 @@ import shutil
 import subprocess
 import sys
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -55,33 +56,59 @@ def _digest(source: Path, settings: Sequence[str]) -> str:
         text = path.read_bytes()
         digest.update(hashlib.sha256(text).digest())
         for name in _LOCAL_INCLUDE.findall(text):
-            header = (path.parent / name.decode()).resolve()
-            if header not in files and header.exists():
+            places = ((folder / name.decode()).resolve() for folder in (path.parent, SOURCES))
+            header = next(filter(Path.exists, places), None)
+            if header is not None and header not in files:
                 files.append(header)
     return digest.hexdigest()[:20]
 
 
 def build(
-    name: str, source: Path, compiler: Compiler, flags: Sequence[str], depends_on: str = ""
+    name: str,
+    source: Path,
+    compiler: Compiler,
+    flags: Sequence[str],
+    depends_on: str = "",
+    prelude: str | None = None,
 ) -> Path:
     """The library for this source, compiled now unless an identical build is in the cache.
 
     `depends_on` is whatever else changes the result, such as the version of foreign headers.
+    `prelude` is a header of ours that the source starts with, and that is compiled only once.
     """
     digest = _digest(source, [compiler.identity, *flags, depends_on])
     library = cache_dir() / "kernels" / f"{re.sub(r'[^a-z0-9]+', '-', name.lower())}-{digest}.so"
+
+    def command() -> list[str]:
+        folders = [_precompiled(prelude, compiler, flags), SOURCES] if prelude else [SOURCES]
+        return [*compiler.command, *(f"-I{folder}" for folder in folders), str(source), *flags]
+
+    _ensure(name, command, library)
+    return library
+
+
+def _precompiled(header: str, compiler: Compiler, flags: Sequence[str]) -> Path:
+    """A folder in which GCC finds the header parsed, which is most of a small kernel's build."""
+    digest = _digest(SOURCES / header, [compiler.identity, *flags, str(SOURCES)])
+    folder = cache_dir() / "kernels" / f"headers-{digest}"
+    command = [*compiler.command, "-xc++-header", str(SOURCES / header), *flags]
+    with suppress(KernelUnavailableError):  # The kernel's own build says what is wrong.
+        _ensure("the formulas' headers", lambda: command, folder / f"{header}.gch")
+    return folder
+
+
+def _ensure(name: str, command: Callable[[], list[str]], output: Path) -> None:
     try:
-        if not _is_intact(library):
-            library.parent.mkdir(parents=True, exist_ok=True)
+        if not _is_intact(output):
+            output.parent.mkdir(parents=True, exist_ok=True)
             # The system drops the lock of a killed process, and the name appears only when whole.
-            with FileLock(library.with_suffix(".lock")):
-                if not _is_intact(library):
-                    _compile(name, [*compiler.command, str(source), *flags], library)
+            with FileLock(output.with_suffix(".lock")):
+                if not _is_intact(output):
+                    _compile(name, command(), output)
     except OSError as error:
         raise KernelUnavailableError(
             f"cannot build {name}: {error}; FUSED_CACHE_DIR chooses another cache folder"
         ) from error
-    return library
 
 
 def _checksum(path: Path) -> bytes:

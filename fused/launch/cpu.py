@@ -58,6 +58,12 @@ def _attach_thread_pool() -> None:
     SETTINGS.parallel_for = ctypes.cast(parallel_for, ctypes.c_void_p)
 
 
+def flags_of(kernel: Kernel) -> list[str]:
+    """Those that come after FLAGS."""
+    roundings = [] if kernel.may_contract else ["-ffp-contract=off"]
+    return [*SHARED_LIBRARY, *kernel.defines, *roundings]
+
+
 class CpuBackend(Backend):
     replayable = True
 
@@ -67,8 +73,9 @@ class CpuBackend(Backend):
 
     def build(self, kernel: Kernel) -> Path:
         _attach_thread_pool()
-        flags = [*FLAGS, *SHARED_LIBRARY, *INSTRUCTION_SETS[self.name], *kernel.defines]
-        return build(f"{kernel}, for {self.name}", kernel.source(".cpp"), find_cxx(), flags)
+        flags = [*FLAGS, *INSTRUCTION_SETS[self.name], *flags_of(kernel)]
+        name, source = f"{kernel}, for {self.name}", kernel.source(".cpp")
+        return build(name, source, find_cxx(), flags, prelude=kernel.prelude)
 
     def context(self, device: torch.device) -> Context:
         context = Context.from_buffer_copy(SETTINGS)

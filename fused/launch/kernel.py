@@ -2,8 +2,10 @@
 
 import functools
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 import torch
 
@@ -20,6 +22,10 @@ class Kernel:
     direction: str
     dtype: torch.dtype
     float32_parameters: bool = False
+    # Whether the compiler may merge a product and a sum, and so skip a rounding, where it likes.
+    may_contract: ClassVar[bool] = True
+    # A header that its C++ starts with, as many other kernels' does.
+    prelude: ClassVar[str | None] = None
 
     @classmethod
     def for_tensors(
@@ -37,6 +43,10 @@ class Kernel:
 
     def source(self, suffix: str) -> Path:
         return SOURCES / self.family / f"{self.direction}{suffix}"
+
+    def may_use_workspace(self, words: Sequence[int]) -> bool:
+        """False spares asking the library, which would tie the runtime's plan to its sizes."""
+        return True
 
     @property
     def defines(self) -> list[str]:

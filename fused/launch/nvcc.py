@@ -49,6 +49,7 @@ class Nvcc:
         return [
             *FLAGS,
             *kernel.defines,
+            *([] if kernel.may_contract else ["--fmad=false"]),
             f"-DFUSED_MULTIPROCESSORS={gpus.multiprocessors}",
             *(f"-gencode=arch=compute_{n},code=sm_{n}" for n in gpus.architectures),
             f"-ccbin={_host_compiler()}",

@@ -178,7 +178,8 @@ def _check_targets(
 
 
 def _allocate(outputs: Sequence[Output | None], args: Args) -> tuple[Tensor | None, ...]:
-    return tuple(output.allocate(args[0].device) if output else None for output in outputs)
+    device = tracing.tensors_in(args)[0].device
+    return tuple(output.allocate(device) if output else None for output in outputs)
 
 
 def _pack(result: Any) -> tuple[Any, ...]:

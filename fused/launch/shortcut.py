@@ -25,7 +25,13 @@ from fused.launch.layout import Operand, Output, dense_strides
 from fused.launch.plan import LaunchPlan
 
 # c10::ScalarType, whose numbers are part of torch's file format.
-_SCALAR_TYPES = {torch.int64: 4, torch.float16: 5, torch.float32: 6, torch.bfloat16: 15}
+_SCALAR_TYPES = {
+    torch.int64: 4,
+    torch.float16: 5,
+    torch.float32: 6,
+    torch.bool: 11,
+    torch.bfloat16: 15,
+}
 # For each kind of device that queues its work: the address of its StreamGetter (shortcut/plan.h).
 STREAM_GETTERS: dict[str, Callable[[], int | None]] = {"cuda": functools.cache(cuda.stream_getter)}
 

@@ -7,11 +7,16 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+import fused
+from fused.formula.primitives import PRIMITIVES
 from fused.launch.backend import Context, Library
 from fused.launch.errors import KernelUnavailableError
 from fused.launch.kernel import Kernel
 from fused.launch.nvcc import Gpus, find_nvcc
+from tests.formula.test_primitives import side_by_side
+from tests.ops.oracle import map_floats
 from tools.cuda_resources import all_kernels, compile_for, parse_report
+from tools.formula_check.catalogue import FORMULAS
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 ARCHITECTURES = ("sm_80", "sm_90", "newest")
@@ -95,3 +100,23 @@ def test_a_cuda_library_links_loads_and_reports_a_failed_launch(nvcc):
     args = (ctypes.c_int64 * len(kernel.fields))(*(sizes.get(name, 0) for name in kernel.fields))
     complaint = library.run(args, ctypes.byref(Context())).decode()
     assert "driver" in complaint or "device" in complaint
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["snake", "rotary_pairs", "masked_softmax", "every primitive"])
+def test_generated_kernels_build(nvcc, name):
+    if name in FORMULAS:
+        formula, arguments = FORMULAS[name]
+        args = map_floats(
+            torch.Tensor.bfloat16 if name == "snake" else torch.clone, arguments(4, 128)
+        )
+        trace, inputs = fused.kernel(formula)._trace_for(args, {})
+        (launch,) = trace.program.launches
+        op, args = launch.op, launch.arguments(inputs)
+    else:
+        op = side_by_side(list(PRIMITIVES))
+        args = [torch.ones(8)] * len(op.formula.inputs)
+    kernels = op.kernels(args, [name in FORMULAS] * len(op.formula.inputs))
+    for kernel in kernels:
+        functions = compile_for(nvcc, kernel, 90, link=kernel is kernels[-1])
+        assert "compute_formula" in [function.name for function in functions]

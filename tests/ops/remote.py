@@ -27,8 +27,9 @@ class RemoteBackend(Backend):
         atexit.register(self._stop)
 
     def build(self, kernel):
-        flags = [*self._flags, *cpu.SHARED_LIBRARY, *kernel.defines]
-        return build(f"{kernel}, for {self.name}", kernel.source(".cpp"), self._compiler, flags)
+        flags = [*self._flags, *cpu.flags_of(kernel)]
+        name, source = f"{kernel}, for {self.name}", kernel.source(".cpp")
+        return build(name, source, self._compiler, flags, prelude=kernel.prelude)
 
     def prepare(self, kernel):
         if kernel not in self._paths:

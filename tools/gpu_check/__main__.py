@@ -40,6 +40,7 @@ def stages_for(device: str) -> list[Stage]:
     return [
         Stage("each kernel", "run_tests", (_CONTRACT, "-k", f"cuda-gpu and {_SMOKE}"), 3),
         Stage("streams and graphs", "run_tests", _GPU_ONLY, 3),
+        Stage("generated kernels", "run_tests", ("tests/formula", "-k", "cuda-gpu"), 3),
         cases("paddle", 4),
         cases("floor", 2),
         Stage("the other tests", "run_tests", others, 3),

@@ -28,6 +28,7 @@ bool read_backward_plan(PyObject* description, BackwardPlan& plan) {
     const auto launch = find_plan(PyTuple_GET_ITEM(step, 0), PyTuple_GET_ITEM(step, 1));
     if (!launch) return false;
     plan.steps.push_back({launch, read_sources(PyTuple_GET_ITEM(step, 2))});
+    if (plan.steps.back().inputs.size() > kMaxPointers) return false;
   }
   plan.results = read_sources(PyTuple_GET_ITEM(description, 1));
   return true;
@@ -42,7 +43,7 @@ at::Tensor tensor_of(const Source& source, const variable_list& values) {
 // False if a kernel refused its data, which Python then meets too, and words.
 bool replay_backward(const BackwardPlan& plan, variable_list& values, variable_list& results) {
   for (const Step& step : plan.steps) {
-    at::Tensor inputs[kMaxArgsWords / 2];
+    at::Tensor inputs[kMaxPointers];
     Call call;
     for (const Source& source : step.inputs) {
       call.tensors.push_back(&(inputs[call.inputs++] = tensor_of(source, values)));

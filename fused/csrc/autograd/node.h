@@ -25,7 +25,10 @@ class FusedNode final : public torch::autograd::Node {
       return static_cast<const at::Tensor&>(*call.tensors[slot]);
     };
     for (size_t slot = call.inputs; slot < call.tensors.size(); ++slot) {
-      torch::autograd::impl::set_gradient_edge(at(slot), {getptr(), add_input_metadata(at(slot))});
+      const uint32_t number = add_input_metadata(at(slot));
+      if (at(slot).is_floating_point()) {
+        torch::autograd::impl::set_gradient_edge(at(slot), {getptr(), number});
+      }
     }
     saved_.reserve(gradient_->saved.size());
     for (const int64_t slot : gradient_->saved) {
@@ -63,7 +66,8 @@ class FusedNode final : public torch::autograd::Node {
 
   variable_list apply(variable_list&& grads) override {
     const int64_t bits = wanted();
-    const bool has_grad = grads.front().defined() || grads.back().defined();
+    bool has_grad = false;
+    for (const at::Tensor& grad : grads) has_grad |= grad.defined();
     if (!bits || !has_grad) return variable_list(num_outputs());
     variable_list values = std::move(grads);
     values.reserve(values.size() + saved_.size() + 4);

@@ -11,7 +11,7 @@
 
 namespace {
 
-constexpr size_t kMaxArgsWords = 40;
+constexpr size_t kMaxArgsWords = 160, kMaxPointers = 24;
 
 // A tensor that a kernel uses. Slots number the call's tensors, then its outputs.
 struct Pointer {
@@ -85,8 +85,7 @@ inline std::shared_ptr<const Plan> read_plan(const std::string& name, Words word
   for (int64_t count = next(); count > 0; --count) {
     plan->outputs.push_back(words.next_output());
   }
-  const bool fits =
-      plan->args.size() <= kMaxArgsWords && plan->pointers.size() <= kMaxArgsWords / 2;
+  const bool fits = plan->args.size() <= kMaxArgsWords && plan->pointers.size() <= kMaxPointers;
   return fits ? plan : nullptr;
 }
 

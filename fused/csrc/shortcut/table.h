@@ -45,7 +45,7 @@ inline bool is_intercepted(bool follows_autocast) {
          at::impl::torch_function_mode_enabled();
 }
 
-using Owned = at::TensorBase[kMaxArgsWords / 2];  // fresh outputs, and contiguous copies
+using Owned = at::TensorBase[kMaxPointers];  // fresh outputs, and contiguous copies
 
 struct Caller {
   bool holds_gil;

@@ -10,12 +10,12 @@ from fused import torch_compat
 from fused.ops.base import gradient_plans
 
 if TYPE_CHECKING:
-    from fused.ops.base.op import Op
+    from fused.ops.base.op import Differentiable
 
 Saved = tuple[Sequence[Tensor | None], Sequence[Any]]
 
 
-def function_for(op: "Op") -> Callable[..., Any]:
+def function_for(op: "Differentiable") -> Callable[..., Any]:
     """Runs the op and records it: natively if it has seen such a call, else by a Function."""
 
     def forward(ctx: Any, *args: Any) -> Any:
@@ -29,7 +29,7 @@ def function_for(op: "Op") -> Callable[..., Any]:
 
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         wanted = ctx.needs_input_grad
-        if grads[0] is None and grads[-1] is None:
+        if all(grad is None for grad in grads):
             return (None,) * len(wanted)
         found = op.backward(wanted, *grads, *ctx.saved_tensors, *ctx.constants)
         return (*found, *(None,) * (len(wanted) - len(found)))

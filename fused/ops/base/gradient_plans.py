@@ -15,7 +15,7 @@ from fused import torch_compat
 from fused.launch.tracing import tensors_in
 
 if TYPE_CHECKING:
-    from fused.ops.base.op import Op
+    from fused.ops.base.op import Differentiable
 
 Values = Sequence[Tensor | None]
 _NO_TENSOR = -1
@@ -23,7 +23,7 @@ _NO_TENSOR = -1
 
 @dataclass(frozen=True)
 class Step:
-    op: "Op"
+    op: "Differentiable"
     args: tuple[Any, ...]
     result: Any
 
@@ -31,11 +31,11 @@ class Step:
 watched_steps: ContextVar[list[Step] | None] = ContextVar("watched_steps", default=None)
 
 
-def node_name(op: "Op") -> str:
+def node_name(op: "Differentiable") -> str:
     return "Fused" + op.name.title().replace("_", "")
 
 
-def teach(op: "Op", args: tuple[Any, ...], result: Any) -> None:
+def teach(op: "Differentiable", args: tuple[Any, ...], result: Any) -> None:
     """Have the native node record later calls like this one."""
     stand_ins, outputs = _told_apart(args), _told_apart(_as_tuple(result))
     saved, constants = op.save(outputs if op.returns > 1 else outputs[0], *stand_ins)
@@ -54,7 +54,7 @@ def teach(op: "Op", args: tuple[Any, ...], result: Any) -> None:
 class _Backward:
     """`in_python` of Gradient in csrc/autograd/gradient.h."""
 
-    op: "Op"
+    op: "Differentiable"
     arguments: int
     positions: tuple[int, ...]  # of the arguments that are tensors
     constants: tuple[Any, ...]

@@ -36,6 +36,9 @@ class Schema(Computation):
                 f"dim must lie in [{-rank}, {rank - 1}] for shape {tuple(x.shape)}, but is {dim}"
             )
 
+    def with_defaults(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        return args + self._defaults[len(args) :]
+
     def implement(self, key: str, function: Any) -> None:
         """Register a function of the full argument tuple; the dispatcher leaves out defaults."""
 
@@ -48,26 +51,14 @@ class Schema(Computation):
             _library.impl(self.name, with_defaults, key)
 
 
-class Op(Schema, KernelOp):
-    """An op with kernels that torch can dispatch, trace and differentiate."""
+class Differentiable(KernelOp):
+    """A kernel with a gradient. `overload` takes its calls through torch's dispatcher."""
 
-    # The torch ops that its counterpart is or ends with. If autocast runs one in float32, so is it.
-    autocasts_like: ClassVar[tuple[str, ...]] = ()
+    overload: Any
 
     def __init__(self) -> None:
-        Schema.__init__(self)
-        self.autocast_devices = autocast.devices_that_cast(self.autocasts_like)
-        KernelOp.__init__(self)
+        super().__init__()
         self._apply = autograd.function_for(self)
-        self.implement("Autograd", self._above_autograd)
-        self.implement("CompositeExplicitAutograd", lambda args: routing.compute(self, args))
-        self.implement("FuncTorchBatchedDecomposition", lambda args: self.reference(*args))
-        self.implement("Fake", lambda args: routing.allocate_only(self, args))
-        autocast.register(self)
-
-    def is_widened(self, *args: Any, **kwargs: Any) -> bool:
-        """Whether `autocasts_like` holds for these arguments."""
-        return True
 
     def save(self, *args: Any, **kwargs: Any) -> autograd.Saved:
         """From the result and then the arguments: the tensors and the constants for `backward`."""
@@ -90,7 +81,7 @@ class Op(Schema, KernelOp):
                 return result
         return self.overload(*args) if out is None else routing.compute_into(self, args, out)
 
-    def _above_autograd(self, args: tuple[Any, ...]) -> Any:
+    def above_autograd(self, args: tuple[Any, ...]) -> Any:
         result = self.shortcut.call(args, None, False)
         if result is True:
             return self.with_gradients(*args)
@@ -112,7 +103,7 @@ class Op(Schema, KernelOp):
             return self.overload(*args)
 
 
-class BackwardOp(Op):
+class Gradient(Differentiable):
     """A gradient's kernel. Its own gradient, for double backward, is that of its reference."""
 
     def with_gradients(self, *args: Any, **kwargs: Any) -> Any:
@@ -134,3 +125,28 @@ class BackwardOp(Op):
         if tracing.needs_plain_torch(tracing.tensors_in(args)):
             return self.reference(*args)
         return self.overload(*args)
+
+
+class Op(Schema, Differentiable):
+    """An op with kernels that torch can dispatch, trace and differentiate."""
+
+    # The torch ops that its counterpart is or ends with. If autocast runs one in float32, so is it.
+    autocasts_like: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self) -> None:
+        Schema.__init__(self)
+        self.autocast_devices = autocast.devices_that_cast(self.autocasts_like)
+        Differentiable.__init__(self)
+        self.implement("Autograd", self.above_autograd)
+        self.implement("CompositeExplicitAutograd", lambda args: routing.compute(self, args))
+        self.implement("FuncTorchBatchedDecomposition", lambda args: self.reference(*args))
+        self.implement("Fake", lambda args: routing.allocate_only(self, args))
+        autocast.register(self)
+
+    def is_widened(self, *args: Any, **kwargs: Any) -> bool:
+        """Whether `autocasts_like` holds for these arguments."""
+        return True
+
+
+class BackwardOp(Op, Gradient):
+    """A gradient's kernel that is an op of its own."""

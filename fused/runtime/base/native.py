@@ -16,7 +16,7 @@ from fused.launch.errors import KernelUnavailableError
 from fused.runtime.base.schedule import Launch, View
 from fused.runtime.base.sizes import Size, value_of
 
-_MAX_WORDS = 64  # kMaxWords in csrc/executor.cpp
+_MAX_WORDS = 160  # kMaxWords in csrc/executor.cpp
 _CPU = torch.device("cpu")
 
 
@@ -61,6 +61,8 @@ def serves(device: torch.device) -> bool:
 def can_run(launch: Launch) -> bool:
     """Other launches go through their backend."""
     backend, plan = launch.backend, launch.plan
+    if len(plan.words) > _MAX_WORDS:
+        return False
     if not _is_plain_cpu(backend):
         return backend.replayable
     return not backend.library(plan.kernel).workspace_bytes(plan)
@@ -91,7 +93,6 @@ def program(launches: Sequence[Launch], locate: Callable[[View], tuple[int, int]
     words: list[int] = []
     for launch in launches:
         args, relocations = list(launch.plan.words), []
-        assert len(args) <= _MAX_WORDS
         for pointer, operand in zip(launch.plan.pointers, launch.operands, strict=True):
             if isinstance(operand, View):
                 base, args[pointer.field] = locate(operand)

@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from fused.formula import dispatch
 from fused.graph.nodes.effects import allocates
 from fused.launch import routing, settings, tracing
 from fused.launch.backend import Backend
@@ -165,6 +166,8 @@ class Recorder:
         given = node.args
         if isinstance(op, torch._ops.OpOverload) and op.namespace == "fused":
             op, given = OPS[op._opname], tuple(arguments(node).values())
+        if gives_a_list := op is dispatch.FORWARD:
+            op, given = op.resolve(*given)
         if not isinstance(op, KernelOp):
             return False
         args = self._values.read(given)
@@ -182,7 +185,7 @@ class Recorder:
         results = [self._values.allocate_output(node.name, o, self._device) for o in outputs if o]
         job = stand_ins.PreparedLaunch(plan, [*inputs, *results])
         self._launch(node.name, job, route.backend, op.error)
-        self._values.of[node] = results[0] if len(results) == 1 else tuple(results)
+        self._values.of[node] = tuple(results) if gives_a_list or results[1:] else results[0]
         return True
 
     def _write_into_arena(self, node: Node, result: Any, args: Any, kwargs: Any) -> bool:

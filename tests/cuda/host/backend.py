@@ -110,7 +110,9 @@ class HostBackend(Backend):
         self.launches = deque(maxlen=100)  # the latest
 
     def build(self, kernel):
-        source = self._sources / kernel.source(".cu").relative_to(SOURCES)
+        source = kernel.source(".cu")
+        if source.is_relative_to(SOURCES):
+            source = self._sources / source.relative_to(SOURCES)
         flags = [*_FLAGS, *_CHECKED, *kernel.defines, f"-DFUSED_MULTIPROCESSORS={MULTIPROCESSORS}"]
         flags += ["-xnone", str(_device_path()), "-lm", "-lc", "-Wl,--no-undefined"]
         compiler = Compiler((*COMPILER.command, "-xc++"))

@@ -1,0 +1,1 @@
+"""Generated kernels against eager torch and torch.compile."""
