@@ -9,6 +9,7 @@ from torch.fx import GraphModule
 
 import fused.ops  # noqa: F401  (Registers torch.ops.fused.)
 from fused.graph import rules
+from fused.graph.chains.fusing import build_together, fuse_chains
 from fused.graph.following.fused_module import capture_and_follow
 from fused.graph.matching.driver import Outcome, Stage, graphs, run_rules
 from fused.graph.matching.tidy import tidy
@@ -28,6 +29,8 @@ def rewrite(
         outcome = run_rules_with(module, stages, replacements, trains and torch.is_grad_enabled())
     else:
         outcome = run_rules(module, stages)
+    if stages is rules.ALL:  # Whoever leaves a rule out has more to do before chains may form.
+        fuse_chains(module, outcome)
     for child in graphs(module):
         child.recompile()
     return outcome
@@ -48,6 +51,7 @@ def fuse(
     module = capture_and_follow(model, args, kwargs, rewrite_all)
     rewrite_all(module)
     replacements.warn_of_the_unmatched()
+    build_together(module, torch.is_grad_enabled())
     return module
 
 

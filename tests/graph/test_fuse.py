@@ -352,8 +352,30 @@ def test_hugging_face_models_fuse_and_serve_other_sizes(name):
     ids = torch.randint(50, (3, 9))
     mask = (torch.arange(9) < torch.tensor([[9], [4], [6]])).long()
     module = fused.fuse(model, (ids[:1, :5],), {"attention_mask": mask[:1, :5]})
-    assert fused_ops(module) == expected
+    ops = fused_ops(module)
+    assert ops.pop("formula", 0) >= (2 if name == "Llama" else 0)  # for the rotary embedding
+    assert ops == expected
     ours, theirs = module(ids, attention_mask=mask), model(ids, attention_mask=mask)
     assert type(ours) is type(theirs)
     assert ours.keys() == theirs.keys()
     torch.testing.assert_close(ours[0], theirs[0])
+
+
+@pytest.mark.parametrize("has_alias", [False, True])
+def test_a_tensor_that_is_no_parameter_gets_its_gradient(has_alias, recwarn):
+    class Loose(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gain = torch.ones(3, requires_grad=True)
+            self.fixed = shift.detach() if has_alias else torch.ones(3)
+
+        def forward(self, x):
+            return torch.stack([x * self.gain, x + shift, x * self.fixed, x * shift.detach()])
+
+    shift, x = torch.nn.Parameter(torch.ones(3)), torch.randn(2, 3)
+    model = Loose()
+    module = fused.fuse(model, (x,))
+    for _ in range(2):
+        found = (torch.autograd.grad(f(x).sum(), (model.gain, shift)) for f in (module, model))
+        torch.testing.assert_close(*found)
+    assert any("share their memory" in str(w.message) for w in recwarn) == has_alias

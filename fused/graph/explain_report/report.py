@@ -140,7 +140,8 @@ class Report:
 
     def _fused(self) -> list[tuple[str, list[str], str]]:
         def detail(fusion: Fusion) -> str:
-            others = [s for s in fusion.steps if s != fusion.rule and s not in fusion.op]
+            words = f"_{fusion.op.replace('.', '_')}_"
+            others = [s for s in fusion.steps if s != fusion.rule and f"_{s}_" not in words]
             return fusion.op + (f", with {', '.join(others)}" if others else "")
 
         return _grouped((fusion.rule, fusion.path, detail(fusion)) for fusion in self.fused)

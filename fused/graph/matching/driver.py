@@ -50,6 +50,16 @@ class Outcome:
     # Each node removed or added -> the index of its fusion.
     members: dict[Node, int] = field(default_factory=dict)
 
+    def absorb(self, nodes: Sequence[Node], fusion: Fusion) -> None:
+        """Record a later fusion, which takes the place of those that any of its nodes were."""
+        gone = {self.members[node] for node in nodes if node in self.members}
+        kept = [index for index in range(len(self.fusions)) if index not in gone]
+        if gone:
+            places = {old: new for new, old in enumerate(kept)}
+            self.members = {n: places.get(index, len(kept)) for n, index in self.members.items()}
+        self.fusions = [*(self.fusions[index] for index in kept), fusion]
+        self.members |= dict.fromkeys(nodes, len(kept))
+
 
 def graphs(module: GraphModule) -> Iterator[GraphModule]:
     """The module, and the sub-graphs in which rules may run."""

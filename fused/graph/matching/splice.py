@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Graph, Node
+from torch.utils import _pytree as pytree
 
 from fused import torch_compat
 from fused.graph.matching.patterns import Declined, Op, Replacement
@@ -59,16 +60,44 @@ class Splicer:
                 new = call
                 if kept is not None:
                     new = self._add(operator.getitem, (call, index), results[index], old)
-                if not _same_layout(value(old), value(new)):
-                    new = self._emit(_with_layout(new, value(old)), old, added)
-                new.meta["val"] = value(old)
-                self._effects.join(new, old)
-                old.replace_all_uses_with(new)
+                self._take_over(old, new, added)
         for node in reversed(region):
             pin(node)
             if node in doomed:
                 self._graph.erase_node(node)
         return inner, added
+
+    def splice_region(self, region: list[Node], olds: dict[Node, int], op: Op) -> list[Node]:
+        """For an op that returns a list, in which `olds` have those places. Return the ops added.
+
+        No other node may use the region's values before its last, and none but the `olds` at all.
+        """
+        operands = list(dict.fromkeys(op.operands()))
+        self._check_effects(region, operands)
+        results = self._result(op)
+        for old, index in olds.items():
+            _check_result(value(old), results[index], may_copy=len(region) >= _WORTH_A_COPY)
+        added: list[Node] = []
+        with self._graph.inserting_before(region[-1]):
+            call = self._emit(op, region[-1], added)
+            for old, index in olds.items():
+                added.append(self._add(operator.getitem, (call, index), results[index], old))
+                self._take_over(old, added[-1], added)
+        for node in reversed(region):
+            pin(node)
+            self._graph.erase_node(node)
+        return added
+
+    def is_pure(self, node: Node) -> bool:
+        """Whether the node changes nothing that another can see."""
+        return not self._effects.is_event(node)
+
+    def _take_over(self, old: Node, new: Node, added: list[Node]) -> None:
+        if not _same_layout(value(old), value(new)):
+            new = self._emit(_with_layout(new, value(old)), old, added)
+        new.meta["val"] = value(old)
+        self._effects.join(new, old)
+        old.replace_all_uses_with(new)
 
     def _check_effects(self, inner: list[Node], operands: list[Node]) -> None:
         event = self._effects.between(inner[0], inner[-1], inner + operands)
@@ -106,7 +135,7 @@ class Splicer:
 
 def _run_on_fakes(target: Any, arguments: list[Any]) -> Any:
     """Without letting a question such as "is this size 1?" fix the size to the example's."""
-    mode = next(each for each in arguments if isinstance(each, FakeTensor)).fake_mode
+    mode = next(x for x in pytree.tree_leaves(arguments) if isinstance(x, FakeTensor)).fake_mode
     with mode, torch_compat.sizes_may_be_one(), torch.no_grad(), ExitStack() as symbolic:
         if mode.shape_env:
             symbolic.enter_context(mode.shape_env.suppress_guards())

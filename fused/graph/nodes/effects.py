@@ -90,6 +90,10 @@ class Effects:
         writes = (self._last_write.get(self._find(node)) for node in values)
         return next((write for write in writes if write is not None and write > last), None)
 
+    def is_event(self, node: Node) -> bool:
+        """Whether the node changes a mode, or may write to more than its own temporary."""
+        return node in self._targets
+
     def is_written(self, node: Node) -> bool:
         """Whether an in-place op may write to this value."""
         return self._find(node) in self._last_write

@@ -8,6 +8,8 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from fused.graph import rules
+from fused.graph.chains.fusing import fuse_chains
+from fused.graph.matching.driver import Outcome
 from fused.graph.nodes.values import is_tensor, shape_key, value
 from fused.graph.passes import rewrite
 from fused.graph.replacing.replacements import Replacements
@@ -120,6 +122,8 @@ def lower(
         is_idle = node.op == "get_attr" or (is_pure(node) and is_tensor(node))
         if is_idle and not node.users:
             graph.erase_node(node)
+    if has_inputs:
+        _generate_kernels(module, assign_roles(graph, fixed, parameters))
     attributes = {node: attributes[node] for node in graph.find_nodes(op="get_attr")}
     traced = (value(node) for node in graph.nodes)
     devices = {tensor.device for tensor in traced if isinstance(tensor, torch.Tensor)}
@@ -129,6 +133,15 @@ def lower(
     if is_native and has_inputs and device.type == "cpu":
         unfold_positions(roles)
     return Lowered(graph, roles, attributes, device)
+
+
+def _generate_kernels(module: GraphModule, roles: dict[Node, Role]) -> None:
+    """Last, since our own kernels take in the activations and masks around them."""
+
+    def may_join(node: Node) -> bool:
+        return roles.get(node) is Role.PLANNED and not is_written(node, *node.all_input_nodes)
+
+    fuse_chains(module, Outcome(), may_join)
 
 
 def _note_shapes(graph: Graph) -> None:

@@ -73,7 +73,7 @@ def test_the_timed_calls_leave_the_callers_inputs_alone():
 def test_the_picture_shows_one_block(report):
     svg = ElementTree.fromstring(report.picture().svg)
     texts = [element.text for element in svg.iter("{http://www.w3.org/2000/svg}text")]
-    assert {"before: 25 ops", "after: 5 ops", "fused.linear_add_layer_norm"} <= set(texts)
+    assert {"before: 25 ops", "after: 4 ops", "fused.linear_add_layer_norm"} <= set(texts)
     with pytest.raises(fused.UsageError, match=r"closest are \['1.gelu'"):
         report.picture("1.gleu")
 

@@ -234,7 +234,7 @@ NOT_GELU = (
 @pytest.mark.parametrize("front_end", FRONT_ENDS)
 @pytest.mark.parametrize("function", LEFT_ALONE)
 def test_leaves_alone(function, front_end):
-    assert not ops_after_checking(front_end, function, ARGS)
+    assert not ops_after_checking(front_end, function, ARGS).keys() - {"formula"}
 
 
 @pytest.mark.parametrize("front_end", FRONT_ENDS)
@@ -253,7 +253,8 @@ def test_float32_round_trips_fold_into_the_op(dtype, front_end):
         return llama, t5, gemma
 
     args = randn((4, 8), 8, dtype=dtype)
-    assert ops_after_checking(front_end, norms, args, tolerance=2e-2) == {"rms_norm": 3}
+    ops = ops_after_checking(front_end, norms, args, tolerance=2e-2)
+    assert (ops["rms_norm"], ops.keys() - {"formula"}) == (3, {"rms_norm"})
 
 
 @pytest.mark.parametrize("front_end", FRONT_ENDS)

@@ -1,0 +1,1 @@
+"""Chains of ops that no rule took become generated kernels."""
