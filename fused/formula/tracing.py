@@ -47,8 +47,6 @@ class Traced(Tensor):
     # Whether it is an input, or shares memory with another value.
     is_aliased = False
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
     @staticmethod
     def of(expr: Expr, dtype: torch.dtype, device: torch.device) -> "Traced":
         sizes = list(map(size_of, expr.shape))

@@ -63,7 +63,8 @@ def on(request):
 
 def test_every_op_has_an_example():
     forward = {name for name, op in OPS.items() if not isinstance(op, BackwardOp)}
-    assert {example.op_name for example in EXAMPLES} >= forward
+    # tests/formula has the contract of generated kernels.
+    assert {example.op_name for example in EXAMPLES} >= forward - {"formula", "formula_backward"}
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=str)
