@@ -232,7 +232,7 @@ class Tracer(TorchDispatchMode):
         is_kept = is_moved and dtype == first.dtype and getattr(first, "is_narrowed", False)
         is_kept &= name not in ("cat", "stack")
         traced.is_narrowed = is_cast or is_kept
-        if op.is_view and isinstance(first, Traced) and name != "detach":
+        if op.is_view and isinstance(first, Traced):
             first.is_aliased = True
         traced.is_aliased = op.is_view
         return traced

@@ -1,9 +1,11 @@
 """What a kernel's function reads beside its arguments is never frozen."""
 
 import copy
+import gc
 import pickle
 import random
 import types
+import weakref
 
 import pytest
 import torch
@@ -106,6 +108,35 @@ def test_as_a_method_it_follows_each_instance():
     assert torch.equal(pickle.loads(pickle.dumps(second))(X), X * 6)
     second(X.half())
     assert second.half()(X.half()).dtype == torch.float16
+
+
+def test_traces_keep_neither_a_module_nor_a_replaced_tensor_alive():
+    module = Scale(2.0)
+    for x in (X, X[None]):
+        module(x)
+    gone = [weakref.ref(module.weight)]
+    module.weight = nn.Parameter(torch.ones(11))
+    module(X)
+    gc.collect()
+    assert gone[0]() is None
+    assert torch.equal(copy.deepcopy(module)(X), X * 2)
+    gone = [weakref.ref(module), weakref.ref(module.weight)]
+    del module
+    gc.collect()
+    assert [each() for each in gone] == [None, None]
+
+
+def test_a_model_with_such_a_method_stays_served():
+    module = Scale(2.0).eval()
+    planned = fused.optimize(module, (X,))
+    module(X)
+    assert torch.equal(planned(X), X)
+    (row,) = fused.runtime.usage(planned).modules
+    assert (row.captures, row.served) == (1, 1)
+    module.gain = 4.0
+    for fast in (planned, torch.compile(module, backend="eager", fullgraph=True)):
+        module.train()
+        assert torch.equal(fast(X), X * 4)
 
 
 def _counting():

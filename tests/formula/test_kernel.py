@@ -224,6 +224,16 @@ def test_a_refusal_names_the_op_and_the_line(function, words):
     assert f"test_kernel.py:{function.__code__.co_firstlineno}\n" in str(raised.value)
 
 
+def test_a_write_that_a_detached_alias_would_see_is_refused():
+    def function(x):
+        doubled = x * 2
+        alias = doubled.detach()
+        return doubled.add_(1) + alias
+
+    with pytest.raises(FormulaError, match="add_: it writes"):
+        fused.kernel(function)(randn(4))
+
+
 def _long(x):
     for _ in range(400):
         x = x * 2

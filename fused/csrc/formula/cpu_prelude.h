@@ -9,15 +9,6 @@
 namespace fused {
 
 template <class T>
-FUSED_INLINE float read_one(const T* from) {
-  if constexpr (std::is_arithmetic_v<T>) {
-    return float(*from);
-  } else {
-    return load_one(from);
-  }
-}
-
-template <class T>
 FUSED_INLINE void write_one(T* to, Vec value) {
   if constexpr (std::is_arithmetic_v<T>) {
     *to = T(lane_of(value, 0));

@@ -38,15 +38,6 @@ FUSED_INLINE Vec rounded_to(Vec x) {
 namespace fused {
 
 template <class T>
-FUSED_INLINE float read_one(const T* from) {
-  if constexpr (std::is_arithmetic_v<T>) {
-    return float(*from);
-  } else {
-    return load_one(from);
-  }
-}
-
-template <class T>
 FUSED_INLINE void write_element(T* to, Vec value) {
   if constexpr (std::is_arithmetic_v<T>) {
     *to = T(value);

@@ -3,6 +3,15 @@
 
 namespace fused {
 
+template <class T>
+FUSED_INLINE float read_one(const T* from) {
+  if constexpr (std::is_arithmetic_v<T>) {
+    return float(*from);
+  } else {
+    return load_one(from);
+  }
+}
+
 FUSED_INLINE Vec one_if(Mask mask) { return mask ? splat(1.f) : Vec{}; }
 
 // A NaN in either operand comes through.

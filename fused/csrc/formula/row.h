@@ -1,7 +1,7 @@
 // What a generated `compute` is given: one row of every tensor, and sweeps along it.
 //
-// A sweep's body returns one Vec for each of its sinks, and stores nothing itself. So the backend is
-// free to compute several positions before it hands any to a sink.
+// A sweep's body returns one Vec for each of its sinks, and stores nothing itself. So the backend
+// is free to compute several positions before it hands any to a sink.
 #pragma once
 
 #include "call.h"
@@ -161,7 +161,8 @@ class Row {
  private:
   template <class T>
   FUSED_INLINE T* start(int k) const {
-    return static_cast<T*>(args_.tensors[k]) + item_.offsets[k] + row_ * args_.strides[k][kAxes - 1];
+    const int64_t offset = item_.offsets[k] + row_ * args_.strides[k][kAxes - 1];
+    return static_cast<T*>(args_.tensors[k]) + offset;
   }
   static FUSED_INLINE int64_t round_up_to_line(int64_t floats) { return (floats + 15) & -16; }
 

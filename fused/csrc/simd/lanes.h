@@ -75,7 +75,7 @@ FUSED_INLINE Vec of_lanes(Value value) {
   }
 }
 
-// A scalar function, such as libm's, on each lane. It is slow, so it is kept out of the loop's code.
+// A scalar function, such as libm's, on each lane. It is slow, so it is kept out of line.
 template <class Function, class... Vecs>
 __attribute__((noinline)) Vec each_lane(Function function, Vecs... operands) {
   float results[kLanes];

@@ -15,6 +15,7 @@ from fused.formula.programs import Program
 from fused.formula.tracing import Traced, Tracer
 from fused.graph.nodes.calls import name_of
 from fused.graph.nodes.values import example_size, is_tensor, op_name, shape_key, value
+from fused.launch import settings
 from fused.ops.registry import OPS
 
 # Only ops that are listed are replayed: a composite one might work a number out from a free size.
@@ -85,6 +86,8 @@ class Replayer:
         if node.target is operator.getitem and kind_of(sources[0]) in SPLITS:
             return is_tensor(node) and self.can_join(sources[0])
         if not all(map(is_tensor, sources)) or not (is_tensor(node) or kind_of(node) in SPLITS):
+            return False
+        if not all(settings.backend_for(value(source).device) for source in sources):
             return False
         # Each new size is planned in Python, which takes longer than a short chain does.
         if any(example_size(size) is None for source in sources for size in value(source).shape):

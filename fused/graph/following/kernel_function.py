@@ -10,7 +10,7 @@ import sys
 import types
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -34,6 +34,7 @@ from fused.launch import settings, tracing
 from fused.launch.errors import KernelUnavailableError
 
 MOST_TRACES = 256
+_MEMORIES = "_fused_traces"
 _PLAIN = frozenset[type]([bool, int, str, type(None), torch.dtype, torch.device])
 _ORDINARY = (Tensor, torch.nn.Parameter)
 # A trace's tensors have neither gradients nor memory, so it would get other answers than a call.
@@ -53,21 +54,45 @@ class _Trace:
     objects: Sequence[Any] = ()  # Arguments that the key has by identity must stay alive.
 
 
+@dataclass
+class _Memory:
+    traces: dict[Hashable, _Trace] = field(default_factory=dict)
+    # By the objects among the arguments.
+    states: dict[tuple[int, ...], State | None] = field(default_factory=dict)
+
+    def forget(self, watch: StateWatch) -> None:
+        """Or the traces for other shapes would keep a replaced tensor alive."""
+        self.traces = {key: t for key, t in list(self.traces.items()) if t.watch is not watch}
+
+
+class _Memories(dict["KernelFunction", _Memory]):
+    """A module's own, since a trace holds its weights, and must not outlive it."""
+
+    def __reduce__(self) -> Any:
+        return dict, ()
+
+
 class KernelFunction:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.followed_model = function
         functools.update_wrapper(self, function, updated=())
         self.__name__ = getattr(function, "__name__", type(function).__name__)
-        self._traces: dict[Hashable, _Trace] = {}
-        self._states: dict[tuple[int, ...], State | None] = {}  # by the objects among the arguments
+        self._memory = _Memory()
         self._has_warned = False
+
+        # As a method it is a plain function, since torch.export reads the code of `forward`.
+        @functools.wraps(function, updated=())
+        def method(*args: Any, **kwargs: Any) -> Any:
+            return self(*args, **kwargs)
+
+        self._method = method
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():  # Only thus does it guard what the function reads.
             return self.followed_model(*args, **kwargs)
         if not (activity.is_watching or is_compiling()):
             key, tensors = _describe(args, kwargs)
-            trace = self._traces.get(key)
+            trace = self._memory_for(args).traces.get(key)
             if trace and trace.program and trace.watch and not trace.watch.change():
                 return trace.rebuild(trace.program([*tensors, *trace.held]))
         trace, tensors = self._trace_for(args, kwargs)
@@ -86,8 +111,9 @@ class KernelFunction:
         return source_of(trace.program, (*tensors, *trace.held))
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        is_function = isinstance(self.followed_model, types.FunctionType)
-        return types.MethodType(self, instance) if is_function and instance is not None else self
+        if instance is None or not isinstance(self.followed_model, types.FunctionType):
+            return self
+        return types.MethodType(self._method, instance)
 
     def __reduce__(self) -> Any:
         """As a decorator it has taken the function's name, by which alone that can be pickled."""
@@ -108,32 +134,43 @@ class KernelFunction:
         if activity.is_watching or is_compiling() or not is_ordinary:
             # Whoever is watching must see what the function reads.
             return self._trace(Tracer(self.__name__), leaves, spec), tensors
-        key = _describe(args, kwargs)[0]
-        trace = self._traces.get(key)
-        if trace is None or (trace.watch and trace.watch.change()):
-            if len(self._traces) >= MOST_TRACES:
-                self._traces, self._states = {}, {}
-            trace = self._observed(leaves, spec)
-            self._traces[key] = trace if trace.watch else _Trace(None, objects=trace.objects)
+        key, memory = _describe(args, kwargs)[0], self._memory_for(args)
+        trace = memory.traces.get(key)
+        if trace and trace.watch and trace.watch.change():
+            memory.forget(trace.watch)
+            trace = None
+        if trace is None:
+            if len(memory.traces) >= MOST_TRACES:
+                memory.traces, memory.states = {}, {}
+            trace = self._observed(leaves, spec, memory)
+            memory.traces[key] = trace if trace.watch else _Trace(None, objects=trace.objects)
         elif trace.watch is None:
             trace = self._trace(Tracer(self.__name__), leaves, spec)
         return trace, tensors
 
-    def _observed(self, leaves: list[Any], spec: pytree.TreeSpec) -> _Trace:
+    def _memory_for(self, args: Sequence[Any]) -> _Memory:
+        if not (args and isinstance(args[0], torch.nn.Module)):
+            return self._memory
+        memories = vars(args[0]).get(_MEMORIES)
+        if type(memories) is not _Memories:
+            memories = vars(args[0])[_MEMORIES] = _Memories()
+        return memories.get(self) or memories.setdefault(self, _Memory())
+
+    def _observed(self, leaves: list[Any], spec: pytree.TreeSpec, memory: _Memory) -> _Trace:
         objects = [leaf for leaf in leaves if not isinstance(leaf, _RETURNABLE)]
         key = tuple(map(id, objects))
 
         def run(observer: Observer) -> _Trace:
             return self._trace(Tracer(self.__name__, observer.muted), leaves, spec, observer)
 
-        seen = observe(self.followed_model, objects, run, self._states.get(key))
+        seen = observe(self.followed_model, objects, run, memory.states.get(key))
         if asked := min(_UNANSWERABLE.intersection(seen.own_names), default=None):
             raise FormulaError(f"{self.__name__} cannot be one kernel: it asks about {asked}")
         if seen.refusal and not self._has_warned:
             self._has_warned = True
             slow = f"{self.__name__} is traced again on every call, which is slow"
             warn_the_caller(f"{slow}: {seen.refusal}", CaptureWarning)
-        self._states[key] = seen.state
+        memory.states[key] = seen.state
         return replace(seen.result, watch=seen.state.watch if seen.state else None, objects=objects)
 
     def _trace(

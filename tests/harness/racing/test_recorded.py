@@ -128,7 +128,10 @@ def test_a_closure_a_method_and_a_callable_object_are_recorded():
 SOFTMAXES = [F.softmax, torch.softmax, torch.Tensor.softmax, torch.ops.aten.softmax]
 
 
-@pytest.mark.parametrize("of", [*SOFTMAXES, torch.ops.aten.softmax.int], ids=str)
+@pytest.mark.parametrize(
+    "of",
+    [*SOFTMAXES, torch.ops.aten.softmax.int],
+)
 def test_every_spelling_of_an_op_is_the_op(of, untimed):
     x = torch.randn(2, 4)
 
