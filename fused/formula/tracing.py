@@ -137,6 +137,8 @@ class Tracer(TorchDispatchMode):
         return tensor.expr
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op.namespace == "prim":  # A fake tensor is asked for its device or its layout.
+            return op(*args)
         with self._muted:
             try:
                 return self._run(op, args, kwargs or {})

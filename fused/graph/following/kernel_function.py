@@ -113,7 +113,7 @@ class KernelFunction:
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         if instance is None or not isinstance(self.followed_model, types.FunctionType):
             return self
-        return types.MethodType(self._method, instance)
+        return self._method.__get__(instance, owner)
 
     def __reduce__(self) -> Any:
         """As a decorator it has taken the function's name, by which alone that can be pickled."""
