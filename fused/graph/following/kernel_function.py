@@ -113,7 +113,8 @@ class KernelFunction:
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         if instance is None or not isinstance(self.followed_model, types.FunctionType):
             return self
-        return self._method.__get__(instance, owner)
+        bind = functools.partial if is_dynamo_compiling() else types.MethodType
+        return bind(self._method, instance)
 
     def __reduce__(self) -> Any:
         """As a decorator it has taken the function's name, by which alone that can be pickled."""
