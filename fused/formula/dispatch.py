@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fused.formula.op import FormulaGradient, FormulaOp, as_tuple, op_of
+from fused.formula.op import FormulaGradient, FormulaOp, op_of
 from fused.launch import routing
 from fused.ops.base.op import Schema
 
@@ -35,7 +35,7 @@ class _AnyFormula(Schema):
 
 
 def _listed(result: Any) -> list[Tensor]:
-    return [tensor for tensor in as_tuple(result) if tensor is not None]
+    return [tensor for tensor in routing.as_tuple(result) if tensor is not None]
 
 
 def _allocate_only(op: FormulaOp | FormulaGradient, args: tuple[Any, ...]) -> Any:

@@ -14,16 +14,9 @@ from fused.launch import tracing
 from fused.launch.kernel import Kernel
 from fused.launch.layout import Operand, Output
 from fused.launch.plan import Fields
+from fused.launch.routing import as_result, as_tuple
 from fused.ops.base.autograd import Saved
 from fused.ops.base.op import Differentiable, Gradient
-
-
-def as_tuple(result: Any) -> tuple[Any, ...]:
-    return result if isinstance(result, tuple) else (result,)
-
-
-def _as_result(results: Sequence[Any]) -> Any:
-    return results[0] if len(results) == 1 else tuple(results)
 
 
 class _OfFormula(Differentiable):
@@ -78,10 +71,10 @@ class FormulaOp(_OfFormula):
 
     def overload(self, *args: Any) -> Any:
         inputs, numbers = args[: self._inputs], args[self._inputs :]
-        return _as_result(torch.ops.fused.formula.default(inputs, numbers, self.formula.text))
+        return as_result(torch.ops.fused.formula.default(inputs, numbers, self.formula.text))
 
     def reference(self, *args: Any) -> Any:
-        return _as_result(evaluate(self.formula, args[: self._inputs], args[self._inputs :]))
+        return as_result(evaluate(self.formula, args[: self._inputs], args[self._inputs :]))
 
     def check(self, *args: Any) -> None:
         formula, inputs = self.formula, args[: self._inputs]
@@ -117,24 +110,26 @@ class FormulaOp(_OfFormula):
         return args[: self._inputs], args[self._inputs :]
 
     def backward(self, wanted: Sequence[bool], *args: Any) -> Sequence[Tensor | None]:
-        grads = args[: self.returns]
-        flows = zip(grads, self.formula.varies_with, strict=True)
-        grads = tuple(grad if inputs else None for grad, inputs in flows)
-        flows = zip(grads, self.formula.varies_with, strict=True)
-        reached = {k for grad, inputs in flows if grad is not None for k in inputs}
-        flags = tuple(bool(wanted[k]) and k in reached for k in range(self._inputs))
+        grads, flags = self._flowing(args[: self.returns], wanted)
         if not any(flags):
             return ()
         return as_tuple(self.gradient(*grads, *args[self.returns :], flags))
 
     def kernels(self, args: Sequence[Any], wanted: Sequence[bool]) -> list[Kernel]:
         """That of a call, and that of its backward pass if any gradient is wanted."""
-        flows = self.formula.varies_with
         results = [output.allocate(args[0].device) for output in self.outputs(*args)]
-        grads = [result if inputs else None for result, inputs in zip(results, flows, strict=True)]
-        flags = tuple(flag and any(k in each for each in flows) for k, flag in enumerate(wanted))
+        grads, flags = self._flowing(results, wanted)
         backward = self.gradient.kernel(*grads, *args, flags) if any(flags) else None
         return list(filter(None, (self.kernel(*args), backward)))
+
+    def _flowing(
+        self, grads: Sequence[Tensor | None], wanted: Sequence[bool]
+    ) -> tuple[list[Tensor | None], tuple[bool, ...]]:
+        """The gradients that reach any input, and the wanted inputs that one reaches."""
+        flows = list(zip(grads, self.formula.varies_with, strict=True))
+        reached = {k for grad, inputs in flows if grad is not None for k in inputs}
+        flags = tuple(bool(wanted[k]) and k in reached for k in range(self._inputs))
+        return [grad if inputs else None for grad, inputs in flows], flags
 
     @functools.cached_property
     def gradient(self) -> "FormulaGradient":
@@ -160,7 +155,7 @@ class FormulaGradient(_OfFormula, Gradient):
         tensors = [*tracing.tensors_in(grads), *inputs]
         call = torch.ops.fused.formula_backward.default
         found = iter(call(tensors, numbers, self.formula.text, present, wanted))
-        return _as_result([next(found) if flag else None for flag in wanted])
+        return as_result([next(found) if flag else None for flag in wanted])
 
     def reference(self, *args: Any) -> Any:
         grads, inputs, numbers, wanted = self._split(args)
@@ -173,7 +168,7 @@ class FormulaGradient(_OfFormula, Gradient):
 
         varied = (x for x, flag in zip(inputs, wanted, strict=True) if flag)
         found = iter(torch.func.vjp(of_wanted, *varied)[1](tracing.tensors_in(grads)))
-        return _as_result([next(found) if flag else None for flag in wanted])
+        return as_result([next(found) if flag else None for flag in wanted])
 
     def check(self, *args: Any) -> None:
         grads, inputs, numbers, _ = self._split(args)

@@ -159,7 +159,7 @@ class Tracer(TorchDispatchMode):
         if name == "lift_fresh" and args[0].dim() == 0:
             return _filled((), args[0].item(), args[0].dtype, args[0].device)
         if name.removeprefix("new_").removesuffix("_like") in _FILLS:
-            return self._fill(op, name, args, kwargs)
+            return self._fill(name, args, kwargs)
         tensors = _tensors_in([*args, *kwargs.values()])
         rule = _RULES.get(name)
         if rule is None or not tensors:
@@ -239,7 +239,7 @@ class Tracer(TorchDispatchMode):
         traced.is_aliased = op.is_view
         return traced
 
-    def _fill(self, op: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Traced:
+    def _fill(self, name: str, args: Any, kwargs: dict[str, Any]) -> Traced:
         stem = name.removeprefix("new_").removesuffix("_like")
         value = args[-1] if _FILLS[stem] is None else _FILLS[stem]
         model = args[0] if stem != name else None
@@ -315,7 +315,7 @@ def _result_types(
             1 if isinstance(arg, torch.SymInt) else 1.0 if isinstance(arg, torch.SymFloat) else arg
         )
 
-    named = {key: 0 if key == "correction" else small(arg) for key, arg in kwargs.items()}
+    named = {key: small(arg) for key, arg in kwargs.items()}
     if name in ("var", "std", "var_mean", "std_mean"):
         named["correction"] = 0  # With one element, torch would warn.
     found = op(*map(small, args), **named)

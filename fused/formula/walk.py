@@ -3,7 +3,7 @@
 Sizes may be symbols, torch's or the runtime's, so they are compared no more than they must be.
 """
 
-import functools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -101,7 +101,7 @@ def walk(
     free = order[: len(order) - formula.row_axes]
     outer = merge_axes([sizes[a] for a in free], [[s.get(a, 0) for a in free] for s in strides])
     if formula.row_axes:
-        width = max(p.width for p in ports) if formula.is_sliced else _product(sizes[len(free) :])
+        width = max(p.width for p in ports) if formula.is_sliced else math.prod(sizes[len(free) :])
         is_wide = [
             p.width > 1 and not _repeats(formula, s) for p, s in zip(ports, strides, strict=True)
         ]
@@ -122,10 +122,6 @@ def walk(
     outer = [Axis(1, (0,) * len(ports))] * (_LEAST_AXES - len(outer)) + outer
     variant = Variant(formula, len(outer), tuple(accesses), given, wanted)
     return Walk(variant, operands, outer, width)
-
-
-def _product(sizes: Sequence[Any]) -> Any:
-    return functools.reduce(lambda product, size: product * size, sizes)
 
 
 def _strides(port: Port, operand: Operand) -> dict[int, Any]:

@@ -63,7 +63,7 @@ def allocate_only(op: "KernelOp", args: Args) -> Any:
     op.check(*args)
     if op.kernel(*args) is None:
         return op.reference(*args)
-    return _unpack(_allocate(op.outputs(*args), args))
+    return as_result(_allocate(op.outputs(*args), args))
 
 
 def compute(op: "KernelOp", args: Args) -> Any:
@@ -78,13 +78,13 @@ def compute(op: "KernelOp", args: Args) -> Any:
     results = _allocate(outputs, args)
     if route is None:
         # The fake promised the kernel's layout, which the reference may not have.
-        for wanted, computed in zip(results, _pack(op.reference(*args)), strict=True):
+        for wanted, computed in zip(results, as_tuple(op.reference(*args)), strict=True):
             if wanted is not None:
                 wanted.copy_(computed)
     else:
         slots = tracing.tensors_in([*args, *results])
         _run(op, route, make_plan(op, route.kernel, args, outputs), slots, outputs, args, None)
-    return _unpack(results)
+    return as_result(results)
 
 
 def compute_into(op: "KernelOp", args: Args, out: Any) -> Any:
@@ -108,7 +108,7 @@ def compute_into(op: "KernelOp", args: Args, out: Any) -> Any:
 
 def check_out(op: "Computation", inputs: Sequence[Tensor], out: Any) -> tuple[Tensor, ...]:
     """`out` as a tuple, if it is as many tensors as the op returns and may be written."""
-    targets, expected = _pack(out), op.returns
+    targets, expected = as_tuple(out), op.returns
     if len(targets) != expected or not all(isinstance(target, Tensor) for target in targets):
         wanted = "a tensor" if expected == 1 else f"a tuple of {expected} tensors"
         raise op.error(f"out must be {wanted}, but is a {type(out).__name__}")
@@ -121,9 +121,9 @@ def check_out(op: "Computation", inputs: Sequence[Tensor], out: Any) -> tuple[Te
 
 
 def copy_out(op: "Computation", result: Any, out: Any) -> Any:
-    results = _pack(result)
-    _check_targets(op, _pack(out), results, results[0].device)
-    for target, computed in zip(_pack(out), results, strict=True):
+    results = as_tuple(result)
+    _check_targets(op, as_tuple(out), results, results[0].device)
+    for target, computed in zip(as_tuple(out), results, strict=True):
         target.copy_(computed)
     return out
 
@@ -182,9 +182,9 @@ def _allocate(outputs: Sequence[Output | None], args: Args) -> tuple[Tensor | No
     return tuple(output.allocate(device) if output else None for output in outputs)
 
 
-def _pack(result: Any) -> tuple[Any, ...]:
+def as_tuple(result: Any) -> tuple[Any, ...]:
     return tuple(result) if isinstance(result, tuple | list) else (result,)
 
 
-def _unpack(results: tuple[Any, ...]) -> Any:
-    return results[0] if len(results) == 1 else results
+def as_result(results: Sequence[Any]) -> Any:
+    return results[0] if len(results) == 1 else tuple(results)

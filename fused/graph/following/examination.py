@@ -15,7 +15,7 @@ from torch.utils import _pytree as pytree
 
 from fused import torch_compat
 from fused.errors import summary
-from fused.graph.following import stores
+from fused.graph.following import stores, trust
 from fused.graph.following.derived import derived_in
 from fused.graph.following.observer import UnfollowableError
 from fused.graph.following.reach import Reach
@@ -27,7 +27,6 @@ _CHECKPOINT = "torch/utils/checkpoint.py"
 _COMPILING = ("is_compiling", "is_exporting")
 # transformers' own way of taking a cache apart forgets how many tokens a sliding window has seen.
 _CACHE_MODULE, _CACHES_REBUILT_WHOLE = "transformers.cache_utils", {"DynamicCache", "DynamicLayer"}
-_TO_NUMBERS = ("tolist", "numpy", "np")  # These bypass the dispatcher.
 
 
 @dataclass
@@ -154,7 +153,7 @@ def _final_reach(trials: Trials, found: Examination, for_inference: bool) -> Rea
     for each in derived_in(trials.reach.instances):
         written[id(vars(each.module))].append(each.name)
     reach = Reach.of(trials.model, reading, written)
-    if trials.reads_numbers or not observer.own_names.isdisjoint(_TO_NUMBERS):
+    if trials.reads_numbers or not observer.own_names.isdisjoint(trust.TO_NUMBERS):
         # Export hides the values of parameters and buffers, where their module hands them out.
         module = as_module(trials.model)
         hidden = {*map(id, (*module.parameters(), *module.buffers()))}

@@ -7,13 +7,12 @@ from dataclasses import dataclass
 from types import CodeType
 from typing import Any, Generic, TypeVar
 
+from fused.graph.following import trust
 from fused.graph.following.observer import Observer
 from fused.graph.following.reach import Reach, Reading
 from fused.graph.following.watch import StateWatch
 
 _Result = TypeVar("_Result")
-# These take a closed-over tensor's values past the tracer.
-_TO_NUMBERS = frozenset(["tolist", "numpy", "np"])
 # An observer patches built-ins for the whole process.
 _observing = threading.RLock()
 
@@ -95,6 +94,6 @@ def _why_not_followed(observer: Observer, reach: Reach) -> str | None:
     for store in reach.stores.values():
         for key in store.rebound():
             return f"it writes to {store.name(key)}"
-    if reach.tensors and not _TO_NUMBERS.isdisjoint(observer.own_names):
+    if reach.tensors and not trust.TO_NUMBERS.isdisjoint(observer.own_names):
         return "it may turn a tensor that it closes over into numbers"
     return None

@@ -50,6 +50,8 @@ _MODEL_LIBRARIES = {
 }
 # The observer wraps these built-ins while it runs.
 REFLECTION = ("getattr", "hasattr", "setattr", "vars", "dir", "__import__")
+# These take a tensor's values past the dispatcher, and so past any tracer.
+TO_NUMBERS = frozenset(["tolist", "numpy", "np"])
 # transformers fills it from a class attribute, whenever any model is built.
 CONSTANT_GLOBALS = frozenset(["_CAN_RECORD_REGISTRY"])
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from fused import torch_compat
+from fused.launch.routing import as_tuple
 from fused.launch.tracing import tensors_in
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ def node_name(op: "Differentiable") -> str:
 
 def teach(op: "Differentiable", args: tuple[Any, ...], result: Any) -> None:
     """Have the native node record later calls like this one."""
-    stand_ins, outputs = _told_apart(args), _told_apart(_as_tuple(result))
+    stand_ins, outputs = _told_apart(args), _told_apart(as_tuple(result))
     saved, constants = op.save(outputs if op.returns > 1 else outputs[0], *stand_ins)
     known = _numbered([*tensors_in(stand_ins), *outputs])
     slots = [_NO_TENSOR if tensor is None else known.get(id(tensor)) for tensor in saved]
@@ -88,7 +89,7 @@ def _describe(values: Values, steps: Sequence[Step], results: Values) -> object:
         if sources is None or step.op.shortcut.table is None:
             return None
         launches.append((step.op.shortcut.table, step.args, sources))
-        values += tensors_in(_as_tuple(step.result))
+        values += tensors_in(as_tuple(step.result))
     sources = _sources(results, values)
     return None if sources is None else (launches, sources)
 
@@ -119,7 +120,3 @@ def _told_apart(args: Sequence[Any]) -> tuple[Any, ...]:
         arg.detach() if isinstance(arg, Tensor) else tuple(arg) if isinstance(arg, list) else arg
         for arg in args
     )
-
-
-def _as_tuple(result: Any) -> tuple[Any, ...]:
-    return tuple(result) if isinstance(result, tuple | list) else (result,)
