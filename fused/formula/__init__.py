@@ -1,4 +1,4 @@
-"""The formula compiler, behind `fused.kernel`. Importing it defines `torch.ops.fused.formula`.
+"""The formula compiler, behind `fused.kernel`. The elementwise ops are made by it too.
 
 Its stages, in order:
 

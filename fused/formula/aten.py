@@ -123,9 +123,7 @@ def _softplus(x: Expr, beta: Any = 1, threshold: Any = 20) -> Expr:
 def _gelu(x: Expr, approximate: str = "none") -> Expr:
     if approximate == "none":
         return x * apply("normal_cdf", x)
-    # (1 + tanh(u)) / 2 is sigmoid(2u).
-    slope = 2 * math.sqrt(2 / math.pi)
-    return x * sigmoid(x * (x * x * (slope * 0.044715) + slope))
+    return x * sigmoid(apply("gelu_cubic", x))
 
 
 def _lerp(start: Expr, end: Expr, weight: Any) -> Expr:

@@ -4,12 +4,22 @@ Every value is one row, so a shape is a width, or empty for a value that is cons
 A gradient is not summed over rows here. It is linear in each row's share, so that can come last.
 """
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 
 from fused.formula.expressions import Expr, apply, in_order, make, where
-from fused.formula.formulas import Window, fold, join, part_of, width_of
-from fused.formula.primitives import FLAT
+from fused.formula.formulas import (
+    ANY_WIDTH,
+    Formula,
+    Window,
+    fold,
+    join,
+    part_of,
+    row_shape,
+    width_of,
+)
+from fused.formula.primitives import FLAT, GELU_CUBIC, GELU_LINEAR
 
 _Shares = Sequence[Expr | float | None]
 
@@ -65,8 +75,13 @@ _ELEMENTWISE: dict[str, Callable[..., _Shares]] = {
     "pow": _of_power,
     "sin": lambda g, y, x: (g * apply("cos", x),),
     "cos": lambda g, y, x: (g * -apply("sin", x),),
-    "tanh": lambda g, y, x: (g * ((1 - y) * (1 + y)),),
-    "sigmoid": lambda g, y, x: (g * (1 - y) * y,),
+    "tanh": lambda g, y, x: (g * (apply("sigmoid_slope", x + x) * 4),),  # 1 - y * y would cancel.
+    "sigmoid": lambda g, y, x: (g * apply("sigmoid_slope", x),),
+    "sigmoid_slope": lambda g, y, x: (-g * y * apply("tanh", x * 0.5),),
+    # Past the clamp GELU's sigmoid is flat, and an infinite slope would turn its 0 into NaN.
+    "gelu_cubic": lambda g, y, x: (
+        g * (where(x * x < 1e4, x * x, 1e4) * (3 * GELU_CUBIC) + GELU_LINEAR),
+    ),
     "softplus": lambda g, y, x: (g * apply("sigmoid", x),),
     "erf": lambda g, y, x: (g * (_bell(x, -1) * (2 / math.sqrt(math.pi))),),
     "erfc": lambda g, y, x: (g * (_bell(x, -1) * (-2 / math.sqrt(math.pi))),),
@@ -136,3 +151,22 @@ def gradients(
             for operand, (share, width) in zip(expr.args, _shares(found[expr], expr), strict=True):
                 add(operand, share, width)
     return {each: found[each] for each in inputs if each in found}
+
+
+@functools.lru_cache(maxsize=4096)
+def origins(formula: Formula, given: tuple[int, ...], wanted: tuple[int, ...]) -> Mapping[int, int]:
+    """For each wanted input, the first port that has its gradient. Outputs are counted first.
+
+    A residual's gradient is the incoming one, and both terms of a sum have one between them.
+    """
+    ports, outputs = (*formula.outputs, *formula.inputs), len(formula.outputs)
+    widths = [port.width if formula.row_axes else ANY_WIDTH for port in ports]
+    read = [make("input", attr=k, shape=row_shape(width)) for k, width in enumerate(widths)]
+    results = formula.expressions(read[outputs:])
+    flowing = [(results[k], read[k], widths[k]) for k in given]
+    found = gradients(flowing, [read[outputs + k] for k in wanted])
+    first = {(read[k], ports[k]): k for k in given}
+    return {
+        k: first.setdefault((found[read[outputs + k]], ports[outputs + k]), outputs + k)
+        for k in wanted
+    }

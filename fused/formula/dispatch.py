@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
+from fused.dispatching.op import Schema
 from fused.formula.op import FormulaGradient, FormulaOp, op_of
 from fused.launch import routing
-from fused.ops.base.op import Schema
 
 Call = tuple[FormulaOp | FormulaGradient, tuple[Any, ...]]
 

@@ -1,63 +1,48 @@
 """A formula as an op like the others, and its gradient as another."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fused.dispatching.autograd import Saved
+from fused.dispatching.op import Differentiable, Gradient
+from fused.formula import derivatives
 from fused.formula.formulas import Formula
 from fused.formula.reference import evaluate
 from fused.formula.walk import Walk, frame_sizes, outputs_of, shape_of, walk
 from fused.launch import tracing
 from fused.launch.kernel import Kernel
-from fused.launch.layout import Operand, Output
+from fused.launch.layout import Output
 from fused.launch.plan import Fields
-from fused.launch.routing import as_result, as_tuple
-from fused.ops.base.autograd import Saved
-from fused.ops.base.op import Differentiable, Gradient
+from fused.launch.routing import as_result, as_tuple, operands_of
 
 
-class _OfFormula(Differentiable):
-    def __init__(self, formula: Formula) -> None:
-        self.formula, self._inputs = formula, len(formula.inputs)
-        super().__init__()
+class GeneratedOp(Differentiable):
+    """Its kernel is printed for the layout of each call."""
 
     def walk(self, *args: Any) -> Walk:
         """From the outputs and then the arguments, with Operands for tensors."""
         raise NotImplementedError
 
-    def is_served(self, *args: Any) -> bool:
+    def is_served(self, *args: Any, **kwargs: Any) -> bool:
         raise NotImplementedError
+
+    def kernel(self, *args: Any, **kwargs: Any) -> Kernel | None:
+        if not self.is_served(*args):
+            return None
+        return self.walk(*operands_of(args, self.outputs(*args))).kernel
+
+
+class _OfFormula(GeneratedOp):
+    def __init__(self, formula: Formula) -> None:
+        self.formula, self._inputs = formula, len(formula.inputs)
+        super().__init__()
 
     def _has_types(self, inputs: Sequence[Tensor]) -> bool:
         return all(x.dtype == p.dtype for x, p in zip(inputs, self.formula.inputs, strict=True))
-
-    def kernel(self, *args: Any) -> Kernel | None:
-        if not self.is_served(*args):
-            return None
-        outputs = [
-            o and Operand(0, tuple(o.shape), o.strides, o.dtype) for o in self.outputs(*args)
-        ]
-        given = [
-            Operand(0, tuple(x.shape), x.stride(), x.dtype) if isinstance(x, Tensor) else x
-            for x in args
-        ]
-        return self.walk(*outputs, *given).kernel
-
-    def above_autograd(self, args: tuple[Any, ...]) -> Any:
-        if (result := self.shortcut.call(args, None, False)) is not None:
-            return self.with_gradients(*args) if result is True else result
-        tensors = tracing.tensors_in(args)
-        if all(map(tracing.is_unobserved, tensors)) or tracing.needs_plain_torch(tensors):
-            return super().above_autograd(args)
-        # Choosing a kernel would tie a trace to its sizes, and nothing is launched yet.
-        if not self.is_served(*args):
-            return self.reference(*args)
-        if tracing.needs_gradients(tensors):
-            return self.with_gradients(*args)
-        return self.below_autograd(args)
 
 
 class FormulaOp(_OfFormula):
@@ -110,26 +95,29 @@ class FormulaOp(_OfFormula):
         return args[: self._inputs], args[self._inputs :]
 
     def backward(self, wanted: Sequence[bool], *args: Any) -> Sequence[Tensor | None]:
-        grads, flags = self._flowing(args[: self.returns], wanted)
-        if not any(flags):
-            return ()
-        return as_tuple(self.gradient(*grads, *args[self.returns :], flags))
+        grads, flags, origins = self._flowing(args[: self.returns], wanted)
+        known = list(grads)
+        if any(flags):
+            known += as_tuple(self.gradient(*grads, *args[self.returns :], flags))
+        return [known[origins[k]] if k in origins else None for k in range(self._inputs)]
 
     def kernels(self, args: Sequence[Any], wanted: Sequence[bool]) -> list[Kernel]:
         """That of a call, and that of its backward pass if any gradient is wanted."""
         results = [output.allocate(args[0].device) for output in self.outputs(*args)]
-        grads, flags = self._flowing(results, wanted)
+        grads, flags, _ = self._flowing(results, wanted)
         backward = self.gradient.kernel(*grads, *args, flags) if any(flags) else None
         return list(filter(None, (self.kernel(*args), backward)))
 
     def _flowing(
         self, grads: Sequence[Tensor | None], wanted: Sequence[bool]
-    ) -> tuple[list[Tensor | None], tuple[bool, ...]]:
-        """The gradients that reach any input, and the wanted inputs that one reaches."""
-        flows = list(zip(grads, self.formula.varies_with, strict=True))
-        reached = {k for grad, inputs in flows if grad is not None for k in inputs}
-        flags = tuple(bool(wanted[k]) and k in reached for k in range(self._inputs))
-        return [grad if inputs else None for grad, inputs in flows], flags
+    ) -> tuple[list[Tensor | None], tuple[bool, ...], Mapping[int, int]]:
+        """The gradients that the kernel reads, the inputs that it writes one for, and `origins`."""
+        varies = self.formula.varies_with
+        given = tuple(k for k, grad in enumerate(grads) if grad is not None and varies[k])
+        reached = sorted({k for output in given for k in varies[output] if wanted[k]})
+        origins = derivatives.origins(self.formula, given, tuple(reached))
+        flags = tuple(origins.get(k) == self.returns + k for k in range(self._inputs))
+        return [grad if k in given else None for k, grad in enumerate(grads)], flags, origins
 
     @functools.cached_property
     def gradient(self) -> "FormulaGradient":

@@ -1,7 +1,8 @@
 """Turns traced expressions into formulas. Nearly always there is one.
 
 Results of different shapes, such as rotated queries and keys, each get their own. A reduction that
-runs along other axes than the rest, as in `.sum(-1).mean()`, is computed by an earlier one.
+runs along other axes than the rest, as in `.sum(-1).mean()`, is computed by an earlier one. So is
+costly work that every row would repeat, such as a weight's `softplus`.
 """
 
 from collections.abc import Generator, Iterator, Sequence
@@ -13,8 +14,11 @@ import torch
 from fused.formula.errors import RefusedError, UnservedError
 from fused.formula.expressions import Expr, Shape, in_order, memoised
 from fused.formula.formulas import ANY_WIDTH, Formula, Port, Step
+from fused.formula.primitives import cost_of
 
 MOST_STEPS, MOST_TENSORS = 600, 48
+# In instructions for each element, which is about one exponential.
+_WORTH_A_LAUNCH = 16
 FOLDS = ("sum", "mean", "max", "first_max")
 _SLICING = ("slice", "concatenate", "interleave")
 # For each axis of a value, the frame's axis that it is, or None if its size is 1.
@@ -204,7 +208,7 @@ class _Builder:
     def _operands(self, expr: Expr, axes: Axes) -> list[tuple[Expr, Axes]] | None:
         """None if this part cannot compute it."""
         frame, row = self._frame, len(self._frame.outer)
-        if expr.op == "input" or expr in self._ready:
+        if expr.op == "input" or expr in self._ready or self._is_repeated(expr, axes):
             return None
         if expr.op in FOLDS:
             x, reduced = expr.args[0], expr.attr[0]
@@ -219,6 +223,15 @@ class _Builder:
                 return None
             return [(x, axes[:-1] + _numbered(x.shape[-1:], row)) for x in expr.args]
         return list(_operand_axes(expr, axes))
+
+    def _is_repeated(self, expr: Expr, axes: Axes) -> bool:
+        """What is constant along the last axis is computed once a row, which costs little."""
+        rank = len(self._frame.outer + self._frame.row)
+        if rank - 1 not in axes or set(range(rank)).issubset(axes):
+            return False
+        needed = in_order([expr])
+        wide = [each for each in needed if _without_ones(each.shape)]
+        return any(each.op == "input" for each in needed) and cost_of(wide) >= _WORTH_A_LAUNCH
 
     def _attr(self, expr: Expr) -> Any:
         if expr.op in FOLDS:

@@ -1,10 +1,16 @@
 """The elementwise primitives. All are on float32, and a truth value is 0 or 1."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from fused.formula.expressions import Expr
+
+GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
+GELU_CUBIC = GELU_LINEAR * 0.044715
 
 
 class Primitive(NamedTuple):
@@ -71,7 +77,9 @@ PRIMITIVES = {
     "sin": Primitive("sine({})", torch.sin, 16),
     "cos": Primitive("cosine({})", torch.cos, 18),
     "tanh": Primitive("hyperbolic_tangent({})", torch.tanh, 24),
-    "sigmoid": Primitive("logistic({})", torch.sigmoid, 24),
+    "sigmoid": Primitive("logistic({})", torch.sigmoid, 18),
+    "sigmoid_slope": Primitive("logistic_slope({})", lambda x: x.sigmoid() * (-x).sigmoid(), 12),
+    "gelu_cubic": Primitive("gelu_cubic({})", lambda x: x * (x * x * GELU_CUBIC + GELU_LINEAR), 3),
     "softplus": Primitive("softplus({})", lambda x: -torch.nn.functional.logsigmoid(-x), 48),
     "erf": Primitive("error_function({})", torch.erf, 32),
     "normal_cdf": Primitive("normal_cdf({})", lambda x: (x * 0.5**0.5).erf() * 0.5 + 0.5, 26),
@@ -82,3 +90,7 @@ PRIMITIVES = {
 TRUTHS = frozenset(["lt", "le", "eq", "ne", "and", "or"])
 # These are constant wherever they have a gradient at all.
 FLAT = TRUTHS | {"detach"}
+
+
+def cost_of(computed: Iterable[Expr]) -> int:
+    return sum(PRIMITIVES[each.op].cost if each.op in PRIMITIVES else 1 for each in computed)

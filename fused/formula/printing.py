@@ -54,6 +54,7 @@ class Printer:
     def _file(self, for_cuda: bool, lines: list[str], kept: int, cost: int, totals: str) -> str:
         prelude, loops = _HEADERS[for_cuda]
         counts = f"kTensors = {len(self._types)}, kAxes = {self._axes}, kSpans = {len(self._spans)}"
+        swept = (f"sizeof({t})" if k in self._rows else "0" for k, t in enumerate(self._types))
         return "\n".join(
             [
                 f'#include "formula/{prelude}"',
@@ -62,6 +63,7 @@ class Printer:
                 f"constexpr int {counts}, kNumbers = {self._numbers};",
                 f"constexpr int kKept = {kept}, kCost = {cost};",
                 f"constexpr bool kCutsRows = {str(self._cuts_rows).lower()};",
+                *[f"constexpr int kSweptBytes[] = {{{', '.join(swept)}}};"] * for_cuda,
                 f"using Totals = TotalList<{totals}>;",
                 "}  // namespace fused",
                 "",
@@ -163,7 +165,7 @@ class Printer:
         self._names = outer_names
 
         yield from (f"{_SINKS[fold.op]} {name};" for fold, name in folds.items())
-        yield f"sweep(row.span({self._span(sweep.count)}), [&](auto at) {{"
+        yield f"sweep(row, row.span({self._span(sweep.count)}), [&](auto at) {{"
         yield from (f"  {line}" for line in (*inner, f"return values({results});"))
         yield f"}}, {', '.join(sink for _, sink in sinks)});"
         yield from [self._let(fold, f"{name}.result()") for fold, name in folds.items()]
@@ -197,4 +199,4 @@ class Printer:
         if write.width == 1:
             return f"row.add_to_total({tensor}, {value});"
         column = f"{tensor}, {self._span(write.width)}, {self._offset(write.window.start)}"
-        return f"sweep(1, [&](auto) {{ return values({value}); }}, row.accumulate({column}));"
+        return f"sweep(row, 1, [&](auto) {{ return values({value}); }}, row.accumulate({column}));"

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fused.formula.expressions import Expr, in_order
 from fused.formula.formulas import Window
-from fused.formula.primitives import PRIMITIVES
+from fused.formula.primitives import cost_of
 
 FOLDS = ("sum", "max")
 # In instructions. A cheaper value is computed again, which is faster than storing and loading it.
@@ -39,10 +39,6 @@ class Sweep:
     @property
     def cost(self) -> int:
         return cost_of(self.computed) + len(self.results)
-
-
-def cost_of(computed: Sequence[Expr]) -> int:
-    return sum(PRIMITIVES[each.op].cost if each.op in PRIMITIVES else 1 for each in computed)
 
 
 def _is_row_wide(expr: Expr) -> bool:

@@ -29,9 +29,10 @@ _HALVES = {torch.bfloat16: "bfloat16", torch.float16: "float16"}
 _FILLS = {"zeros": 0, "ones": 1, "full": None, "scalar_tensor": None}
 # What these give follows from their arguments, so it is computed once, and is an input.
 _TABLES = ("arange", "linspace")
+_OUR_FOLDERS = ("dispatching", "formula", "graph", "launch", "ops")
 _NOT_THE_USERS = (
     str(Path(torch.__file__).parent),
-    *(str(Path(__file__).parents[1] / name) for name in ("formula", "graph", "launch", "ops")),
+    *(str(Path(__file__).parents[1] / name) for name in _OUR_FOLDERS),
 )
 _UNKNOWN = (
     "a kernel has only elementwise maths, reductions over trailing axes, and slices and joins "

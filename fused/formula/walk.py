@@ -39,7 +39,7 @@ def shape_of(formula: Formula, port: Port, sizes: Sequence[Any]) -> list[Any]:
     return [1 if k is None else port.width if k == row else sizes[k] for k in port.axes]
 
 
-def frame_order(formula: Formula, inputs: Sequence[Tensor]) -> list[int]:
+def frame_order(formula: Formula, inputs: Sequence[Tensor | Operand]) -> list[int]:
     """From outermost to innermost: as in the first input that has every axis, but the row last."""
     free = range(_row(formula).start)
     for port, x in zip(formula.inputs, inputs, strict=True):
@@ -89,14 +89,15 @@ def walk(
 ) -> Walk:
     """`operands` are in a variant's order. One whose rows are not contiguous is copied."""
     ports, first_written = ports_of(formula, given, wanted), len(given) + len(formula.inputs)
-    sizes = frame_sizes(formula, operands[len(given) : first_written])
-    order = _order_of(formula, ports[::-1], operands[::-1])
+    inputs = operands[len(given) : first_written]
+    sizes, order = frame_sizes(formula, inputs), frame_order(formula, inputs)
     operands = [
         operand
         if _has_plain_rows(formula, port, operand, order, sizes)
         else _dense(port, operand, order)
         for port, operand in zip(ports, operands, strict=True)
     ]
+    assert not any(written.copied for written in operands[first_written:])
     strides = [_strides(port, x) for port, x in zip(ports, operands, strict=True)]
     free = order[: len(order) - formula.row_axes]
     outer = merge_axes([sizes[a] for a in free], [[s.get(a, 0) for a in free] for s in strides])
@@ -131,16 +132,6 @@ def _strides(port: Port, operand: Operand) -> dict[int, Any]:
 
 def _repeats(formula: Formula, strides: Mapping[int, Any]) -> bool:
     return all(strides[axis] == 0 for axis in _row(formula))
-
-
-def _order_of(formula: Formula, ports: Sequence[Port], operands: Sequence[Operand]) -> list[int]:
-    """That of the first of these that has every axis, which is what `frame_order` gave."""
-    free = range(_row(formula).start)
-    for port, operand in zip(ports, operands, strict=True):
-        if set(port.axes).issuperset(free):
-            strides = dict(zip(port.axes, operand.strides, strict=True))
-            return [*sorted(free, key=lambda axis: -strides[axis]), *_row(formula)]
-    return list(range(len(formula.sizes)))
 
 
 def _has_plain_rows(

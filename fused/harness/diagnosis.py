@@ -16,12 +16,13 @@ from pathlib import Path
 import torch
 
 from fused import ops, torch_compat
+from fused.dispatching.op import BackwardOp, Op
 from fused.files import cache_dir
+from fused.formula.op import GeneratedOp
 from fused.launch import cuda, shortcut
 from fused.launch.build import find_cxx
 from fused.machine import describe_gpus, describe_machine
 from fused.measure.timing.timer import time_in_turns
-from fused.ops.base.op import BackwardOp, Op
 from fused.ops.registry import OPS
 from fused.perf.comparison.model import DEFAULT_MIN_EFFECT
 from fused.perf.comparison.paired import paired_ratio, stretches, summarise
@@ -169,6 +170,8 @@ def _backends(works: Mapping[str, bool]) -> Iterator[Diagnostic]:
 
 
 def _has_source(op: Op, device: str) -> bool:
+    if isinstance(op, GeneratedOp):
+        return True
     sample = torch.empty(1, 1, 1, 1, device="meta")
     arguments = op.overload._schema.arguments
     kernel = op.kernel(*(sample if str(a.type) == "Tensor" else a.default_value for a in arguments))

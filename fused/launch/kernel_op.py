@@ -29,7 +29,7 @@ class Computation:
 
 
 class KernelOp(Computation):
-    """By itself it has no gradient, and no place in `torch.ops`: `fused.ops.base.op.Op` adds both.
+    """By itself it has no gradient, and no place in `torch.ops`: `dispatching.op.Op` adds both.
 
     Its methods take the op's arguments, all of them, in order.
     """
@@ -47,6 +47,10 @@ class KernelOp(Computation):
         """The kernel for these arguments, or None to take the reference."""
         raise NotImplementedError
 
+    def is_served(self, *args: Any, **kwargs: Any) -> bool:
+        """Whether there is a kernel. Unlike the choice of one, this may not depend on any size."""
+        return self.kernel(*args) is not None
+
     def outputs(self, *args: Any, **kwargs: Any) -> Sequence[Output | None]:
         """What the kernel writes. Sizes may be symbolic."""
         raise NotImplementedError
@@ -61,4 +65,4 @@ class KernelOp(Computation):
     def __call__(self, *args: Any, out: Any = None) -> Any:
         if out is not None:
             return routing.compute_into(self, args, out)
-        return routing.compute(self, args) if self.kernel(*args) else self.reference(*args)
+        return routing.compute(self, args) if self.is_served(*args) else self.reference(*args)

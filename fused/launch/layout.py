@@ -23,12 +23,16 @@ def span(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> in
     return (last + 1) * dtype.itemsize
 
 
-def memory_order(x: torch.Tensor) -> list[int]:
+def memory_order(x: "torch.Tensor | Operand") -> list[int]:
     """The axes from outermost to innermost, as a result that follows x's layout has them."""
-    axes = list(range(x.dim()))
-    if x.is_contiguous() or any(stride == 0 for stride in x.stride()):
+    if isinstance(x, Operand):
+        strides, is_contiguous = x.strides, x.contiguous() is x
+    else:
+        strides, is_contiguous = x.stride(), x.is_contiguous()
+    axes = list(range(len(strides)))
+    if is_contiguous or any(stride == 0 for stride in strides):
         return axes
-    return sorted(axes, key=lambda axis: -x.stride()[axis])
+    return sorted(axes, key=lambda axis: -strides[axis])
 
 
 @dataclass(frozen=True)

@@ -29,18 +29,25 @@ class Route:
     kernel: Kernel
 
 
-def find_route(op: "KernelOp", args: Args) -> Route | None:
-    """Checks a call, and finds its kernel ready to run. None means that it takes the reference."""
+def find_backend(op: "KernelOp", args: Args) -> Backend | None:
+    """Checks a call, whose sizes may be symbolic. None means that it takes the reference."""
     tensors = tracing.tensors_in(args)
     op.check(*args)
     if any(map(tracing.is_empty, tensors)):
         return None
-    kernel, backend = op.kernel(*args), settings.backend_for(tensors[0].device)
+    backend = settings.backend_for(tensors[0].device)
     one_device = all(tensor.device == tensors[0].device for tensor in tensors)
-    if kernel is None or backend is None or not one_device or tracing.needs_plain_torch(tensors):
-        if settings.kernels_required():
-            found = ", ".join(f"{tensor.dtype} on {tensor.device}" for tensor in tensors)
-            raise KernelUnavailableError(f"{op.name}: no kernel serves this call ({found})")
+    if backend and one_device and op.is_served(*args) and not tracing.needs_plain_torch(tensors):
+        return backend
+    if settings.kernels_required():
+        found = ", ".join(f"{tensor.dtype} on {tensor.device}" for tensor in tensors)
+        raise KernelUnavailableError(f"{op.name}: no kernel serves this call ({found})")
+    return None
+
+
+def find_route(op: "KernelOp", args: Args) -> Route | None:
+    """As `find_backend`, with the kernel ready to run."""
+    if (backend := find_backend(op, args)) is None or (kernel := op.kernel(*args)) is None:
         return None
     try:
         backend.prepare(kernel)
@@ -53,7 +60,7 @@ def find_route(op: "KernelOp", args: Args) -> Route | None:
 
 
 def note_differentiable(op: "KernelOp", route: Route, args: Args) -> None:
-    if route.backend.replayable and tracing.is_eager(tracing.tensors_in(args)):
+    if route.backend.replayable:
         autograd_node.start_build()
         op.shortcut.remember(args, None, None)
 
@@ -61,7 +68,7 @@ def note_differentiable(op: "KernelOp", route: Route, args: Args) -> None:
 def allocate_only(op: "KernelOp", args: Args) -> Any:
     """The fake implementation."""
     op.check(*args)
-    if op.kernel(*args) is None:
+    if not op.is_served(*args):
         return op.reference(*args)
     return as_result(_allocate(op.outputs(*args), args))
 
@@ -71,19 +78,23 @@ def compute(op: "KernelOp", args: Args) -> Any:
     result = op.shortcut.call(args, None, False)
     if result is not None and result is not True:
         return result
-    route = find_route(op, args)
-    if route is None and op.kernel(*args) is None:
+    if (route := find_route(op, args)) is not None:
+        return launch(op, route, args)
+    if not op.is_served(*args):
         return op.reference(*args)
+    # The fake promised the kernel's layout, which the reference may not have.
+    results = _allocate(op.outputs(*args), args)
+    for wanted, computed in zip(results, as_tuple(op.reference(*args)), strict=True):
+        if wanted is not None:
+            wanted.copy_(computed)
+    return as_result(results)
+
+
+def launch(op: "KernelOp", route: Route, args: Args) -> Any:
     outputs = op.outputs(*args)
     results = _allocate(outputs, args)
-    if route is None:
-        # The fake promised the kernel's layout, which the reference may not have.
-        for wanted, computed in zip(results, as_tuple(op.reference(*args)), strict=True):
-            if wanted is not None:
-                wanted.copy_(computed)
-    else:
-        slots = tracing.tensors_in([*args, *results])
-        _run(op, route, make_plan(op, route.kernel, args, outputs), slots, outputs, args, None)
+    slots = tracing.tensors_in([*args, *results])
+    _run(op, route, make_plan(op, route.kernel, args, outputs), slots, outputs, args, None)
     return as_result(results)
 
 
@@ -128,9 +139,8 @@ def copy_out(op: "Computation", result: Any, out: Any) -> Any:
     return out
 
 
-def make_plan(
-    op: "KernelOp", kernel: Kernel, args: Args, outputs: Sequence[Output | None]
-) -> LaunchPlan:
+def operands_of(args: Args, outputs: Sequence[Output | None]) -> list[Any]:
+    """The outputs and then the arguments, with Operands for tensors."""
     slots = count()
     operands = [
         Operand(next(slots), tuple(arg.shape), arg.stride(), arg.dtype)
@@ -139,9 +149,17 @@ def make_plan(
         for arg in args
     ]
     results = [o and Operand(next(slots), tuple(o.shape), o.strides, o.dtype) for o in outputs]
+    return [*results, *operands]
+
+
+def make_plan(
+    op: "KernelOp", kernel: Kernel, args: Args, outputs: Sequence[Output | None]
+) -> LaunchPlan:
+    operands = operands_of(args, outputs)
     inputs = len(tracing.tensors_in(args))
-    bypass_cache = sum(result.span for result in results if result) >= UNCACHED_BYTES
-    return LaunchPlan.of(kernel, op.fields(*results, *operands), inputs, op.in_place, bypass_cache)
+    written = sum(result.span for result in operands[: len(outputs)] if result)
+    bypass_cache = written >= UNCACHED_BYTES
+    return LaunchPlan.of(kernel, op.fields(*operands), inputs, op.in_place, bypass_cache)
 
 
 def _run(

@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fused.dispatching.autograd import Saved, gradients_of
+from fused.dispatching.op import BackwardOp, Op
 from fused.launch.errors import ArgumentError
 from fused.launch.kernel import Kernel
 from fused.launch.layout import Operand, Output, contiguous, dense_strides
 from fused.launch.plan import Fields
-from fused.ops.base.autograd import Saved, gradients_of
-from fused.ops.base.op import BackwardOp, Op
 
 # In the order of LossReduction in csrc/cross_entropy/args.h.
 REDUCTIONS = ("none", "mean", "sum")

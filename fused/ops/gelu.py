@@ -1,13 +1,11 @@
 """`gelu`: either GELU, with an optional bias."""
 
-from typing import Any
-
 import torch.nn.functional as F
 from torch import Tensor
 
-from fused.ops.elementwise import PairOp
-
-_UNARY = {"none": "gelu", "tanh": "gelu_tanh"}
+from fused.formula import aten
+from fused.formula.expressions import Expr
+from fused.ops.pair import PairOp
 
 
 class Gelu(PairOp):
@@ -17,7 +15,7 @@ class Gelu(PairOp):
         return F.gelu(x if bias is None else x + bias, approximate=approximate)
 
     def check(self, x: Tensor, bias: Tensor | None, approximate: str) -> None:
-        if approximate not in _UNARY:
+        if approximate not in ("none", "tanh"):
             raise self.error(f"approximate must be 'none' or 'tanh', but is {approximate!r}")
         if bias is not None and (x.dim() == 0 or bias.shape != x.shape[-1:]):
             raise self.error(
@@ -25,8 +23,8 @@ class Gelu(PairOp):
                 f"but bias has shape {tuple(bias.shape)} and x has shape {tuple(x.shape)}"
             )
 
-    def as_pair(self, x: Any, bias: Any, approximate: str) -> tuple[Any, Any, str, str, float]:
-        return x, bias, "add", _UNARY[approximate], 1.0
+    def expression(self, x: Expr, bias: Expr | None, approximate: str) -> Expr:
+        return aten.ELEMENTWISE["gelu"](x if bias is None else x + bias, approximate)
 
 
 GELU = Gelu()

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from fused import torch_compat
+from fused.dispatching.autograd import Saved, gradients_of
+from fused.dispatching.op import BackwardOp, Op
 from fused.launch.kernel import Kernel
 from fused.launch.layout import Operand, Output, contiguous
 from fused.launch.plan import Fields
-from fused.ops.base.autograd import Saved, gradients_of
-from fused.ops.base.op import BackwardOp, Op
 from fused.ops.sparse import csr, hashing
 
 # Sorting one share of a sparse gradient takes about as long as scanning this many buckets.

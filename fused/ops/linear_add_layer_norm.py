@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from fused import torch_compat
+from fused.dispatching.op import Schema
 from fused.launch import routing, tracing
 from fused.ops import gemm
-from fused.ops.base.op import Schema
 from fused.ops.broadcasting import result_shape
 from fused.ops.layer_norm import ADD_LAYER_NORM, ADD_LAYER_NORM_WITH_SUM, AddLayerNorm
 

@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fused.dispatching.autograd import Saved, gradients_of
+from fused.dispatching.op import BackwardOp, Op
 from fused.launch.kernel import Kernel
 from fused.launch.layout import Operand, Output, contiguous
 from fused.launch.plan import Fields
-from fused.ops.base.autograd import Saved, gradients_of
-from fused.ops.base.op import BackwardOp, Op
 from fused.ops.broadcasting import result_shape
 
 Shape = int | Sequence[int]

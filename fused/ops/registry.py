@@ -1,5 +1,5 @@
 """Every op in `torch.ops.fused`, by name. Importing `fused.ops` fills it."""
 
-from fused.ops.base.op import OPS
+from fused.dispatching.op import OPS
 
 __all__ = ["OPS"]

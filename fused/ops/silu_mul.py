@@ -1,12 +1,11 @@
 """`silu_mul`: the gated activation of SwiGLU feed-forward blocks."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import torch.nn.functional as F
 from torch import Tensor
 
-from fused.ops.elementwise import PairOp, pair_gradients
+from fused.formula import aten
+from fused.formula.expressions import Expr
+from fused.ops.pair import PairOp
 
 
 class SiluMul(PairOp):
@@ -18,11 +17,8 @@ class SiluMul(PairOp):
     def check(self, gate: Tensor, up: Tensor) -> None:
         self.check_broadcast(gate=gate, up=up)
 
-    def as_pair(self, gate: Any, up: Any) -> tuple[Any, Any, str, str, float]:
-        return up, gate, "silu", "mul", 1.0
-
-    def backward(self, wanted: Sequence[bool], *rest: Any) -> Sequence[Tensor | None]:
-        return pair_gradients(wanted[::-1], *rest)[::-1]
+    def expression(self, gate: Expr, up: Expr) -> Expr:
+        return aten.ELEMENTWISE["silu"](gate) * up
 
 
 SILU_MUL = SiluMul()

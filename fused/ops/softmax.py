@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from fused.dispatching.autograd import Saved
+from fused.dispatching.op import BackwardOp, Op
 from fused.launch.kernel import Kernel
 from fused.launch.layout import Operand, Output, around_axes
 from fused.launch.plan import Fields
-from fused.ops.base.autograd import Saved
-from fused.ops.base.op import BackwardOp, Op
 
 
 def _along(x: Operand, dim: int) -> Fields:

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from fused import torch_compat
+from fused.dispatching.autograd import Saved, gradients_of
+from fused.dispatching.op import BackwardOp, Op
 from fused.launch.kernel import Kernel
 from fused.launch.layout import Operand, Output, contiguous
 from fused.launch.plan import Fields
-from fused.ops.base.autograd import Saved, gradients_of
-from fused.ops.base.op import BackwardOp, Op
 from fused.ops.elementwise import UNARY, elementwise
 from fused.ops.sparse import csr
 from fused.ops.sums import sum as fused_sum

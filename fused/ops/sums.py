@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fused.dispatching.autograd import Saved
+from fused.dispatching.op import BackwardOp, Op
 from fused.launch.kernel import Kernel
 from fused.launch.layout import Operand, Output, around_axes, dense_strides
 from fused.launch.plan import Fields
-from fused.ops.base.autograd import Saved
-from fused.ops.base.op import BackwardOp, Op
 
 Dims = Sequence[int] | None
 _ARGUMENTS = "(Tensor x, int[]? dim=None, bool keepdim=False, bool average=False) -> Tensor"

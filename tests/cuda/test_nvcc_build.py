@@ -119,4 +119,6 @@ def test_generated_kernels_build(nvcc, name):
     kernels = op.kernels(args, [name in FORMULAS] * len(op.formula.inputs))
     for kernel in kernels:
         functions = compile_for(nvcc, kernel, 90, link=kernel is kernels[-1])
-        assert "compute_formula" in [function.name for function in functions]
+        (main,) = (function for function in functions if function.name == "compute_formula")
+        if name in ("snake", "masked_softmax"):
+            assert (main.packed_loads, main.local_bytes) == (True, 0)

@@ -269,7 +269,7 @@ FUSED_INLINE void fused::compute(const Row& row) {
   const Vec r1 = row.number(0);
   const Vec r2 = r0 + r1;
   const Vec r3 = splat(1.0f) / r2;
-  sweep(row.span(0), [&](auto at) {
+  sweep(row, row.span(0), [&](auto at) {
     const Vec v4 = at.read(t0);
     const Vec v5 = r0 * v4;
     const Vec v6 = sine(v5);
@@ -292,3 +292,33 @@ def test_the_source_is_shown_without_a_build():
     page = source._repr_html_()
     assert "row.along&lt;Float16&gt;" in page
     assert len(re.findall("<details", page)) == 4
+
+
+def test_a_gradient_is_summed_over_an_axis_beside_an_expanded_input():
+    x, y = randn(2, 1, 3, requires_grad=True), randn(1, 4, 3).expand(2, 4, 3)
+    fused.kernel(lambda x, y: x * y)(x, y).sum().backward()
+    torch.testing.assert_close(x.grad, y.sum(1, keepdim=True))
+
+
+def test_a_gradient_that_is_another_s_is_not_copied():
+    x, y, z = (randn(3, 5, requires_grad=True) for _ in range(3))
+    kernel, grad = fused.kernel(lambda x, y, z: x + (y + z).sin()), randn(3, 5)
+    for _ in ("taught", "planned", "replayed"):
+        of_x, of_y, of_z = torch.autograd.grad(kernel(x, y, z), (x, y, z), grad)
+        assert (of_x.data_ptr(), of_y.data_ptr()) == (grad.data_ptr(), of_z.data_ptr())
+        torch.testing.assert_close(of_y, grad * (y + z).cos())
+        (alone,) = torch.autograd.grad(kernel(x, y.detach(), z.detach()), x, grad)
+        assert alone.data_ptr() == grad.data_ptr()
+    for _ in range(2):
+        kernel(x, y, z).backward(grad)
+    torch.testing.assert_close((x.grad, y.grad, z.grad), (2 * grad, 2 * of_y, 2 * of_y))
+
+
+@pytest.mark.parametrize(("shape", "launches"), [((5,), 2), ((3, 1), 1), ((3, 5), 1)])
+def test_costly_work_on_a_weight_is_not_repeated_for_each_row(shape, launches):
+    def gate(x, rate):
+        return x * rate.exp()
+
+    args = randn(3, 5), randn(shape)
+    assert_right(gate, *args)
+    assert fused.kernel(gate).source(*args).forward.count("fused::compute") == launches

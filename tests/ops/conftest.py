@@ -3,20 +3,34 @@ import torch
 
 from fused import ops
 from fused.launch.settings import using_backend
+from fused.ops.pair import PairOp
 from tests.ops.backends import TARGETS, as_params, is_routine
 
 # The op that stands for all of them on the other targets. It is the quickest to compile.
-_WITNESS = "softmax"
+_WITNESS = ("softmax", torch.float32)
+# Between them they sum a gradient down columns and along rows.
+_PAIR_WITNESSES = ("gelu-bias_tanh", "elementwise-channel")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    repeats = set()
     for item in items:
         params = item.callspec.params if hasattr(item, "callspec") else {}
-        if "on" not in params or is_routine(*params["on"]):
+        if "on" not in params:
             continue
-        if params["example"].op_name != _WITNESS or params["on"][1] != torch.float32:
+        example, (target, dtype) = params["example"], params["on"]
+        if _repeats_a_formula(example, target, dtype):
+            repeats.add(item)
+        elif not is_routine(target, dtype) and (example.op_name, dtype) != _WITNESS:
             item.add_marker(pytest.mark.exhaustive)
+    items[:] = [item for item in items if item not in repeats]
+
+
+def _repeats_a_formula(example, target, dtype):
+    """Each formula is a build of its own, from parts that tests/formula runs everywhere."""
+    is_home = is_routine(target, dtype) and dtype == torch.float32
+    return isinstance(example.op, PairOp) and not is_home and str(example) not in _PAIR_WITNESSES
 
 
 @pytest.fixture(autouse=True)

@@ -6,11 +6,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from fused import ops
+from fused.dispatching.op import BackwardOp
 from fused.launch import routing
 from fused.launch.settings import using_backend
 from fused.launch.shortcut import Shortcut
 from fused.launch.tracing import tensors_in
-from fused.ops.base.op import BackwardOp
 from fused.ops.registry import OPS
 from tests.ops.backends import TARGETS
 from tests.ops.example import LAYOUTS, VALUES, Maker, all_examples

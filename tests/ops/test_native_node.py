@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from fused import ops
 from fused.launch import autograd_node, shortcut
 from fused.launch.shortcut import Shortcut
-from fused.ops.elementwise import BINARY, UNARY, apply_pair
+from fused.ops.elementwise import BINARY, ELEMENTWISE, UNARY
 from tests.ops.example import Maker, all_examples
 from tests.ops.oracle import as_tuple, assert_identical, differentiable, evaluate
 
@@ -56,7 +56,7 @@ def test_a_replay_gives_the_bits_of_python_on_new_data(example, layouts, monkeyp
     in_python = run(0)
     run(1)
     if layouts == ["contiguous"] and not any(word in str(example) for word in IRREGULAR):
-        monkeypatch.setattr("fused.ops.base.gradient_plans._Backward._run", None)
+        monkeypatch.setattr("fused.dispatching.gradient_plans._Backward._run", None)
     assert_identical(in_python, run(0))
 
 
@@ -210,7 +210,7 @@ def test_compiled_autograd_traces_through_the_node():
 @pytest.mark.parametrize("binary", BINARY)
 def test_an_elementwise_result_may_be_changed_in_place(binary, activation):
     x, y = leaves((5, 43), (5, 43))
-    expected = torch.autograd.grad(apply_pair(x, y, binary, activation, 1).sum(), x)
+    expected = torch.autograd.grad(ELEMENTWISE.reference(x, y, binary, activation).sum(), x)
     for _ in ("taught", "planned", "replayed"):
         result = ops.elementwise(x, y, (binary, activation)).sub_(3)
         assert_close(torch.autograd.grad(result.sum(), x), expected)

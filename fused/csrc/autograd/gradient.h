@@ -1,4 +1,4 @@
-// An op's gradient as data. ops/base/gradient_plans.py writes it.
+// An op's gradient as data. dispatching/gradient_plans.py writes it.
 #pragma once
 
 #include "python.h"

@@ -49,30 +49,8 @@ FUSED_INLINE void for_each_output(const T* out, int64_t n, bool uncached, Body b
   if (i < n) body(i, FirstLanes{int(n - i)});
 }
 
-// out[i] = value(i, lanes). A long formula is one chain of dependent instructions, so several
-// vectors are computed before any is stored, which lets the compiler interleave them.
-// fetch(i) is called before each such group.
+// Chains of dependent instructions that a loop keeps apart, so that they overlap.
 constexpr int kChains = 4;
-template <class T, class Fetch, class Value>
-FUSED_INLINE void write_row(T* out, int64_t n, bool uncached, Fetch fetch, Value value) {
-  int64_t i = uncached ? min(n, -(uintptr_t(out) / sizeof(T)) % kLanes) : 0;
-  if (i > 0) store(out, value(0, FirstLanes{int(i)}), FirstLanes{int(i)});
-  for (; i + kChains * kLanes <= n; i += kChains * kLanes) {
-    fetch(i);
-    Vec results[kChains];
-#pragma GCC unroll 4
-    for (int k = 0; k < kChains; ++k) results[k] = value(i + k * kLanes, AllLanes{});
-    if (uncached) {
-#pragma GCC unroll 4
-      for (int k = 0; k < kChains; ++k) store_uncached(out + i + k * kLanes, results[k]);
-    } else {
-#pragma GCC unroll 4
-      for (int k = 0; k < kChains; ++k) store_all(out + i + k * kLanes, results[k]);
-    }
-  }
-  for (; i + kLanes <= n; i += kLanes) emit(out + i, value(i, AllLanes{}), AllLanes{uncached});
-  if (i < n) store(out + i, value(i, FirstLanes{int(n - i)}), FirstLanes{int(n - i)});
-}
 
 template <class T, int N>
 struct Several {

@@ -1,4 +1,4 @@
-// What elementwise/formulas.h asks of a backend. A thread's vector is one float.
+// What activations.h asks of a backend. A thread's vector is one float.
 #pragma once
 
 #include <cmath>
@@ -26,8 +26,8 @@ FUSED_INLINE Vec exp_nonpositive(Vec x) {
 #endif
 }
 
-FUSED_INLINE Vec exp_minus_magnitude(Vec x) { return exp_nonpositive(-fabsf(x)); }
-// Within 2 ulp for a divisor below 2^126.
+FUSED_INLINE Vec exp_of_minus(Vec x) { return exp_nonpositive(-x); }
+// Within 2 ulp for a divisor below 2^126, and 0 for a larger one.
 FUSED_INLINE Vec divide(Vec a, Vec b) { return __fdividef(a, b); }
 FUSED_INLINE Vec hyperbolic_tangent(Vec x) { return tanhf(x); }
 FUSED_INLINE Vec normal_cdf(Vec x) { return fmaf(0.5f, erff(x * 0.70710678f), 0.5f); }

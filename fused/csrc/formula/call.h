@@ -5,7 +5,8 @@
 //   kKept                               rows of floats that one sweep leaves for a later one
 //   kCost                               about how many instructions an element takes
 //   kCutsRows                           whether pieces of a row can be computed apart
-//   Totals                              the outputs that are sums over rows
+//   kSweptBytes                         for CUDA: each tensor's element size, or 0 if no sweep has
+//   it Totals                              the outputs that are sums over rows
 #pragma once
 
 namespace fused {
@@ -25,7 +26,7 @@ struct Args {
 struct Item {
   int64_t offsets[kTensors];  // of its first row in each tensor
   int64_t rows, width;
-  int64_t column;           // where its piece starts
+  int64_t column;            // where its piece starts
   int64_t block_of_columns;  // its row of a ColumnTotal's parts
   int64_t first_part;        // its first row's place in a RowTotal's parts
 };

@@ -11,7 +11,7 @@ constexpr int kInterleaved = kCost < 48 ? 4 : 2;
 namespace fused {
 
 template <class Body, class... Sinks>
-FUSED_INLINE void sweep(int64_t length, Body body, Sinks&&... sinks) {
+FUSED_INLINE void sweep(const Row&, int64_t length, Body body, Sinks&&... sinks) {
   constexpr int64_t kStep = kInterleaved * kLanes;
   int64_t i = 0;
   for (const int64_t whole = length / kStep * kStep; i < whole;) {

@@ -1,6 +1,11 @@
 // All that a generated CPU kernel includes before its own constants.
 #pragma once
 
+// On x86, GCC interleaves the chains of a sweep only when asked.
+#if defined(__x86_64__) && !defined(__clang__) && __GNUC__ >= 12
+#pragma GCC optimize("schedule-insns", "sched-pressure")
+#endif
+
 #include "../cpu/columns.h"
 #include "../simd/functions.h"
 #include "primitives.h"

@@ -2,8 +2,14 @@
 #pragma once
 
 namespace fused {
+constexpr bool sweeps_halves() {
+  for (const int bytes : kSweptBytes) {
+    if (bytes == 2) return true;
+  }
+  return false;
+}
 // A thread issues this many positions' loads before it waits for any.
-constexpr int kInterleaved = kCost < 200 ? 4 : 1;
+constexpr int kInterleaved = kCost >= 200 ? 1 : kCost < 100 && sweeps_halves() ? 8 : 4;
 static_assert(kKept == 0, "a GPU has no row to keep values in");
 }  // namespace fused
 
@@ -11,19 +17,36 @@ static_assert(kKept == 0, "a GPU has no row to keep values in");
 
 namespace fused {
 
+// The positions at(0) to at(kInterleaved - 1) are all computed before any goes to a sink.
+template <class Position, class Body, class... Sinks>
+FUSED_INLINE void compute_together(int run, Position at, Body body, Sinks&... sinks) {
+  decltype(body(At{})) results[kInterleaved];
+  repeat<kInterleaved>([&](int chain) { results[chain] = body(at(chain)); });
+  int first = 0;
+  const auto hand_to = [&](auto& sink) {
+    repeat<kInterleaved>([&](int chain) { sink.take(results[chain].at + first, at(chain)); });
+    first += sink.kValues;
+  };
+  (hand_to(sinks), ...);
+  if (run % kLongestRun == 0) (sinks.settle(), ...);
+}
+
 template <class Body, class... Sinks>
-FUSED_INLINE void sweep(int64_t length, Body body, Sinks&&... sinks) {
-  const int team = blockDim.x;
+FUSED_INLINE void sweep(const Row& row, int64_t length, Body body, Sinks&&... sinks) {
+  const int team = blockDim.x, step = kInterleaved * team;
   int64_t i = threadIdx.x;
+  if (kInterleaved > 1 && row.traffic().in_packs && length > 1) {
+    Floats<kInterleaved> staged = {};
+    const auto at = [&](int chain) { return InPack<kInterleaved>{{i + chain, chain}, staged}; };
+    i *= kInterleaved;
 #pragma unroll 1
-  for (int run = 1; i + (kInterleaved - 1) * team < length; i += kInterleaved * team, ++run) {
-    decltype(body(At{})) results[kInterleaved];
-    repeat<kInterleaved>([&](int chain) { results[chain] = body(At{i + chain * team, chain}); });
-    repeat<kInterleaved>([&](int chain) {
-      const Vec* next = results[chain].at;
-      ((sinks.take(next, At{i + chain * team, chain}), next += sinks.kValues), ...);
-    });
-    if (run % kLongestRun == 0) (sinks.settle(), ...);
+    for (int run = 1; i < length; i += step, ++run) compute_together(run, at, body, sinks...);
+    return;
+  }
+  const auto at = [&](int chain) { return At{i + chain * team, chain}; };
+#pragma unroll 1
+  for (int run = 1; i + step - team < length; i += step, ++run) {
+    compute_together(run, at, body, sinks...);
   }
 #pragma unroll 1
   for (; i < length; i += team) {
@@ -34,12 +57,12 @@ FUSED_INLINE void sweep(int64_t length, Body body, Sinks&&... sinks) {
 }
 
 __global__ void __launch_bounds__(kMaxTeam)
-    compute_formula(Args args, Division division, Scratch scratch) {
+    compute_formula(Args args, Division division, Scratch scratch, Traffic traffic) {
   for (int64_t number = team_index(); number < division.items(); number += team_count()) {
     const Item item = division.item(args, number);
 #pragma unroll 1
     for (int64_t row = 0; row < item.rows; ++row) {
-      compute(Row(args, item, row, division.pieces, scratch, nullptr, Traffic{}));
+      compute(Row(args, item, row, division.pieces, scratch, nullptr, traffic));
     }
   }
 }
@@ -67,6 +90,18 @@ inline Division divide(const Args& args) {
   return Division::of(args, at_least(1, block), piece);
 }
 
+// It holds for all rows or for none, so a column of a total stays with one thread.
+inline bool has_whole_packs(const Args& args) {
+  int64_t elements = 0;
+  for (const int64_t span : args.spans) elements |= span;
+  for (int k = 0; k < kTensors; ++k) {
+    if (kSweptBytes[k] == 0) continue;
+    if (!suits_packs(args.tensors[k])) return false;
+    for (const int64_t stride : args.strides[k]) elements |= stride;
+  }
+  return elements % kInterleaved == 0;
+}
+
 FUSED_EXPORT int64_t fused_workspace(const Args* args) {
   Scratch unused;
   return place_parts(*args, divide(*args), nullptr, unused) * sizeof(float);
@@ -77,7 +112,8 @@ FUSED_EXPORT const char* fused_run(const Args* args, const Context* context) {
   Scratch scratch = {};
   place_parts(*args, division, static_cast<float*>(context->workspace), scratch);
   const RowGrid grid = RowGrid::whole<Tile<1, 2 * kInterleaved>>(division.items(), division.piece);
-  const char* error = launch(compute_formula, grid.geometry(), *context, *args, division, scratch);
+  const char* error = launch(compute_formula, grid.geometry(), *context, *args, division, scratch,
+                             Traffic{has_whole_packs(*args)});
   Totals::each([&](auto total) {
     using Total = decltype(total);
     using T = typename Total::Element;

@@ -80,8 +80,35 @@ struct At {
   FUSED_INLINE Vec position() const { return float(index); }
 };
 
+// One of the n adjacent positions of a thread. Their floats move as one access: the compiler merges
+// the reads, and the last position writes what all have staged.
+template <int n>
+struct InPack : At {
+  Floats<n>& staged;
+
+  template <int step = 1, class T>
+  FUSED_INLINE Vec read(const T* row) const {
+    if constexpr (step != 1 || std::is_integral_v<T>) {
+      return At::read<step>(row);
+    } else {
+      return Pack<T, n>::read(row + (index - chain))[chain];
+    }
+  }
+  template <int step, class T>
+  FUSED_INLINE void write(T* row, Vec value, bool) const {
+    if constexpr (step != 1 || std::is_integral_v<T>) {
+      At::write<step>(row, value, false);
+    } else {
+      staged[chain] = value;
+      if (chain == n - 1) store_pack(row + (index - chain), staged);
+    }
+  }
+};
+
 // A GPU manages its caches, and other warps hide the latency of a load.
 struct Traffic {
+  bool in_packs;
+
   FUSED_INLINE bool bypasses_cache(const void*) const { return false; }
   template <class T>
   FUSED_INLINE void fetcher(const T*, int64_t) const {}

@@ -1,6 +1,8 @@
 // The primitives of formula/primitives.py that are made of others, on any backend.
 #pragma once
 
+#include "../activations.h"
+
 namespace fused {
 
 template <class T>
@@ -18,13 +20,9 @@ FUSED_INLINE Vec one_if(Mask mask) { return mask ? splat(1.f) : Vec{}; }
 FUSED_INLINE Vec maximum(Vec a, Vec b) { return a != a ? a : larger(a, b); }
 FUSED_INLINE Vec minimum(Vec a, Vec b) { return a != a ? a : smaller(a, b); }
 
-// Both are built from e^-|x|, so that nothing overflows and the lower tail keeps its precision.
-FUSED_INLINE Vec logistic(Vec x) {
-  const Vec small = exp_minus_magnitude(x);
-  return (x < 0.f ? small : splat(1.f)) / (1.f + small);
-}
+// From e^-|x|, so that nothing overflows and the lower tail keeps its precision.
 FUSED_INLINE Vec softplus(Vec x) {
-  return larger(Vec{}, x) + logarithm_of_one_plus(exp_minus_magnitude(x));
+  return larger(Vec{}, x) + logarithm_of_one_plus(exp_nonpositive(-magnitude(x)));
 }
 
 }  // namespace fused

@@ -115,6 +115,7 @@ class Row {
         kept_(kept),
         traffic_(traffic) {}
 
+  FUSED_INLINE Traffic traffic() const { return traffic_; }
   FUSED_INLINE int64_t span(int k) const { return k == 0 ? item_.width : args_.spans[k]; }
   FUSED_INLINE Vec length(int k) const { return splat(float(span(k))); }
   FUSED_INLINE Vec number(int k) const { return splat(float(args_.numbers[k])); }

@@ -4,7 +4,7 @@
 #include "../cpu/loops.h"
 #include "../simd/math.h"
 // After math.h, which it needs.
-#include "../elementwise/formulas.h"
+#include "../activations.h"
 
 namespace fused {
 
@@ -20,7 +20,7 @@ FUSED_INLINE Vec activated(Vec x) {
   } else if constexpr (kind == kHardSwish) {
     return x * activated<kHardSigmoid>(x);
   } else {
-    return activate<UnaryKind(kind)>(x, Vec{}, 1.f).value;
+    return activate<UnaryKind(kind)>(x);
   }
 }
 

@@ -28,18 +28,29 @@ FUSED_INLINE float max_lanes(Vec x) {
 }
 
 FUSED_INLINE Vec widen(__m128i x, Float16) { return _mm256_cvtph_ps(x); }
+// Broadcasting from memory is free, which leaves one shuffle. A byte of 0x80 selects a zero.
 FUSED_INLINE Vec widen(__m128i x, BFloat16) {
-  return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(x), 16));
+  const __m256i places = _mm256_setr_epi32(0x01008080, 0x03028080, 0x05048080, 0x07068080,
+                                           0x09088080, 0x0b0a8080, 0x0d0c8080, 0x0f0e8080);
+  return _mm256_castsi256_ps(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(x), places));
 }
 FUSED_INLINE __m128i narrow(Vec x, Float16) {
   return _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
 }
-FUSED_INLINE __m128i narrow(Vec x, BFloat16) {
+// The upper half of each lane is the nearest bfloat16, or the even one at a tie.
+FUSED_INLINE __m256i rounded_upper_halves(Vec x) {
   using Bits = uint32_t __attribute__((vector_size(32)));
   const Bits bits = (Bits)x;
-  const Bits nearest_even = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
-  const __m256i words = (__m256i)(x == x ? nearest_even : Bits{} + 0x7fc0);
-  return _mm_packus_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
+  return (__m256i)((bits + 0x7fff + ((bits >> 16) & 1)) | (Bits)(x != x));
+}
+FUSED_INLINE __m128i narrow(Vec x, BFloat16) {
+  const __m256i places =
+      _mm256_setr_epi32(0x07060302, 0x0f0e0b0a, -1, -1, -1, -1, 0x07060302, 0x0f0e0b0a);
+  const __m256i apart = _mm256_shuffle_epi8(rounded_upper_halves(x), places);
+  return _mm256_castsi256_si128(apart) | _mm256_extracti128_si256(apart, 1);
+}
+FUSED_INLINE Vec rounded_as(Vec x, BFloat16) {
+  return _mm256_castsi256_ps(rounded_upper_halves(x) & _mm256_set1_epi32(~0xffff));
 }
 
 FUSED_INLINE __m256i first_lanes(int count) {
@@ -52,8 +63,14 @@ FUSED_INLINE void store_uncached(float* to, Vec x) { _mm256_stream_ps(to, x); }
 FUSED_INLINE Vec load_first(const float* from, int count) {
   return _mm256_maskload_ps(from, first_lanes(count));
 }
+// In pieces, since a masked store takes some processors dozens of cycles.
 FUSED_INLINE void store_first(float* to, Vec x, int count) {
-  _mm256_maskstore_ps(to, first_lanes(count), x);
+  if (count >= kLanes) return store_all(to, x);
+  __m128 rest = _mm256_castps256_ps128(x);
+  if (count >= 4) _mm_storeu_ps(to, rest), rest = _mm256_extractf128_ps(x, 1), to += 4, count -= 4;
+  if (count >= 2)
+    _mm_storeu_si64(to, (__m128i)rest), rest = _mm_movehl_ps(rest, rest), to += 2, count -= 2;
+  if (count >= 1) _mm_store_ss(to, rest);
 }
 
 template <class Half>

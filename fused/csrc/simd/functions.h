@@ -8,9 +8,12 @@
 
 namespace fused {
 
-constexpr float kWholeNumbersOnly = 0x1.8p23f;  // A sum of this size has no bits for a fraction.
 constexpr float kSmallestNormal = 0x1p-126f;
 constexpr float kLn2 = 0x1.62e43p-1f, kLn2Rest = -0x1.05c61p-29f;
+
+struct Split {
+  Vec whole, fraction;
+};
 
 // e^x - 1 for |x| up to ln(2) / 2.
 FUSED_INLINE Vec expm1_near_zero(Vec x) {
@@ -46,9 +49,9 @@ FUSED_INLINE Vec exponential_less_one(Vec x) {
 
 // ln(1 + x) for 1 + x between the square roots of a half and of 2.
 FUSED_INLINE Vec log1p_near_zero(Vec x) {
-  const Vec series = polynomial(x, -0.499999881f, 0.333333254f, -0.250015855f, 0.200019851f,
-                                -0.166090533f, 0.141816258f, -0.132430017f, 0.129055783f,
-                                -0.0762310401f);
+  const Vec series =
+      polynomial(x, -0.499999881f, 0.333333254f, -0.250015855f, 0.200019851f, -0.166090533f,
+                 0.141816258f, -0.132430017f, 0.129055783f, -0.0762310401f);
   return multiply_add(x * x, series, x);
 }
 
@@ -131,7 +134,7 @@ FUSED_INLINE Vec error_function(Vec x) {
                                 -0.0267789271f, 0.00501198508f, -0.000609045324f);
   const Vec log2_rest = polynomial(size, -0.00024009397f, -1.62706769f, -0.918961942f,
                                    -0.150204554f, 0.0321941823f, -0.00442260224f, 0.000285974209f);
-  const Vec result = size < 0.9f ? multiply_add(size, series, size) : 1.f - decay(log2_rest, 1.f);
+  const Vec result = size < 0.9f ? multiply_add(size, series, size) : 1.f - two_to(log2_rest);
   return with_sign_of(result, x);
 }
 

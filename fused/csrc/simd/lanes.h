@@ -42,11 +42,6 @@ FUSED_INLINE Vec load_bytes(const uint8_t* from) {
 }
 #endif
 
-// A lane's bits, as a signed integer.
-using Word = std::conditional_t<kLanes == 1, int32_t, Mask>;
-FUSED_INLINE Word word_of(Vec x) { return __builtin_bit_cast(Word, x); }
-FUSED_INLINE Vec from_word(Word word) { return __builtin_bit_cast(Vec, word); }
-
 template <class Integers>
 FUSED_INLINE Vec to_floats(Integers x) {
   if constexpr (kLanes == 1) {

@@ -58,11 +58,10 @@ class Piecewise {
   }
 
   FUSED_INLINE Vec of_magnitude(Vec x) const {
-    constexpr float kNoFractionBits = 0x1.8p23f;
     const Vec clamped = smaller(splat(last_centre_), magnitude(x));
     // The piece's number lands in the lowest bits.
-    const Vec piece = multiply_add(clamped, splat(per_step_), splat(kNoFractionBits));
-    const Vec offset = multiply_add(clamped, splat(per_step_), kNoFractionBits - piece);
+    const Vec piece = multiply_add(clamped, splat(per_step_), splat(kWholeNumbersOnly));
+    const Vec offset = multiply_add(clamped, splat(per_step_), kWholeNumbersOnly - piece);
     Vec result = look_up(table_[kDegree], piece);
 #pragma GCC unroll 8
     for (int power = kDegree - 1; power >= 0; --power) {

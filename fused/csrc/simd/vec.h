@@ -23,6 +23,8 @@
 namespace fused {
 
 constexpr float kInfinity = __builtin_inff();
+// A sum of this size has no bits for a fraction, so the nearest whole number is in its lowest.
+constexpr float kWholeNumbersOnly = 0x1.8p23f;
 
 // Which lanes a loop body is to touch. One body, generic in this, serves a row and its tail.
 struct AllLanes {
@@ -83,14 +85,17 @@ FUSED_INLINE Vec padded(Vec x, FirstLanes lanes, float fill) {
   return lane_indices() < float(lanes.count) ? x : splat(fill);
 }
 
+// An instruction set may have a shorter way for a type.
+template <class Half>
+FUSED_INLINE Vec rounded_as(Vec x, Half) {
+  return widen(narrow(x, Half{}), Half{});
+}
+FUSED_INLINE Vec rounded_as(Vec x, float) { return x; }
+
 // x as it would read back after being stored as a T.
 template <class T>
 FUSED_INLINE Vec rounded_to(Vec x) {
-  if constexpr (std::is_same_v<T, float>) {
-    return x;
-  } else {
-    return widen(narrow(x, T{}), T{});
-  }
+  return rounded_as(x, T{});
 }
 
 template <class T>
@@ -107,14 +112,13 @@ FUSED_INLINE void store_one(T* to, float x) {
 }
 FUSED_INLINE void store_one(float* to, float x) { *to = x; }
 
-template <class Float, class Bits>
-FUSED_INLINE Float combine_sign(Float size, Float sign) {
-  const Bits size_bits = __builtin_bit_cast(Bits, size), sign_bits = __builtin_bit_cast(Bits, sign);
-  return __builtin_bit_cast(Float, (size_bits & 0x7fffffff) | (sign_bits & ~0x7fffffff));
-}
+// A lane's bits, as a signed integer.
+using Word = std::conditional_t<kLanes == 1, int32_t, decltype(Vec{} < Vec{})>;
+FUSED_INLINE Word word_of(Vec x) { return __builtin_bit_cast(Word, x); }
+FUSED_INLINE Vec from_word(Word word) { return __builtin_bit_cast(Vec, word); }
+
 FUSED_INLINE Vec with_sign_of(Vec size, Vec sign) {
-  using Bits = std::conditional_t<kLanes == 1, int32_t, decltype(size < sign)>;
-  return combine_sign<Vec, Bits>(size, sign);
+  return from_word((word_of(size) & 0x7fffffff) | (word_of(sign) & ~0x7fffffff));
 }
 FUSED_INLINE Vec magnitude(Vec x) { return with_sign_of(x, Vec{}); }
 

@@ -2,7 +2,8 @@
 // x. With many, x is transposed first, so that each entry of the weight is one coalesced read.
 #include "../csr/cuda.cuh"
 #include "../cuda/math.cuh"
-#include "../elementwise/formulas.h"
+// After math.cuh, which it needs.
+#include "../activations.h"
 #include "args.h"
 
 namespace fused {
@@ -15,7 +16,7 @@ FUSED_INLINE float activated(int64_t kind, float x) {
   if constexpr (unary != kGeluTanh) {
     if (kind != unary) return activated<UnaryKind(unary + 1)>(kind, x);
   }
-  return activate<unary>(x, 0.f, 1.f).value;
+  return activate<unary>(x);
 }
 
 FUSED_INLINE void finish_rows(const sparse::Args& args, int64_t first_row, int64_t output,

@@ -10,9 +10,9 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils import _pytree as pytree
 
 from fused import torch_compat
+from fused.dispatching.op import OPS, Op
 from fused.formula import dispatch
 from fused.graph.tracing.guards import GUARD, aliases_in, autocast_state, guard_of
-from fused.ops.base.op import OPS, Op
 
 # Beside a larger graph's ops the checks cost nothing, and a second copy of its code is not free.
 _MOST_NODES_TO_STRIP = 200

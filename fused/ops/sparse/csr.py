@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from fused import torch_compat
+from fused.dispatching.op import Schema
 from fused.launch import tracing
 from fused.launch.errors import ArgumentError
 from fused.launch.layout import Operand
 from fused.launch.plan import Fields
-from fused.ops.base.op import Schema
 
 # crow_indices, col_indices and values, as torch.sparse_csr_tensor takes them.
 Parts = tuple[Tensor, Tensor, Tensor]

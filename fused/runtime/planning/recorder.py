@@ -17,13 +17,13 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from fused.dispatching.op import OPS
 from fused.formula import dispatch
 from fused.graph.nodes.effects import allocates
 from fused.launch import routing, settings, tracing
 from fused.launch.backend import Backend
 from fused.launch.kernel_op import KernelOp
 from fused.launch.plan import LaunchPlan
-from fused.ops.base.op import OPS
 from fused.runtime.base import native
 from fused.runtime.base.roles import Role, is_written
 from fused.runtime.base.schedule import (
@@ -174,7 +174,7 @@ class Recorder:
         inputs = tracing.tensors_in(args)
         if not all(is_plain(actual(t)) and t.device == self._device for t in inputs):
             return False
-        if op.kernel(*args) is None or (route := routing.find_route(op, _actual(args))) is None:
+        if not op.is_served(*args) or (route := routing.find_route(op, _actual(args))) is None:
             return False
         op.check(*args)  # Again, so that other shapes are held to it.
         outputs = op.outputs(*args)

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from fused import torch_compat
-from fused.ops.base import gradient_plans
+from fused.dispatching import gradient_plans
 
 if TYPE_CHECKING:
-    from fused.ops.base.op import Differentiable
+    from fused.dispatching.op import Differentiable
 
 Saved = tuple[Sequence[Tensor | None], Sequence[Any]]
 

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from fused import torch_compat
+from fused.dispatching import autocast, autograd, gradient_plans
 from fused.launch import routing, tracing
 from fused.launch.kernel_op import Computation, KernelOp
-from fused.ops.base import autocast, autograd, gradient_plans
 
 OPS: dict[str, "Schema"] = {}
 _library = torch.library.Library("fused", "DEF")
@@ -87,11 +87,17 @@ class Differentiable(KernelOp):
             return self.with_gradients(*args)
         if result is not None:
             return result
-        route = routing.find_route(self, args)
-        if route is None:
+        tensors = tracing.tensors_in(args)
+        needs_gradients = tracing.needs_gradients(tensors)
+        if not tracing.is_eager(tensors):
+            # Nothing is launched yet, and choosing a kernel might tie a trace to its sizes.
+            if routing.find_backend(self, args) is None:
+                return self.reference(*args)
+            return self.with_gradients(*args) if needs_gradients else self.below_autograd(args)
+        if (route := routing.find_route(self, args)) is None:
             return self.reference(*args)
-        if not tracing.needs_gradients(tracing.tensors_in(args)):
-            return self.below_autograd(args)
+        if not needs_gradients:
+            return routing.launch(self, route, args)
         routing.note_differentiable(self, route, args)
         return self.with_gradients(*args)
 

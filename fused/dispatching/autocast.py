@@ -9,7 +9,7 @@ from torch import Tensor
 from fused import torch_compat
 
 if TYPE_CHECKING:
-    from fused.ops.base.op import Op
+    from fused.dispatching.op import Op
 
 _KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA"}
 _HALF_TYPES = (torch.float16, torch.bfloat16)

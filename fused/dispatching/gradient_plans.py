@@ -16,7 +16,7 @@ from fused.launch.routing import as_tuple
 from fused.launch.tracing import tensors_in
 
 if TYPE_CHECKING:
-    from fused.ops.base.op import Differentiable
+    from fused.dispatching.op import Differentiable
 
 Values = Sequence[Tensor | None]
 _NO_TENSOR = -1
