@@ -161,6 +161,17 @@ def is_native_op(name: str) -> bool:
     return False
 
 
+@_private(
+    "torch._C:_nn",
+    adapt=lambda layers: (
+        lambda name: getattr(torch._C._VariableFunctions, name, None) or getattr(layers, name, None)
+    ),
+)
+def native_function(name: str) -> Callable[..., Any] | None:
+    """The built-in in which torch's function of this name ends."""
+    return None
+
+
 @_private("torch._C:_is_any_autocast_enabled")
 def is_any_autocast_enabled() -> bool:
     return torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")

@@ -48,10 +48,11 @@ def fuse(
     """
     replacements = Replacements(replace)
     rewrite_all = partial(rewrite, replacements=replacements)
-    module = capture_and_follow(model, args, kwargs, rewrite_all)
-    rewrite_all(module)
+    module, finish = capture_and_follow(model, args, kwargs, rewrite_all)
+    outcome = rewrite_all(module)
     replacements.warn_of_the_unmatched()
     build_together(module, torch.is_grad_enabled())
+    finish(outcome)
     return module
 
 

@@ -3,6 +3,8 @@
 // A small op costs less than torch's dispatcher, so a call on plain tensors skips it: this looks up
 // the call's shapes, strides and scalars, allocates the outputs and runs the kernel. It knows no
 // op. Whatever it has not seen, or that torch might want to intercept, it declines.
+// It also holds the checks that come before a fused model's ops.
+#include "entrance.h"
 #include "replay.h"
 
 namespace {
@@ -92,6 +94,10 @@ PyMethodDef kMethods[] = {{"recycle", recycle, METH_O, nullptr},
                           {"replay_address", replay_address, METH_NOARGS, nullptr},
                           {"empty", empty, METH_O, nullptr},
                           {"table", new_table, METH_VARARGS, nullptr},
+                          {"hold", hold, METH_O, nullptr},
+                          {"layout_of", layout_of, METH_VARARGS, nullptr},
+                          {"key_of", key_of, METH_VARARGS, nullptr},
+                          {"open_entrance", open_entrance, METH_VARARGS, nullptr},
                           {"attach", attach, METH_VARARGS, nullptr},
                           {}};
 PyModuleDef kModule{PyModuleDef_HEAD_INIT, "shortcut", nullptr, -1, kMethods};

@@ -39,7 +39,7 @@ def explain(
 ) -> "Report":
     """Fuse `model` as `fuse` does, and tell what was fused, what was declined and why."""
     rewrite_all = partial(rewrite, replacements=Replacements(replace))
-    module = capture_and_follow(model, args, kwargs, rewrite_all)
+    module, _ = capture_and_follow(model, args, kwargs, rewrite_all)
     before = sketch(module)
     with warnings.catch_warnings(action="ignore", category=CaptureWarning):  # The report says it.
         outcome = rewrite_all(module)

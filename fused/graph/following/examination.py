@@ -31,6 +31,7 @@ _CACHE_MODULE, _CACHES_REBUILT_WHOLE = "transformers.cache_utils", {"DynamicCach
 
 @dataclass
 class Examination:
+    example: tuple[Any, Any]
     key_order: KeyOrder
     reach: Reach = field(init=False)  # all that the verdict below rests on
     graph: GraphModule | None = None
@@ -64,7 +65,8 @@ def examine(
     model may be called once for real, if all that this does is to fill a library's caches.
     """
     trials = Trials(model, args, kwargs, not needs_graph, repack)
-    found = Examination(KeyOrder(inspect.signature(as_module(model).forward), args, kwargs))
+    key_order = KeyOrder(inspect.signature(as_module(model).forward), args, kwargs)
+    found = Examination((args, kwargs), key_order)
     with torch.set_grad_enabled(torch.is_grad_enabled() and not for_inference):
         contextvars.copy_context().run(_examine, trials, found, needs_graph, for_inference)
     if found.awaits_a_library and needs_graph and may_call:

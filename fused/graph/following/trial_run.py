@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 from weakref import WeakSet
 
 import torch
@@ -27,7 +27,15 @@ _DEFAULT_TOLERANCE = 1e-3
 
 
 class _Activity(threading.local):
+    """Whether this thread's calls of a model are being watched."""
+
+    # The threads of which that is true, for a check that cannot afford to ask.
+    anywhere: ClassVar[set[int]] = set()
     is_watching = False
+
+    def __setattr__(self, name: str, value: bool) -> None:
+        super().__setattr__(name, value)
+        (self.anywhere.add if value else self.anywhere.discard)(threading.get_ident())
 
 
 activity = _Activity()

@@ -1,19 +1,21 @@
 """Tells, on every call, whether the state that a capture read is still as it was."""
 
 import operator
+import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterable, Sequence
-from itertools import chain, compress, repeat
+from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fused import torch_compat
-from fused.graph.following import stores
+from fused.graph.following import signs, stores
 from fused.graph.following.reach import Reach
+from fused.graph.following.signs import Signs
 from fused.graph.following.stores import ABSENT, Contents, Store, is_same
-from fused.launch.prefetch import headers, prefetcher
 
 _BUILT_IN = (dict, OrderedDict, list, set, deque)
 _DEEPEST = 8  # of containers that stand in for equal ones
@@ -26,82 +28,44 @@ class Layouts:
         self, tensors: Sequence[tuple[str, Tensor, Tensor]], held: Collection[int]
     ) -> None:
         self._entries = tensors  # The aliases keep the memory alive, so no address is used again.
-        self._tensors = [tensor for _, tensor, _ in tensors]
-        self._placed = [tensor for tensor in self._tensors if id(tensor) not in held]
-        self._addresses = [torch_compat.read_address(a) for _, t, a in tensors if id(t) not in held]
+        self._is_placed = [id(tensor) not in held for _, tensor, _ in tensors]
         self._layouts = [(alias.shape, alias.stride(), alias.dtype) for *_, alias in tensors]
-        self._is_alike: Callable[..., bool] = lambda *_: False
+        self._addresses = [
+            is_placed and torch_compat.read_address(alias)
+            for (*_, alias), is_placed in zip(tensors, self._is_placed, strict=True)
+        ]
+        self._hold = signs.checker()
+        self.signs = signs.NEVER
 
     def change(self) -> str | None:
-        if list(map(torch_compat.read_address, self._placed)) != self._addresses:
-            return "a weight's memory has changed"
-        if self._is_alike(*self._tensors):
+        if self._hold(self.signs):
             return None
-        is_alike = torch_compat.layout_check(*self._tensors)  # It also minds torch's modes.
-        for (path, tensor, _), (shape, strides, dtype) in zip(
-            self._entries, self._layouts, strict=True
+        tensors = (tensor for _, tensor, _ in self._entries)
+        now = signs.joined(map(signs.layout, tensors, self._is_placed))
+        for (path, tensor, _), (shape, strides, dtype), address, is_placed in zip(
+            self._entries, self._layouts, self._addresses, self._is_placed, strict=True
         ):
-            is_cast = tensor.dtype != dtype and any(tensor is each for each in self._placed)
+            if is_placed and torch_compat.read_address(tensor) != address:
+                return "a weight's memory has changed"
+            is_cast = is_placed and tensor.dtype != dtype
             if (tensor.shape, tensor.stride()) != (shape, strides) or is_cast:
                 return f"the weight {path} has another shape or strides"
-        self._is_alike = is_alike
+        self.signs = now
         return None
 
 
-class _Signs:
-    """What can be checked in bulk. While all of it is as noted, those stores have not changed."""
-
-    def __init__(self) -> None:
-        self._empty: list[Any] = []
-        self._sequences: list[Any] = []
-        self._lengths: list[int] = []
-        self._items: list[Any] = []
-        # Each a reader's two arguments, and what it gave.
-        self._entries: tuple[list[Any], list[Any], list[Any]] = [], [], []
-        self._fields: tuple[list[Any], list[Any], list[Any]] = [], [], []
-
-    def add(self, store: Store, now: Contents, names: Collection[str]) -> None:
-        if store.kind.by_value and not now:
-            self._empty.append(store.target)
-        elif store.kind.by_value:
-            self._sequences.append(store.target)
-            self._lengths.append(len(now))
-            self._items += now if store.kind.is_dict else now.values()
-        else:
-            owners, keys, values = self._entries if store.kind.is_dict else self._fields
-            owners += [store.target] * len(names)
-            keys += names
-            values += (now.get(name, ABSENT) for name in names)
-
-    def scattered(self) -> list[Any]:
-        return [*self._empty, *self._fields[0], *self._fields[2]]
-
-    def hold(self) -> bool:
-        (namespaces, names, values), (owners, fields, held) = self._entries, self._fields
-        return not (
-            any(self._empty)
-            or (
-                names
-                and any(
-                    map(operator.is_not, map(dict.get, namespaces, names, repeat(ABSENT)), values)
-                )
-            )
-            or (
-                owners
-                and any(map(operator.is_not, map(getattr, owners, fields, repeat(ABSENT)), held))
-            )
-            or (
-                self._sequences
-                and (
-                    list(map(len, self._sequences)) != self._lengths
-                    or any(map(operator.is_not, chain.from_iterable(self._sequences), self._items))
-                )
-            )
-        )
+def _signs_of(store: Store, now: Contents, names: Collection[str]) -> Iterable[Signs]:
+    if store.kind.by_value:
+        return [signs.items(store.target, now if store.kind.is_dict else now.values())]
+    sign = signs.entry if store.kind.is_dict else signs.field
+    return (sign(store.target, name, now.get(name, ABSENT)) for name in names)
 
 
 class StateWatch:
-    """`held` are the ids of the tensors that the runner holds as such, and not by their memory."""
+    """`held` are the ids of the tensors that the runner holds as such, and not by their memory.
+
+    While `signs` hold, nothing has changed. A closer look that finds no change refills that list.
+    """
 
     def __init__(self, reach: Reach, held: Collection[int] = ()) -> None:
         reading = reach.reading
@@ -116,10 +80,9 @@ class StateWatch:
                 self._choose_signs(store, reading.variables)
         self._dicts = [store.target for store in self._versioned]
         self._versions = [store.version for store in self._versioned]
-        self._signs: _Signs | None = None
         self._culprit: Store | None = None
         self._instances, self._classes = reach.instances, list(map(type, reach.instances))
-        self._layouts = Layouts(reach.tensors, held) if reach.tensors else None
+        self._layouts = Layouts(reach.tensors, held)
         self._settings: list[tuple[str, Callable[[], object], object]] = [
             (f"torch's answer to {name}()", getattr(torch._C, name), value)
             for name, value in reading.settings.items()
@@ -131,7 +94,12 @@ class StateWatch:
                 return list(map(operator.attrgetter("requires_grad"), tensors))
 
             self._settings.append(("a tensor's requires_grad", flags, flags()))
-        self._prefetch: Callable[[], None] | None = None
+        self._hold = signs.checker()
+        self._of_settings = signs.joined(signs.answer(ask, was) for _, ask, was in self._settings)
+        self._of_classes = signs.joined(map(signs.kind, self._instances, self._classes))
+        self._of_versions = signs.versions(self._dicts, self._versions)
+        self._of_signed = signs.NEVER
+        self.signs: list[Signs] = [signs.NEVER]
         self._compare_signed()
 
     def _choose_signs(self, store: Store, variables: dict[str, set[str]]) -> None:
@@ -155,28 +123,30 @@ class StateWatch:
 
     def change(self) -> str | None:
         """What has changed, in words."""
+        if self._hold(self.signs):
+            return None
         if self._culprit is not None:
             if cause := self._first_change([self._culprit]):
                 return cause
             self._culprit = None
-        if self._prefetch:
-            self._prefetch()
         for name, read, saved in self._settings:
             if read() != saved:
                 return f"{name} has changed"
-        if list(map(type, self._instances)) != self._classes:
+        if not self._hold(self._of_classes):
             return "an object's class has changed"
-        versions = list(map(torch_compat.dict_version, self._dicts))
-        if versions != self._versions:
-            moved = compress(self._versioned, map(operator.ne, versions, self._versions))
-            if cause := self._first_change(moved):
-                return cause
-            self._versions = versions
-        if (self._signs is None or not self._signs.hold()) and (cause := self._compare_signed()):
+        cause = self._compare_versioned() or self._compare_signed() or self._poll()
+        if cause := cause or self._layouts.change():
             return cause
-        if self._polled and (cause := self._first_change(self._polled)):
-            return cause
-        return self._layouts.change() if self._layouts else None
+        parts = [self._of_settings, self._of_classes, self._of_versions, self._of_signed]
+        # Last, since those may rest on a store that is polled from now on.
+        polled = self._polled and signs.answer(partial(StateWatch._poll, weakref.proxy(self)), None)
+        self.signs[:] = *parts, self._layouts.signs, polled
+        return None
+
+    def signs_of_members(self) -> Signs:
+        """That the model has the modules and weights that it has now."""
+        members = [s.target for s in self._noted if s.kind is stores.MEMBERS]
+        return signs.versions(members, map(torch_compat.dict_version, members))
 
     def own_change(self) -> str | None:
         """For use under a tracer, which patches torch, and swaps the weights for fakes."""
@@ -190,18 +160,30 @@ class StateWatch:
                 return cause
         return None
 
+    def _poll(self) -> str | None:
+        return self._first_change(self._polled)
+
+    def _compare_versioned(self) -> str | None:
+        if self._hold(self._of_versions):
+            return None
+        versions = list(map(torch_compat.dict_version, self._dicts))
+        moved = compress(self._versioned, map(operator.ne, versions, self._versions))
+        if cause := self._first_change(moved):
+            return cause
+        self._versions, self._of_versions = versions, signs.versions(self._dicts, versions)
+        return None
+
     def _compare_signed(self) -> str | None:
-        signs = _Signs()
+        if self._hold(self._of_signed):
+            return None
+        found: list[Signs] = []
         for store, names in self._signed:
             now = store.kind.read(store.target)
             if cause := self._difference(store, now, store):
                 self._culprit = store
                 return cause
-            signs.add(store, now, names)
-        if self._signs is None:
-            scattered = (self._dicts, self._versions, self._instances, signs.scattered())
-            self._prefetch = prefetcher(headers(*scattered))
-        self._signs = signs
+            found += _signs_of(store, now, names)
+        self._of_signed = signs.joined(found)
         return None
 
     def _difference(self, store: Store, now: Contents, root: Store, depth: int = 0) -> str | None:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fused import torch_compat
 from fused.errors import FusedError, UsageError, summary
-from fused.graph.following import follower
+from fused.graph.following import follower, signs
 from fused.graph.following.derived import Derived, derived_in
 from fused.graph.following.follower import MAX_CAUSES, Allowance
 from fused.graph.following.reach import IDENTITY, Reach
@@ -330,6 +330,7 @@ class Follower:
         old, blueprint, model = capture.binding, capture.blueprint, self.subject()
         if old and not old.watch.change() and (old.runner is None or old.runner.holds()):
             return old
+        signs.checker()  # The model may change while that is being built.
         reach = Reach.of(model, blueprint.reading)
         if reach.digest != blueprint.digest:
             return None
