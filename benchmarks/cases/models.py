@@ -102,12 +102,33 @@ def _small_encoder(case: Case, device: torch.device) -> PreparedCase:
     return _contest(model, args, {}, ModelPeers(model, args, {}))
 
 
-def _convolutional(kind: str, case: Case, device: torch.device) -> PreparedCase:
+def installed_transformers() -> Any:
     try:
-        transformers = importlib.import_module("transformers")
+        return importlib.import_module("transformers")
     except ImportError:
         raise UnavailableError("transformers is not installed") from None
-    model_class = getattr(transformers, f"{kind}ForImageClassification")
+
+
+def _codec(case: Case, device: torch.device) -> PreparedCase:
+    """Descript's audio codec for 16 kHz, from samples to codes and back, with random weights."""
+    transformers = installed_transformers()
+    ratios = {"downsampling_ratios": [2, 4, 5, 8], "n_codebooks": 12, "sampling_rate": 16_000}
+    with torch.random.fork_rng([]), torch.no_grad():
+        torch.manual_seed(0)
+        model, audio = (
+            transformers.DacModel(transformers.DacConfig(**ratios)),
+            torch.randn(case.shape),
+        )
+        for name, weight in model.named_parameters():
+            if name.endswith("alpha"):  # They start as ones, which a compiler could fold away.
+                weight.uniform_(0.5, 1.5)
+    model, args = model.eval().to(device), (audio.to(device),)
+    prepared = _contest(model, args, {}, ModelPeers(model, args, {}))
+    return replace(prepared, peers={"torch.compile": prepared.peers["torch.compile"]})
+
+
+def _convolutional(kind: str, case: Case, device: torch.device) -> PreparedCase:
+    model_class = getattr(installed_transformers(), f"{kind}ForImageClassification")
     with torch.random.fork_rng([]), torch.no_grad():
         torch.manual_seed(0)
         model, images = (
@@ -195,6 +216,7 @@ CASES = [
     *_MODELS,
     replace(_DEEP_AND_WIDE, groups=frozenset({"history"})),
     _SMALL_ENCODER,
+    *(_case("dac", (1, 1, samples), "codec", _codec) for samples in (3200, 16_000)),
     *(
         _case(f"{case.workload}_stages", case.shape, "ablation", partial(_ablation, case.prepare))
         for case in (*_MODELS, _SMALL_ENCODER)

@@ -6,7 +6,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import fused
+from fused.formula.generated import GeneratedKernel
+from fused.graph.tracing.capture import capture
 from fused.launch import settings
+from fused.runtime.lowering.pipeline import lower
 from tools.formula_check.catalogue import clamped_swiglu, lstm_cell, rotary_halves, snake
 
 randn = torch.randn
@@ -72,6 +75,23 @@ def test_the_planned_runtime_has_them_in_its_loop():
     with torch.profiler.profile() as profile:
         planned(x)
     assert not any("sin" in event.name for event in profile.events())
+
+
+def test_the_planned_runtime_builds_them_together_for_its_own_layouts(monkeypatch):
+    class Mixed(Codec):
+        def forward(self, x):
+            return (super().forward(x) * self.alphas[0]).cos().exp()
+
+    backend, ahead, launched = settings.backend_for(torch.device("cpu")), [], set()
+    prepare, launch = backend.prepare, backend.launch
+    model, x = Mixed().eval(), randn(2, 12, 40)
+    with monkeypatch.context() as patch:
+        patch.setattr(backend, "prepare", lambda kernel: (ahead.append(kernel), prepare(kernel)))
+        lower(capture(model, (x,)))
+    monkeypatch.setattr(backend, "launch", lambda p, *r: (launched.add(p.kernel), launch(p, *r))[1])
+    fused.optimize(model, (x,))
+    assert len(ahead) == 3  # One snake reads the input, and two a convolution's result.
+    assert set(ahead) == {kernel for kernel in launched if isinstance(kernel, GeneratedKernel)}
 
 
 def test_a_plan_notices_when_a_row_outgrows_the_stack():

@@ -4,6 +4,7 @@ import operator
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
@@ -14,7 +15,7 @@ from fused.graph.chains.replay import OUR_PAIRS, Replayer, kind_of
 from fused.graph.matching.driver import Fusion, Outcome, graphs
 from fused.graph.matching.patterns import Declined, Op
 from fused.graph.matching.splice import Splicer
-from fused.graph.nodes.values import example_size, module_path, op_name, source_line, value
+from fused.graph.nodes.values import example_of, module_path, op_name, source_line, value
 from fused.launch import settings
 from fused.launch.backend import Backend
 from fused.launch.errors import KernelUnavailableError
@@ -78,13 +79,19 @@ def _replace(region: Region, replayer: Replayer, splicer: Splicer, outcome: Outc
     return True
 
 
-def build_together(module: GraphModule, trains: bool) -> None:
+def formulas_in(module: GraphModule) -> Any:
+    return module.graph.find_nodes(op="call_function", target=FORWARD.overload)
+
+
+def build_together(
+    module: GraphModule, trains: bool, layout_of: Callable[[Node], Any] = example_of
+) -> None:
     """Compiles the formulas side by side, for the example's layouts, and alike ones once."""
     wanted: dict[Kernel, Backend] = {}
     for child in graphs(module):
         trained = _trained(child) if trains else set()
-        for node in child.graph.find_nodes(op="call_function", target=FORWARD.overload):
-            op, args = FORWARD.resolve(list(map(_layout_of, node.args[0])), *node.args[1:])
+        for node in formulas_in(child):
+            op, args = FORWARD.resolve(list(map(layout_of, node.args[0])), *node.args[1:])
             backend = settings.backend_for(value(node.args[0][0]).device)
             flags = [x in trained for x in node.args[0]]
             if backend is not None:
@@ -97,10 +104,3 @@ def build_together(module: GraphModule, trains: bool) -> None:
     if wanted:
         with ThreadPoolExecutor(max(torch.get_num_threads(), 2)) as builders:
             list(builders.map(prepare, wanted))
-
-
-def _layout_of(node: Node) -> torch.Tensor:
-    x = value(node)
-    shape, strides = ([example_size(n) or 0 for n in sizes] for sizes in (x.shape, x.stride()))
-    shape = [max(size, 1) for size in shape]
-    return torch.empty_strided(shape, strides, dtype=x.dtype, device="meta")

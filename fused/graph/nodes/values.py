@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Node
+from torch.fx.node import map_aggregate
 
 Size = int | torch.SymInt
 
@@ -66,6 +67,18 @@ def example_size(size: Size) -> int | None:
             expression.xreplace(size.node.shape_env.backed_var_to_val | symbols)
         )
     return known[expression]
+
+
+def example_of(node: Node) -> Any:
+    """Its result on the example inputs, with tensors that have a layout but no elements."""
+
+    def actual(x: Any) -> Any:
+        if not isinstance(x, torch.Tensor):
+            return example_size(x) if isinstance(x, torch.SymInt) else x
+        shape, strides = ([example_size(n) or 0 for n in sizes] for sizes in (x.shape, x.stride()))
+        return torch.empty_strided([n or 1 for n in shape], strides, dtype=x.dtype, device="meta")
+
+    return map_aggregate(value(node), actual)
 
 
 def set_example_size(size: torch.SymInt, example: int) -> None:

@@ -21,7 +21,7 @@ from fused.runtime.lowering.products import Packer, is_cpu_float
 aten = torch.ops.aten
 _CONVOLUTIONS = (
     *(aten.conv1d.default, aten.conv1d.padding, aten.conv2d.default, aten.conv2d.padding),
-    aten.convolution.default,
+    *(aten.convolution.default, aten.conv_transpose1d.default),
 )
 
 
@@ -43,8 +43,13 @@ def lower_convolutions(graph: Graph, packer: Packer) -> None:
         x, weight = named["input"], named["weight"]
         if not (is_cpu_float(x) and packer.are_weights(weight, named["bias"])):
             continue
-        if value(x).dim() == value(weight).dim() in (3, 4) and not named.get("transposed"):
-            _lower(node, named, packer)
+        if (rank := value(x).dim()) != value(weight).dim():
+            continue
+        if not named.get("transposed", node.target is aten.conv_transpose1d.default):
+            if rank in (3, 4):
+                _lower(node, named, packer)
+        elif rank == 3 and named["groups"] == 1 and per_axis(named["dilation"], 1) == [1]:
+            _lower_transposed(node, named, packer)
 
 
 def _lower(node: Node, named: dict[str, Any], packer: Packer) -> None:
@@ -87,6 +92,38 @@ def _lower(node: Node, named: dict[str, Any], packer: Packer) -> None:
     result = insert(node, *call, name=call[0].name)
     if len(size) == 1:
         result = insert(node, aten.squeeze.dim, result, 1)
+    substitute(node, insert(node, aten.movedim.int, result, -1, 1))
+
+
+def _lower_transposed(node: Node, named: dict[str, Any], packer: Packer) -> None:
+    """Each input position starts `step` outputs, which a plain convolution gives as its columns."""
+    channels, columns, size = map(int, value(named["weight"]).shape)
+    step, start, extra = (per_axis(named[k], 1)[0] for k in ("stride", "padding", "output_padding"))
+    taps, constant = math.ceil(size / step), packer.constant
+    weight = constant(aten.constant_pad_nd.default, named["weight"], [0, taps * step - size])
+    weight = constant(aten.reshape.default, weight, [channels, columns, taps, step])
+    weight = constant(aten.permute.default, constant(aten.flip.default, weight, [2]), [3, 1, 2, 0])
+    weight = constant(aten.reshape.default, weight, [step * columns, taps * channels])
+    packed = packer.pack([weight], step * columns, taps * channels)
+    bias = named["bias"] and constant(aten.repeat.default, named["bias"], [step])
+    activation = absorb_activation(node)
+
+    surplus = taps * step - size + start - extra  # outputs, past the last that is wanted
+    more = math.ceil(max(-surplus, 0) / step)  # positions, if there are too few
+    batch, _, length = value(named["input"]).shape
+    positions = length + taps - 1 + more
+    x = insert(
+        node, aten.unsqueeze.default, insert(node, aten.movedim.int, named["input"], 1, -1), 1
+    )
+    if taps > 1 or more:
+        x = insert(node, aten.constant_pad_nd.default, x, [0, 0, taps - 1, taps - 1 + more])
+    call = (CONVOLUTION, x, packed, bias, step * columns, activation, [1, taps], [1, 1])
+    result = insert(node, *call, name=CONVOLUTION.name)
+    result = insert(node, aten.unflatten.int, result, 3, [step, columns])
+    result.meta["val"] = value(node).new_empty(batch, 1, positions, step, columns)
+    result = insert(node, aten.flatten.using_ints, result, 1, 3)
+    result.meta["val"] = value(node).new_empty(batch, positions * step, columns)
+    result = insert(node, aten.slice.Tensor, result, 1, start, -(surplus + more * step) or None)
     substitute(node, insert(node, aten.movedim.int, result, -1, 1))
 
 

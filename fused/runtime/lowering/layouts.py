@@ -1,14 +1,17 @@
 """Our kernels lay out their results as suits them. This hides that from whatever could tell."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
+from torch.fx.node import map_arg
 
+from fused.formula.dispatch import FORWARD
 from fused.graph.nodes.effects import allocates
-from fused.graph.nodes.values import example_size, is_tensor, op_name, value
+from fused.graph.nodes.values import example_of, example_size, is_tensor, op_name, value
 from fused.launch.kernel_op import KernelOp
 from fused.launch.layout import dense_strides
 from fused.runtime.base.roles import WRITTEN, is_foreign, is_written, reads_storage
@@ -93,6 +96,39 @@ def _restore_layout(node: Node) -> Node:
     for user in users:
         user.replace_input_with(node, restored)
     return restored
+
+
+def foresee_layouts(graph: Graph) -> Callable[[Node], Any]:
+    """As `example_of`, but with the layouts that our kernels will leave.
+
+    It only says what to build ahead, so where it cannot tell, it takes the traced ones.
+    """
+    changed: dict[Node, Any] = {}
+
+    def layout_of(node: Node) -> Any:
+        return changed[node] if node in changed else example_of(node)
+
+    for node in graph.nodes:
+        is_new = value(node) is None or isinstance(node.target, KernelOp)
+        if node.op == "call_function" and (is_new or changed.keys() & node.all_input_nodes):
+            with suppress(Exception):
+                result = _without_elements(
+                    node.target, *map_arg((node.args, node.kwargs), layout_of)
+                )
+                if not is_tensor(node) or result.stride() != example_of(node).stride():
+                    changed[node] = result
+    return layout_of
+
+
+def _without_elements(op: Any, args: Any, kwargs: Any) -> Any:
+    if gives_a_list := op is FORWARD.overload:
+        op, args = FORWARD.resolve(*args)
+    if isinstance(op, KernelOp):
+        results = [output.allocate(torch.device("meta")) for output in op.outputs(*args) if output]
+        return results if gives_a_list or results[1:] else results[0]
+    if op is not operator.getitem and getattr(op, "namespace", None) != "aten":
+        raise NotImplementedError
+    return op(*args, **kwargs)
 
 
 def _typical(size: int | torch.SymInt) -> int:

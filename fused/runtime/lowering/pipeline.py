@@ -8,7 +8,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from fused.graph import rules
-from fused.graph.chains.fusing import fuse_chains
+from fused.graph.chains.fusing import build_together, formulas_in, fuse_chains
 from fused.graph.matching.driver import Outcome
 from fused.graph.nodes.values import is_tensor, shape_key, value
 from fused.graph.passes import rewrite
@@ -36,7 +36,7 @@ from fused.runtime.lowering import normalise
 from fused.runtime.lowering.attention import lower_attention, lower_spelled_attention
 from fused.runtime.lowering.channels_last import lower_channels_last
 from fused.runtime.lowering.convolutions import lower_convolutions
-from fused.runtime.lowering.layouts import hide_new_layouts, mark_kept_layouts
+from fused.runtime.lowering.layouts import foresee_layouts, hide_new_layouts, mark_kept_layouts
 from fused.runtime.lowering.positions import unfold_positions
 from fused.runtime.lowering.products import Packer
 from fused.runtime.lowering.ragged import lower_bags, lower_experts
@@ -142,6 +142,8 @@ def _generate_kernels(module: GraphModule, roles: dict[Node, Role]) -> None:
         return roles.get(node) is Role.PLANNED and not is_written(node, *node.all_input_nodes)
 
     fuse_chains(module, Outcome(), may_join)
+    if len({node.args[2] for node in formulas_in(module)}) > 1:
+        build_together(module, trains=False, layout_of=foresee_layouts(module.graph))
 
 
 def _note_shapes(graph: Graph) -> None:

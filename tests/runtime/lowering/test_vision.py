@@ -59,16 +59,31 @@ def test_layers_over_one_axis():
     assert left_to_torch(model, (2, 3, 601), (3, 3, 601)) == ()
 
 
+@pytest.mark.parametrize(
+    ("size", "step", "padding", "extra"),
+    [(8, 4, 2, 0), (10, 5, 3, 1), (3, 2, 0, 1), (2, 2, 0, 1), (1, 3, 0, 0), (5, 1, 6, 0)],
+)
+def test_a_transposed_convolution_over_one_axis(size, step, padding, extra):
+    layer = nn.ConvTranspose1d(3, 5, size, step, padding, extra, bias=size > 3)
+    model = nn.Sequential(layer, nn.Tanh(), nn.Conv1d(5, 2, 3, dilation=2))
+    assert left_to_torch(model, (2, 3, 17), (1, 3, 40)) == ()
+
+
 class NearMisses(nn.Module):
     def __init__(self):
         super().__init__()
         self.depthwise = nn.Conv2d(4, 4, 3, groups=4)
+        self.spread = nn.ModuleList(
+            nn.ConvTranspose1d(4, 4, 3, 2, **options)
+            for options in ({"groups": 2}, {"dilation": 2})
+        )
 
     def forward(self, x):
         y = self.depthwise(F.pad(x, (1, -1, 0, 2))).clamp(0, 5)
         z = self.depthwise(F.pad(x[:, 1:], (0, 0, 0, 0, 1, 0)))
         mirrored = self.depthwise(F.pad(x, (1, 1, 1, 1), "reflect"))
         first = F.max_pool2d(x, 2), F.group_norm(x, 2).relu(), x.mean((2, 3))
+        first += tuple(layer(x[:, :, 0]) for layer in self.spread)
         return *first, y.mean((1, 2)), F.avg_pool2d(z, 2, divisor_override=3), mirrored
 
 
