@@ -71,7 +71,9 @@ class _Worker:
         if job := self.jobs.pop(key, None):
             # Its first turn is as long as its caller pauses, so that it can note the model's state.
             self.running, self._turn_ends = job, now + _LONGEST_PAUSE_SECONDS
-            sys.setprofile(self._give_way)
+            # Held here: if it removes itself during a collection, Python 3.11 still calls it once.
+            give_way = self._give_way
+            sys.setprofile(give_way)
             try:
                 job.run(job)
             finally:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -15,7 +16,7 @@ from torch import nn, randn
 
 import fused
 from fused.runtime import FallbackWarning, usage, warm_up
-from fused.runtime.serving import blueprints, child, following
+from fused.runtime.serving import background, blueprints, child, following
 from tests.runtime.support import assert_like, served
 
 
@@ -207,3 +208,17 @@ json.slow = type("Slow", (), {"__del__": functools.partial(time.sleep, 5)})()
 def test_a_program_ends_cleanly_during_a_job(program):
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=300)
     assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_the_hook_that_gives_way_outlives_its_removal():
+    """Or a collection at the wrong moment has Python 3.11 call it after it is freed."""
+    held = []
+
+    def remove(_):
+        hook = weakref.ref(sys.getprofile())
+        sys.setprofile(None)
+        held.append(hook() is not None)
+
+    background.submit(remove, background.Job(remove, held))
+    background.wait({id(held)})
+    assert held == [True]

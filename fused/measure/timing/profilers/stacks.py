@@ -33,13 +33,15 @@ class StackTracer:
         self._open = [0]
         self._last = self._deadline = 0.0
         self.is_whole = True
+        # Held here: if it removes itself during a collection, Python 3.11 still calls it once.
+        self._hook = self._on_event
 
     def start(self) -> None:
         if self._in_bytes:
             tracemalloc.start()
         self._deadline = REAL.now() + _LONGEST_SECONDS * (3 if self._in_bytes else 1)
         self._restart_meter()
-        sys.setprofile(self._on_event)
+        sys.setprofile(self._hook)
 
     def stop(self) -> None:
         sys.setprofile(None)
