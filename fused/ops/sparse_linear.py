@@ -16,7 +16,7 @@ from fused.ops.elementwise import UNARY, elementwise
 from fused.ops.sparse import csr
 from fused.ops.sums import sum as fused_sum
 
-# In the order of UnaryKind in csrc/elementwise/args.h, with none in the place of scale.
+# In the order of UnaryKind in csrc/activations.h, with none in the place of scale.
 ACTIVATIONS = ("none", *list(UNARY)[1:])
 # The reference forms a product for each row and entry, so it takes the rows in batches.
 _PRODUCTS_AT_ONCE = 1 << 24

@@ -5,8 +5,8 @@
 //   kKept                               rows of floats that one sweep leaves for a later one
 //   kCost                               about how many instructions an element takes
 //   kCutsRows                           whether pieces of a row can be computed apart
-//   kSweptBytes                         for CUDA: each tensor's element size, or 0 if no sweep has
-//   it Totals                              the outputs that are sums over rows
+//   kSweptBytes                         for CUDA: each tensor's element size, or 0 if unswept
+//   Totals                              the outputs that are sums over rows
 #pragma once
 
 namespace fused {

@@ -71,9 +71,9 @@ class Preference:
                         self._judge(mode, ratios)
 
     def _judge(self, mode: bool, ratios: Sequence[float]) -> None:
-        """The side that would answer anyway does so unless it loses three turns in four."""
-        low, _, high = statistics.quantiles(ratios)
-        self.model_wins[mode] = low > _CLEAR_LEAD if self.is_fused else high > 1
+        """A fused graph gives other bits, so it must lose three turns in four to give way."""
+        low, median, _ = statistics.quantiles(ratios)
+        self.model_wins[mode] = low > _CLEAR_LEAD if self.is_fused else median > 1
 
 
 def time_in_turns(graph: Callable[[], object], model: Callable[[], object]) -> list[float]:
