@@ -63,14 +63,19 @@ FUSED_INLINE void store_uncached(float* to, Vec x) { _mm256_stream_ps(to, x); }
 FUSED_INLINE Vec load_first(const float* from, int count) {
   return _mm256_maskload_ps(from, first_lanes(count));
 }
-// In pieces, since a masked store takes some processors dozens of cycles.
+
+// Fewer than 16, in pieces, since a masked store takes some processors dozens of cycles.
+FUSED_INLINE void store_bytes(void* start, __m128i x, int count) {
+  char* to = static_cast<char*>(start);
+  if (count & 8) _mm_storeu_si64(to, x), x = _mm_srli_si128(x, 8), to += 8;
+  if (count & 4) _mm_storeu_si32(to, x), x = _mm_srli_si128(x, 4), to += 4;
+  if (count & 2) _mm_storeu_si16(to, x);
+}
 FUSED_INLINE void store_first(float* to, Vec x, int count) {
   if (count >= kLanes) return store_all(to, x);
   __m128 rest = _mm256_castps256_ps128(x);
-  if (count >= 4) _mm_storeu_ps(to, rest), rest = _mm256_extractf128_ps(x, 1), to += 4, count -= 4;
-  if (count >= 2)
-    _mm_storeu_si64(to, (__m128i)rest), rest = _mm_movehl_ps(rest, rest), to += 2, count -= 2;
-  if (count >= 1) _mm_store_ss(to, rest);
+  if (count >= 4) _mm_storeu_ps(to, rest), rest = _mm256_extractf128_ps(x, 1), to += 4;
+  if (count > 0) store_bytes(to, _mm_castps_si128(rest), count % 4 * sizeof(float));
 }
 
 template <class Half>
@@ -81,6 +86,22 @@ template <class Half>
 FUSED_INLINE void store_all(Half* to, Vec x) {
   _mm_storeu_si128((__m128i*)to, narrow(x, Half{}));
 }
+// A masked load takes whole pairs, so the last element is added to them.
+template <class Half>
+FUSED_INLINE Vec load_first(const Half* from, int count) {
+  if (count >= kLanes) return load_all(from);
+  if (count <= 0) return Vec{};
+  const __m128i pairs = _mm256_castsi256_si128(first_lanes(count / 2));
+  const __m128i is_last =
+      _mm_cmpeq_epi16(_mm_set1_epi16(count), _mm_setr_epi16(1, 2, 3, 4, 5, 6, 7, 8));
+  const __m128i last = _mm_broadcastw_epi16(_mm_loadu_si16(from + count - 1));
+  return widen(_mm_maskload_epi32((const int*)from, pairs) | (last & is_last), Half{});
+}
+template <class Half>
+FUSED_INLINE void store_first(Half* to, Vec x, int count) {
+  if (count >= kLanes) return store_all(to, x);
+  if (count > 0) store_bytes(to, narrow(x, Half{}), count * sizeof(Half));
+}
 template <class Half>
 FUSED_INLINE void store_uncached(Half* to, Vec x) {
   _mm_stream_si128((__m128i*)to, narrow(x, Half{}));
@@ -89,5 +110,3 @@ FUSED_INLINE void store_uncached(Half* to, Vec x) {
 FUSED_INLINE void finish_uncached_stores() { _mm_sfence(); }
 
 }  // namespace fused
-
-#include "buffered_tail.h"

@@ -14,15 +14,19 @@ FUSED_INLINE Vec term(const Element* x, Lanes lanes) {
 }
 
 template <bool squares>
-FUSED_HOT double sum_run(const Element* x, int64_t n) {
+FUSED_INLINE double sum_run(const Element* x, int64_t n) {
+  const auto in_order = [&](int64_t from) {
+    return sum_of(n - from,
+                  [&](int64_t i, auto lanes) { return term<squares>(x + from + i, lanes); });
+  };
+  if (n < Workers::kRowChunk) return in_order(0);
   // A long run is read as four streams, which come from memory faster than one.
-  const int64_t quarter = n < Workers::kRowChunk ? 0 : n / (4 * kLanes) * kLanes;
+  const int64_t quarter = n / (4 * kLanes) * kLanes;
   const double most = sum_of(quarter, [&](int64_t i, auto lanes) {
     const auto at = [&](int part) { return term<squares>(x + part * quarter + i, lanes); };
     return (at(0) + at(1)) + (at(2) + at(3));
   });
-  x += 4 * quarter, n -= 4 * quarter;
-  return most + sum_of(n, [&](int64_t i, auto lanes) { return term<squares>(x + i, lanes); });
+  return most + in_order(4 * quarter);
 }
 
 template <bool squares>
