@@ -495,10 +495,9 @@ def empty_strided_cpu(shape: Sequence[int], strides: Sequence[int], dtype: torch
 # The processor and its libraries.
 
 
-@_private("torch.cpu:_is_avx512_bf16_supported", "bfloat16 kernels may be slower")
-def has_avx512_bf16() -> bool:
-    known = hasattr(torch.cpu, "get_capabilities")
-    return known and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+def cpu_features() -> set[str]:
+    """Such as avx512_vnni, or Arm's dot."""
+    return {name for name, found in torch.cpu.get_capabilities().items() if found is True}
 
 
 @_private(

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import platform
+from collections.abc import Set
 from pathlib import Path
 
 import torch
@@ -23,7 +24,8 @@ INSTRUCTION_SETS = {
     "avx512-bf16": [*_AVX512, "-mavx512bf16"],
     "avx512": _AVX512,
     "avx2": _AVX2,
-    "neon": [],
+    # GCC's early scheduling moves a tile's loads so far ahead that its sums leave the registers.
+    "neon": ["-fno-schedule-insns"],
     "scalar": ["-DFUSED_SCALAR"],
 }
 
@@ -40,7 +42,7 @@ def usable_instruction_sets() -> list[str]:
         return ["neon", "scalar"]
     capability = torch.backends.cpu.get_cpu_capability()
     if capability == "AVX512":
-        bf16 = ["avx512-bf16"] if torch_compat.has_avx512_bf16() else []
+        bf16 = ["avx512-bf16"] if "avx512_bf16" in torch_compat.cpu_features() else []
         return [*bf16, "avx512", "avx2", "scalar"]
     return ["avx2", "scalar"] if capability == "AVX2" else ["scalar"]
 
@@ -58,6 +60,19 @@ def _attach_thread_pool() -> None:
     SETTINGS.parallel_for = ctypes.cast(parallel_for, ctypes.c_void_p)
 
 
+def _dot_products(instruction_set: str, features: Set[str]) -> tuple[list[str], set[torch.dtype]]:
+    """The flags for the kernels that multiply narrow types, and the types that they then can."""
+    if instruction_set == "neon":
+        if "dot" not in features:
+            return [], set()
+        if "bf16" not in features:
+            return ["-march=armv8.2-a+dotprod"], {torch.int8}
+        return ["-march=armv8.2-a+dotprod+bf16"], {torch.int8, torch.bfloat16}
+    vnni = {"avx2": "avx_vnni", "scalar": None}.get(instruction_set, "avx512_vnni")
+    flags = [f"-m{vnni.replace('_', '')}"] if vnni and vnni in features else []
+    return flags, {torch.int8, *[torch.bfloat16] * (instruction_set == "avx512-bf16")}
+
+
 def flags_of(kernel: Kernel) -> list[str]:
     """Those that come after FLAGS."""
     roundings = [] if kernel.may_contract else ["-ffp-contract=off"]
@@ -67,13 +82,19 @@ def flags_of(kernel: Kernel) -> list[str]:
 class CpuBackend(Backend):
     replayable = True
 
-    def __init__(self, instruction_set: str | None = None) -> None:
+    def __init__(
+        self, instruction_set: str | None = None, features: Set[str] | None = None
+    ) -> None:
+        """`features` are the processor's, by torch's names."""
         super().__init__()
         self.name = instruction_set or usable_instruction_sets()[0]
+        features = torch_compat.cpu_features() if features is None else features
+        self.dot_flags, self.product_types = _dot_products(self.name, features)
 
     def build(self, kernel: Kernel) -> Path:
         _attach_thread_pool()
         flags = [*FLAGS, *INSTRUCTION_SETS[self.name], *flags_of(kernel)]
+        flags += self.dot_flags if kernel.uses_dot_products else []
         name, source = f"{kernel}, for {self.name}", kernel.source(".cpp")
         return build(name, source, find_cxx(), flags, prelude=kernel.prelude)
 

@@ -24,6 +24,8 @@ class Kernel:
     float32_parameters: bool = False
     # Whether the compiler may merge a product and a sum, and so skip a rounding, where it likes.
     may_contract: ClassVar[bool] = True
+    # Whether it is built with the processor's instructions for narrow products, where it has any.
+    uses_dot_products: ClassVar[bool] = False
     # A header that its C++ starts with, as many other kernels' does.
     prelude: ClassVar[str | None] = None
 

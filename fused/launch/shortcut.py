@@ -26,6 +26,7 @@ from fused.launch.plan import LaunchPlan
 
 # c10::ScalarType, whose numbers are part of torch's file format.
 _SCALAR_TYPES = {
+    torch.uint8: 0,
     torch.int64: 4,
     torch.float16: 5,
     torch.float32: 6,

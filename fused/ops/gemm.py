@@ -56,7 +56,7 @@ DOTS = Dots()
 
 @functools.cache
 def _features() -> Mapping[str, Any]:
-    return torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
+    return torch.cpu.get_capabilities()
 
 
 @functools.cache

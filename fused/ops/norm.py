@@ -76,6 +76,17 @@ def _fields(norm: Norm, **matrices: Operand | None) -> Fields:
     return fields
 
 
+def forward_fields(norm: Norm, out: Operand, total: Operand | None = None) -> Fields:
+    return {
+        **_fields(norm, residual=norm.residual),
+        "bias": contiguous(norm.bias),
+        "input_bias": contiguous(norm.input_bias),
+        "relu": norm.relu,
+        "out": out,
+        "sum": total,
+    }
+
+
 class NormOp(Op):
     """An op that the norm kernel serves. With two returns, the second is the sum."""
 
@@ -120,15 +131,7 @@ class NormOp(Op):
 
     def fields(self, out: Operand, *rest: Any) -> Fields:
         total, *args = rest if self.returns_sum else (None, *rest)
-        norm = self.as_norm(*args)
-        return {
-            **_fields(norm, residual=norm.residual),
-            "bias": contiguous(norm.bias),
-            "input_bias": contiguous(norm.input_bias),
-            "relu": norm.relu,
-            "out": out,
-            "sum": total,
-        }
+        return forward_fields(self.as_norm(*args), out, total)
 
     def save(self, result: Any, *args: Any) -> Saved:
         norm = self.as_norm(*args)

@@ -15,7 +15,7 @@ from fused.errors import UsageError
 from fused.graph.following.stores import StandIn
 from fused.graph.following.trial_run import activity
 from fused.graph.replacing.replacements import Replace, Replacements, Stored
-from fused.runtime.kernels.weight_formats import check_format
+from fused.runtime.kernels.precision import Precision
 from fused.runtime.optimized import Optimized
 from fused.runtime.serving.module_server import ModuleServer
 
@@ -23,7 +23,13 @@ ModuleT = TypeVar("ModuleT", bound=nn.Module)
 _CALLS = ("_call_impl", "inner")  # of nn.Module
 
 
-def optimize_(model: ModuleT, weights: str | None = None, *, replace: Replace = None) -> ModuleT:
+def optimize_(
+    model: ModuleT,
+    weights: str | None = None,
+    *,
+    activations: str | None = None,
+    replace: Replace = None,
+) -> ModuleT:
     """Speed up a module's inference in place, and return it.
 
     Each way of calling it is captured in the background, and the model's own code answers until
@@ -31,6 +37,7 @@ def optimize_(model: ModuleT, weights: str | None = None, *, replace: Replace = 
     So does code that cannot be captured, and then the sub-modules that it calls are served
     instead. `fused.runtime.usage(model)` says how it is doing.
     `weights` may be "bfloat16" or "int8", to round the linear layers' weights: faster, and lossy.
+    `activations` may name the same type, to round their inputs too and multiply in it.
     `replace={reference: kernel}` has the graphs call your kernel wherever they compute `reference`.
 
     >>> fused.optimize_(SentenceTransformer(name)).encode(sentences)  # doctest: +SKIP
@@ -40,15 +47,14 @@ def optimize_(model: ModuleT, weights: str | None = None, *, replace: Replace = 
             f"optimize_ takes an ordinary torch.nn.Module, not a {type(model).__name__}; "
             "for a pipeline give its .model, and for a function use fused.optimize"
         )
-    check_format(weights)
-    replacements = Replacements(replace)
+    precision, replacements = Precision(weights, activations), Replacements(replace)
     servers = (fast.server for _, fast in fast_forwards(model))
-    if any((s.weights, s.replacements.pairs) != (weights, replacements.pairs) for s in servers):
+    if any((s.precision, s.replacements.pairs) != (precision, replacements.pairs) for s in servers):
         deoptimize_(model)
     _prepare_the_process()
-    _install(model, weights, replacements, is_part=False)
+    _install(model, precision, replacements, is_part=False)
     for module in _called_by_generate(model):
-        _install(module, weights, replacements, is_part=False)
+        _install(module, precision, replacements, is_part=False)
     return model
 
 
@@ -76,14 +82,16 @@ def _prepare_the_process() -> None:
 
 
 def _install(
-    module: nn.Module, weights: str | None, replacements: Replacements, is_part: bool
+    module: nn.Module, precision: Precision, replacements: Replacements, is_part: bool
 ) -> None:
     replaced = vars(module).get("forward")
     if isinstance(replaced, FastForward):
         if replaced.module is module:
             return
         replaced = replaced.replaced  # This module is a shallow copy.
-    vars(module)["forward"] = FastForward(module, replaced, is_part, weights, replacements)
+    vars(module)["forward"] = FastForward(
+        module, replaced, is_part, precision.weights, replacements, precision.activations
+    )
 
 
 def _called_by_generate(model: nn.Module) -> Iterator[nn.Module]:
@@ -118,11 +126,12 @@ class FastForward(StandIn):
         is_part: bool,
         weights: str | None = None,
         replacements: Replacements | Stored | None = None,
+        activations: str | None = None,
     ) -> None:
         self.module, self.replaced = module, replaced
         if not isinstance(replacements, Replacements):
             replacements = Replacements.from_stored(replacements or ())
-        self.server = ModuleServer(self, is_part, weights, replacements)
+        self.server = ModuleServer(self, is_part, Precision(weights, activations), replacements)
 
     def forward_of(self, module: nn.Module) -> Callable[..., Any]:
         """The module's own code, as it is now."""
@@ -154,7 +163,7 @@ class FastForward(StandIn):
         """Have the sub-modules served, and say whether there are any."""
         parts = list(_parts(self.module))
         for part in parts:
-            _install(part, self.server.weights, self.server.replacements, is_part=True)
+            _install(part, self.server.precision, self.server.replacements, is_part=True)
         return bool(parts)
 
     def __getattr__(self, name: str) -> Any:
@@ -166,13 +175,9 @@ class FastForward(StandIn):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the model is optimised too, and has the captures."""
-        server = self.server
-        kernels = [server.replacements.stored()] if server.replacements else []
-        return (
-            FastForward,
-            (self.module, self.replaced, server.is_part, server.weights, *kernels),
-            server.saved(),
-        )
+        server, precision = self.server, self.server.precision
+        options = precision.weights, server.replacements.stored(), precision.activations
+        return FastForward, (self.module, self.replaced, server.is_part, *options), server.saved()
 
     def __setstate__(self, captures: list[Any]) -> None:
         self.server.inherit(captures)

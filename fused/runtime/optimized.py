@@ -18,7 +18,7 @@ from fused.graph.replacing.replacements import Replace, Replacements
 from fused.graph.tracing.capture import Arguments, Keywords, Model, as_module, examples
 from fused.graph.tracing.guards import map_tensors
 from fused.runtime.execution.call_plans import CallPlan
-from fused.runtime.kernels.weight_formats import check_format
+from fused.runtime.kernels.precision import Precision
 from fused.runtime.memory.planner import MemoryPlan
 from fused.runtime.serving import blueprints
 from fused.runtime.serving.examples import copy_of
@@ -38,6 +38,7 @@ def optimize(
     kwargs: Keywords = None,
     *,
     weights: str | None = None,
+    activations: str | None = None,
     replace: Replace = None,
 ) -> "Optimized":
     """Return a module for inference that is called like `model`: fused, packed and planned.
@@ -45,12 +46,13 @@ def optimize(
     `args` and `kwargs` are example inputs; other batch sizes and lengths work too. The result
     shares the model's weights and follows changes to them. Several threads may call it at once.
     `weights` may be "bfloat16" or "int8", to round the linear layers' weights: faster, and lossy.
+    `activations` may name the same type, to round their inputs too and multiply in it.
     `replace={reference: kernel}` calls your kernel wherever the model computes `reference`.
 
     >>> fast = fused.optimize(model.eval(), (), inputs)  # doctest: +SKIP
     >>> fast(**inputs).last_hidden_state  # doctest: +SKIP
     """
-    return Optimized(model, args, kwargs, weights=weights, replace=replace)
+    return Optimized(model, args, kwargs, weights=weights, activations=activations, replace=replace)
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,7 @@ class Optimized(nn.Module):
     _follower: ModelFollower | ProgramFollower
     _replacements: Replacements
     _weights: str | None = None
+    _activations: str | None = None
 
     def __init__(
         self,
@@ -98,11 +101,12 @@ class Optimized(nn.Module):
         *,
         arena: bool = True,
         weights: str | None = None,
+        activations: str | None = None,
         replace: Replace = None,
     ) -> None:
         """Without `arena`, each kernel is a call from Python with a new result: for ablations."""
         super().__init__()
-        check_format(weights)
+        Precision(weights, activations)
         replacements = Replacements(replace)
         if isinstance(model, Optimized):
             model = model._model
@@ -111,7 +115,8 @@ class Optimized(nn.Module):
         if isinstance(model, ExportedProgram) and not (args or kwargs):
             args, kwargs = model.example_inputs or ((), {})
         args, kwargs = pytree.tree_map_only(Tensor, Tensor.detach, examples(args, kwargs))
-        vars(self).update(_model=model, _arena=arena, _weights=weights, training=False)
+        vars(self).update(_model=model, _arena=arena, training=False)
+        vars(self).update(_weights=weights, _activations=activations)
         if isinstance(model, nn.Module):
             vars(self).update({name: vars(model)[name] for name in _SHARED})
         elif not isinstance(model, ExportedProgram):
@@ -121,7 +126,8 @@ class Optimized(nn.Module):
 
     def _follow(self, replacements: Replacements) -> ModelFollower | ProgramFollower:
         kind = ProgramFollower if isinstance(self._model, ExportedProgram) else ModelFollower
-        follower = kind(self._model, self._weights, replacements, self._arena)
+        precision = Precision(self._weights, self._activations)
+        follower = kind(self._model, precision, replacements, self._arena)
         vars(self).update(_follower=follower, _call=follower.call, _replacements=replacements)
         return follower
 

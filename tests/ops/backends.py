@@ -47,7 +47,9 @@ def _emulated_neon():
     emulator = (qemu, "-L", "/usr/aarch64-linux-gnu")
     yield Target(
         "neon-qemu",
-        lambda: RemoteBackend("neon-qemu", Compiler((compiler,)), [], emulator),
+        lambda: RemoteBackend(
+            "neon-qemu", Compiler((compiler,)), cpu.INSTRUCTION_SETS["neon"], emulator
+        ),
         missing="" if compiler and qemu else "needs g++-aarch64-linux-gnu and qemu-user",
         max_elements=1 << 16,
     )

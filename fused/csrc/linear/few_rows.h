@@ -92,10 +92,12 @@ class FewRows {
   void finish(const Vec (&totals)[rows][kTileVectors], int64_t column) const {
     const int64_t width = min(kPanel, args_.columns - column);
     float* const out = args_.out + column;
+    const char* const block = weight_.block(column / kPanel, 0);
     for (int r = 0; r < rows; ++r) {
       for_each_vector(width, [&](int64_t i, auto lanes) {
         const Vec bias = args_.bias ? load(args_.bias + column + i, lanes) : Vec{};
-        store(out + r * args_.columns + i, totals[r][i / kLanes] + shift_[r] + bias, lanes);
+        const Vec shift = shift_[r] * one_if_centred(Format::scales(block, i / kLanes));
+        store(out + r * args_.columns + i, totals[r][i / kLanes] + shift + bias, lanes);
       });
     }
     if (args_.activation != kScale) {

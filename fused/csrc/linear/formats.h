@@ -24,8 +24,9 @@ struct Plain {
 };
 
 // weight[column][k] = centre[k] + spread[k] * scale * byte, where four rows share each column's
-// word: see simd/bytes.h. A block starts with its columns' scales. After the last panel come the
-// centres, and a panel further on the spreads.
+// word: see simd/bytes.h. A block starts with its columns' scales, and a column whose scales are
+// negative leaves out the centres. After the last panel come the centres, and a panel further on
+// the spreads.
 struct Int8 {
   static constexpr bool kIsScaled = true;
   static constexpr int64_t kRowBytes = kPanel, kScaleBytes = kPanel * sizeof(BFloat16);
@@ -42,6 +43,8 @@ struct Int8 {
     return load_all(reinterpret_cast<const BFloat16*>(block) + vector * kLanes) * kByteUnit;
   }
 };
+
+FUSED_INLINE Vec one_if_centred(Vec scales) { return word_of(scales) < 0 ? Vec{} : splat(1); }
 
 // Calls body(k, count) on a block's rows four at a time, and then on the rest.
 template <class Body>
@@ -85,8 +88,10 @@ class Weight {
     const char* const from = block(panel, first);
     const float* const centre = Format::kIsScaled ? centres() : nullptr;
     const float* const spread = Format::kIsScaled ? spreads() : nullptr;
-    Vec scale[kTileVectors];
-    for (int v = 0; v < kTileVectors; ++v) scale[v] = Format::scales(from, v);
+    Vec scale[kTileVectors], centred[kTileVectors];
+    for (int v = 0; v < kTileVectors; ++v) {
+      scale[v] = Format::scales(from, v), centred[v] = one_if_centred(scale[v]);
+    }
     for_fours(rows, [&](int64_t k, auto count) {
       for (int i = 0; i < count; ++i) {
 #pragma GCC unroll 4
@@ -94,7 +99,7 @@ class Weight {
           Vec wide = load_all(Format::row(from, k, i) + v * kLanes);
           if constexpr (Format::kIsScaled) {
             const int64_t row = first + k + i;
-            wide = multiply_add(wide * scale[v], splat(spread[row]), splat(centre[row]));
+            wide = multiply_add(wide * scale[v], splat(spread[row]), centred[v] * centre[row]);
           }
           store_all(to + (k + i) * kPanel + v * kLanes, wide);
         }

@@ -13,8 +13,6 @@ namespace fused::linear {
 // Processors that stop at AVX2 have a smaller one, and their narrow tile needs more depth to repay
 // setting it up.
 constexpr int64_t kBlockTiles = kLanes == 8 ? 16 : 40, kBlockDepth = kLanes == 8 ? 768 : 384;
-// With fewer tiles in a group, reading the weight again for each costs more than an idle thread.
-constexpr int64_t kFewestTiles = 8, kItemsPerThread = 8;
 constexpr int64_t kParallelThreshold = 1 << 17;  // multiplications
 
 // Some tiles of rows, against one panel.
@@ -74,13 +72,6 @@ void multiply_strip(const Args& args, const EvenParts& tiles, const EvenParts& b
   }
 }
 
-// As many as fit in cache, unless that leaves the threads too few items to share evenly.
-inline int64_t tiles_in_a_group(int64_t tiles, int64_t panels, int64_t threads) {
-  const bool is_even = panels % threads == 0 || panels >= kItemsPerThread * threads;
-  const int64_t groups = is_even ? 1 : round_up(divide_up(kItemsPerThread * threads, panels), 2);
-  return min(kBlockTiles, max(divide_up(tiles, groups), min(tiles, kFewestTiles)));
-}
-
 template <class Format>
 void product(const Args args, const Context& context) {
   constexpr int64_t kUnit = kDepthUnit<Format>;
@@ -91,7 +82,9 @@ void product(const Args args, const Context& context) {
   const Workers workers(context, kParallelThreshold);
   const bool is_small = panels * work / kTileRows <= kSmallWeight;
   if constexpr (std::is_same_v<Format, Plain<float>>) {
-    if (is_small && tiles.parts >= 2 * kFewestTiles) {
+    const bool is_shallow =
+        args.segments * args.run <= kShallow && panels * work / kTileRows <= kShallowWeight;
+    if ((is_small || is_shallow) && tiles.parts >= 2 * kFewestTiles) {
       return multiply_by_small_weight(args, tiles, workers, panels * work);
     }
   }
@@ -101,7 +94,7 @@ void product(const Args args, const Context& context) {
   // An item is a group of tiles against one panel, numbered by group and then panel. So threads
   // share out the weight when rows are few, and the rows when they are many.
   const int64_t threads = workers.threads_for(tiles.parts * panels, work);
-  const EvenParts groups(tiles.parts, tiles_in_a_group(tiles.parts, panels, threads));
+  const EvenParts groups(tiles.parts, tiles_in_a_group(tiles.parts, panels, threads, kBlockTiles));
   for_items(workers, groups.parts * panels, groups.size(0) * work, [&](int64_t item, bool more) {
     const int64_t first = groups.begin(item / panels), end = first + groups.size(item / panels);
     const float* rows[kBlockTiles * kTileRows];

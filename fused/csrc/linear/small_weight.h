@@ -11,6 +11,8 @@
 namespace fused::linear {
 
 constexpr int64_t kSmallWeight = 6 << 10;  // elements
+// So it is with a weight of this depth, as long as it stays in the second-level cache.
+constexpr int64_t kShallow = 160, kShallowWeight = 64 << 10;
 
 template <int rows>
 FUSED_HOT void multiply_all_panels(const Args& args, const float* const* starts, float* out) {

@@ -172,4 +172,14 @@ class EvenParts {
   const int64_t size_, longer_;
 };
 
+// With fewer tiles in a group, reading the weight again for each costs more than an idle thread.
+constexpr int64_t kFewestTiles = 8, kItemsPerThread = 8;
+
+// As many as are `fitting` in cache, unless that leaves the threads too few items to share evenly.
+inline int64_t tiles_in_a_group(int64_t tiles, int64_t panels, int64_t threads, int64_t fitting) {
+  const bool is_even = panels % threads == 0 || panels >= kItemsPerThread * threads;
+  const int64_t groups = is_even ? 1 : round_up(divide_up(kItemsPerThread * threads, panels), 2);
+  return max(min(fitting, divide_up(tiles, groups)), min(tiles, kFewestTiles));
+}
+
 }  // namespace fused

@@ -63,7 +63,8 @@ FUSED_INLINE void emit(T* to, Vec x, FirstLanes lanes) {
 }
 
 // Keeps the compiler from reading x from memory again for each instruction that uses it.
-FUSED_INLINE Vec in_register(Vec x) {
+template <class Vector>
+FUSED_INLINE Vector in_register(Vector x) {
 #if defined(__AVX2__) && !defined(FUSED_SCALAR)
   asm("" : "+v"(x));
 #endif

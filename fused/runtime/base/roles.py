@@ -13,7 +13,7 @@ from fused.graph.nodes.calls import PRIVATE_WRITE
 from fused.graph.nodes.effects import Effects
 from fused.graph.nodes.values import UserKernel, op_name, value
 from fused.runtime.base.schedule import leaves
-from fused.runtime.kernels.weight_formats import Packing
+from fused.runtime.kernels.weight_formats import FromWeights
 
 WRITTEN = "fused_written"
 # In a node's meta, the shapes of its results, in integers and sympy's expressions.
@@ -115,6 +115,6 @@ def is_pure(node: Node) -> bool:
             and not node.target._schema.is_mutable
             and op_name(node) != "_print"
         )
-    if isinstance(node.target, Packing):
+    if isinstance(node.target, FromWeights):
         return True
     return getattr(node.target, "__module__", None) in ("_operator", "math", "builtins", "torch")

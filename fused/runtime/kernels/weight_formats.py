@@ -1,31 +1,35 @@
 """How a weight is laid out for the runtime's matrix products: see csrc/linear/formats.h."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fused.errors import UsageError
+from fused.runtime.kernels.balance import balanced, centres_and_spreads, pieces
 
 # kPanel in csrc/linear/tile.h.
 PANEL_WIDTHS = {"avx512-bf16": 64, "avx512": 64, "avx2": 16, "neon": 16, "scalar": 4}
-# What `weights=` may ask for.
-NARROW_FORMATS = {"bfloat16": torch.bfloat16, "int8": torch.int8}
 _BLOCK, _WORD, _SCALE_BYTES = 64, 4, 2
-_LEAST_SPREAD = 1e-6  # of the largest
-_PIECE = 1 << 17  # Elements that are rounded together, so that temporaries stay in cache.
 
 
-def check_format(weights: object) -> None:
-    if weights is not None and not (isinstance(weights, str) and weights in NARROW_FORMATS):
-        raise UsageError(f"weights must be None, 'bfloat16' or 'int8', not {weights!r:.40}")
+class FromWeights:
+    """A node's target, whose result is made once and shared by all the captures of a model."""
 
+    dtype: torch.dtype
 
-def format_for(held: torch.dtype, weights: str | None) -> torch.dtype:
-    """The one that was asked for, unless the model's own is as small."""
-    asked = NARROW_FORMATS[weights] if weights else held
-    return asked if asked.itemsize < held.itemsize else held
+    @property
+    def shape(self) -> tuple[int, ...]:
+        raise NotImplementedError
+
+    def write(self, *sources: Tensor, out: Tensor) -> None:
+        raise NotImplementedError
+
+    def __call__(self, *sources: Tensor, out: Tensor | None = None) -> Tensor:
+        out = sources[0].new_empty(self.shape, dtype=self.dtype) if out is None else out
+        self.write(*sources, out=out)
+        return out
 
 
 def panel_rows(depth: int, dtype: torch.dtype) -> int:
@@ -36,7 +40,7 @@ def panel_rows(depth: int, dtype: torch.dtype) -> int:
 
 
 @dataclass(frozen=True)
-class Packing:
+class Packing(FromWeights):
     """Stacks (columns, depth) weights, and cuts them into panels that are read front to back."""
 
     columns: int
@@ -50,17 +54,15 @@ class Packing:
         panels = -(-self.columns // self.width) + 2 * (self.dtype == torch.int8)
         return panels, panel_rows(self.depth, self.dtype), self.width
 
-    def __call__(self, *weights: Tensor, out: Tensor | None = None) -> Tensor:
+    def write(self, *weights: Tensor, out: Tensor) -> None:
         weight = weights[0] if len(weights) == 1 else torch.cat(weights)
-        out = weight.new_empty(self.shape, dtype=self.dtype) if out is None else out
         if self.dtype == torch.int8:
-            _quantise(weight, out)
+            _quantise(weight, centres_and_spreads(weights), out)
         else:
-            _cut(weight, out)
-        return out
+            cut_into_panels(weight, out)
 
 
-def _cut(weight: Tensor, out: Tensor) -> None:
+def cut_into_panels(weight: Tensor, out: Tensor) -> None:
     width = out.shape[-1]
     whole, rest = divmod(len(weight), width)
     out[:whole] = weight[: whole * width].unflatten(0, (whole, width)).mT
@@ -68,32 +70,29 @@ def _cut(weight: Tensor, out: Tensor) -> None:
         out[whole] = F.pad(weight[-rest:].T, (0, width - rest))
 
 
-def _quantise(weight: Tensor, out: Tensor) -> None:
-    """Each input's weights are first centred, and scaled to a like spread.
-
-    Models have a few inputs that are huge, and meet them with weights that hardly differ.
-    """
-    depth, width = weight.shape[1], out.shape[-1]
-    step = max(_PIECE // (depth * width), 1)
-    pieces = weight.split(step * width)
-    centres = weight.mean(0, dtype=torch.float32).nan_to_num(0, 0, 0)
-    squares = torch.stack([(columns - centres).square_().sum(0) for columns in pieces]).sum(0)
-    spreads = (squares / len(weight)).sqrt().nan_to_num(1, 1, 1)
-    spreads = spreads.clamp(min=_LEAST_SPREAD * float(spreads.max()) or 1)
+def _quantise(weight: Tensor, balance: Sequence[Tensor], out: Tensor) -> None:
+    depth, width, panels = weight.shape[1], out.shape[-1], out[:-2].flatten(1)
     out[-2:] = 0
-    for panel, numbers in zip(out[-2:], (centres, spreads), strict=True):
+    for panel, numbers in zip(out[-2:], balance, strict=True):
         panel.flatten()[: numbers.nbytes] = numbers.view(torch.int8)
-    for panels, columns in zip(out[:-2].split(step), pieces, strict=True):
-        blocks = centres.new_zeros(len(panels), depth + -depth % _BLOCK, width)
-        _cut((columns - centres) / spreads, blocks[:, :depth])
-        stored = _scales_and_words(blocks.unflatten(1, (-1, _BLOCK))).flatten(1)
-        panels.flatten(1).copy_(stored[:, : panels[0].numel()])
+    for piece in pieces(weight, width):
+        rows, is_centred = balanced(piece, *balance)
+        count = -(-len(rows) // width)
+        blocks, signs = (
+            rows.new_zeros(count, depth + -depth % _BLOCK, width),
+            rows.new_empty(count, 1, width),
+        )
+        cut_into_panels(rows, blocks[:, :depth])
+        cut_into_panels(is_centred[:, None] * 2 - 1, signs)
+        stored = _scales_and_words(blocks.unflatten(1, (-1, _BLOCK)), signs[:, None]).flatten(1)
+        panels[:count] = stored[:, : panels.shape[1]]
+        panels = panels[count:]
 
 
-def _scales_and_words(blocks: Tensor) -> Tensor:
+def _scales_and_words(blocks: Tensor, signs: Tensor) -> Tensor:
     """From (..., row, column) floats to (..., byte)."""
     # Raised by bfloat16's rounding, so that no value falls outside a byte.
-    scales = (blocks.abs().amax(-2, keepdim=True) * ((1 + 2**-7) / 127)).bfloat16()
+    scales = (blocks.abs().amax(-2, keepdim=True) * ((1 + 2**-7) / 127) * signs).bfloat16()
     steps = (blocks / scales).nan_to_num_(0, 0, 0).unflatten(-2, (-1, _WORD))
     words = torch.empty(steps.mT.shape, dtype=torch.int8, device=blocks.device)
     fraction = steps.new_zeros(())
@@ -119,4 +118,4 @@ def _dequantised(packed: Tensor, depth: int) -> Tensor:
     words = blocks[:, :, _SCALE_BYTES:].unflatten(2, (-1, _WORD)).flatten(3).view(torch.int32)
     steps = torch.stack([words << 24 - 8 * byte for byte in range(_WORD)], 3) / 2**24
     rounded = (steps.flatten(2, 3) * scales[:, :, None]).flatten(1, 2)[:, :depth]
-    return torch.addcmul(centres[:, None], rounded, spreads[:, None])
+    return torch.addcmul(centres[:, None] * ~scales[:, :1].signbit(), rounded, spreads[:, None])

@@ -31,7 +31,7 @@ from fused.runtime.base.roles import (
 )
 from fused.runtime.base.schedule import leaves
 from fused.runtime.kernels import linear
-from fused.runtime.kernels.weight_formats import PANEL_WIDTHS
+from fused.runtime.kernels.precision import EXACT, Precision
 from fused.runtime.lowering import normalise
 from fused.runtime.lowering.attention import lower_attention, lower_spelled_attention
 from fused.runtime.lowering.channels_last import lower_channels_last
@@ -41,6 +41,7 @@ from fused.runtime.lowering.positions import unfold_positions
 from fused.runtime.lowering.products import Packer
 from fused.runtime.lowering.ragged import lower_bags, lower_experts
 from fused.runtime.lowering.recurrent import lower_recurrent_layers
+from fused.runtime.lowering.rounding import fuse_rounding
 from fused.runtime.lowering.widening import widen_half_types
 
 aten = torch.ops.aten
@@ -88,7 +89,7 @@ class Lowered:
 
 
 def lower(
-    module: GraphModule, weights: str | None = None, replacements: Replacements | None = None
+    module: GraphModule, precision: Precision = EXACT, replacements: Replacements | None = None
 ) -> Lowered:
     """Takes over a captured module's graph, which is no longer fit to run through FX."""
     graph = module.graph
@@ -117,7 +118,7 @@ def lower(
         roles = assign_roles(graph, fixed, parameters)
         if not any(map(reads_storage, graph.nodes)) and widen_half_types(graph, roles):
             roles = assign_roles(graph, fixed, parameters)
-        _use_own_kernels(graph, roles, weights)
+        _use_own_kernels(graph, roles, precision)
     for node in reversed(graph.nodes):
         is_idle = node.op == "get_attr" or (is_pure(node) and is_tensor(node))
         if is_idle and not node.users:
@@ -162,8 +163,8 @@ def _is_on_cpu(held: object) -> bool:
     return held.device.type == "cpu"
 
 
-def _use_own_kernels(graph: Graph, roles: dict[Node, Role], weights: str | None) -> None:
-    packer = Packer(graph, roles, PANEL_WIDTHS[instruction_set()], weights)
+def _use_own_kernels(graph: Graph, roles: dict[Node, Role], precision: Precision) -> None:
+    packer = Packer(graph, roles, instruction_set(), precision)
     lower_bags(graph, packer)
     lower_experts(graph, packer)
     lower_recurrent_layers(graph, packer)
@@ -174,4 +175,5 @@ def _use_own_kernels(graph: Graph, roles: dict[Node, Role], weights: str | None)
     lower_channels_last(graph, roles)
     lower_attention(graph)
     lower_spelled_attention(graph, roles)
+    fuse_rounding(graph, roles)
     hide_new_layouts(graph)

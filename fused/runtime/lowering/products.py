@@ -9,15 +9,22 @@ import torch
 from torch.fx import Graph, Node
 
 from fused.graph.nodes.values import is_tensor, value
+from fused.launch.kernel_op import KernelOp
 from fused.runtime.base.roles import Role, is_written
 from fused.runtime.kernels.linear import LINEAR, LINEAR_ON_ANY_ROWS
-from fused.runtime.kernels.weight_formats import Packing, format_for
+from fused.runtime.kernels.narrow_linear import NARROW_LINEAR, WordPacking, byte_type
+from fused.runtime.kernels.narrow_speed import why_not_multiply_in
+from fused.runtime.kernels.precision import Precision
+from fused.runtime.kernels.rounding import MAX_DEPTH, ROUND, Balance
+from fused.runtime.kernels.weight_formats import PANEL_WIDTHS, FromWeights, Packing
 from fused.runtime.lowering.activations import absorb_activation, activation_after
 from fused.runtime.lowering.layouts import KEEPS_LAYOUT
 from fused.runtime.lowering.normalise import arguments, insert, substitute
 from fused.runtime.lowering.widening import before_widening
 
 aten = torch.ops.aten
+# In a smaller layer, rounding the input costs more than the narrow product saves.
+_LEAST_DEPTH, _FEWEST_COLUMNS = 32, 16
 
 
 def is_cpu_float(*nodes: object) -> bool:
@@ -36,18 +43,25 @@ class _Linear:
     columns: int
     depth: int
     dtype: torch.dtype  # to pack it in
+    rounds_input: bool  # to that type too
+
+    @property
+    def current_x(self) -> Any:
+        """Lowering another layer may have replaced the node that was read as x."""
+        return self.node.args[self.node.target is aten.addmm.default]
 
 
 class Packer:
     """Lowers one graph. What it does to weights it adds as nodes, which are constants too."""
 
     def __init__(
-        self, graph: Graph, roles: dict[Node, Role], panel_width: int, weights: str | None
+        self, graph: Graph, roles: dict[Node, Role], instruction_set: str, precision: Precision
     ) -> None:
-        self._graph, self._width, self._weights = graph, panel_width, weights
+        self._graph, self._precision = graph, precision
+        self._width, self._byte_type = PANEL_WIDTHS[instruction_set], byte_type(instruction_set)
         self._constants = {node for node, role in roles.items() if role is Role.CONSTANT}
         self._dynamic = {node for node, role in roles.items() if role is Role.DYNAMIC}
-        self._packed: dict[tuple[Node, ...], Node] = {}
+        self._packed: dict[tuple[object, ...], Node] = {}
         self._transposed: dict[Node, Node] = {}
         # Constants move above the first input, so that new ones can follow all that they need.
         self._body = next(node for node in graph.nodes if node.op in ("placeholder", "output"))
@@ -57,14 +71,21 @@ class Packer:
 
     def lower_linears(self, merge: bool) -> None:
         """With `merge`, layers that read the same input, such as Q, K and V, become one."""
-        groups: dict[object, list[_Linear]] = defaultdict(list)
+        readers: dict[object, list[_Linear]] = defaultdict(list)
         for node in list(self._graph.nodes):
             if linear := self._read_linear(node):
-                is_free = merge and KEEPS_LAYOUT not in node.meta and not is_written(node, linear.x)
-                alone = not is_free or activation_after(node)
-                groups[linear if alone else (linear.x, linear.dtype)].append(linear)
-        for group in groups.values():
-            self._lower_group(group)
+                may_share = merge and not is_written(linear.x)
+                key = linear.x, linear.dtype, linear.rounds_input
+                readers[key if may_share else linear].append(linear)
+        for layers in readers.values():
+            rounded = self._round_input(layers) if layers[0].rounds_input else None
+            groups: dict[_Linear | None, list[_Linear]] = defaultdict(list)
+            for linear in layers:
+                is_free = KEEPS_LAYOUT not in linear.node.meta and not is_written(linear.node)
+                is_merged = is_free and not activation_after(linear.node)
+                groups[None if is_merged else linear].append(linear)
+            for group in groups.values():
+                self._lower_group(group, rounded)
 
     def is_constant(self, node: Node) -> bool:
         return node in self._constants
@@ -80,8 +101,11 @@ class Packer:
     def pack(
         self, weights: Sequence[Node], columns: int, depth: int, dtype: torch.dtype = torch.float32
     ) -> Node:
-        if (key := tuple(weights)) not in self._packed:
-            self._packed[key] = self.constant(Packing(columns, depth, self._width, dtype), *weights)
+        return self._once(Packing(columns, depth, self._width, dtype), *weights)
+
+    def _once(self, target: FromWeights, *sources: Node) -> Node:
+        if (key := (target, *sources)) not in self._packed:
+            self._packed[key] = self.constant(target, *sources)
         return self._packed[key]
 
     def pack_groups(self, weight: Node, groups: int, columns: int, depth: int) -> Node:
@@ -109,7 +133,7 @@ class Packer:
             return None
         weight = before_widening(weight)
         columns, depth = map(int, value(weight).shape)
-        dtype = format_for(value(weight).dtype, self._weights)
+        held = value(weight).dtype
         if node.target is not aten.linear.default:
             columns, depth = depth, columns
             if weight not in self._transposed:
@@ -117,17 +141,38 @@ class Packer:
             weight = self._transposed[weight]
         if bias is not None and tuple(value(bias).shape) != (columns,):
             return None
-        return _Linear(node, x, weight, bias, columns, depth, dtype)
+        dtype = self._precision.weight_type(held)
+        rounds_input = (
+            self._precision.rounds_inputs(held)
+            and node not in self._dynamic
+            and _LEAST_DEPTH <= depth <= MAX_DEPTH
+            and columns >= _FEWEST_COLUMNS
+            and why_not_multiply_in(dtype) is None
+        )
+        return _Linear(node, x, weight, bias, columns, depth, dtype, rounds_input)
 
-    def _lower_group(self, group: Sequence[_Linear]) -> None:
+    def _round_input(self, layers: Sequence[_Linear]) -> Node:
+        first, balance = layers[0], None
+        if first.dtype == torch.int8:
+            balance = self._once(Balance(first.depth), *(linear.weight for linear in layers))
+        return insert(first.node, ROUND, first.current_x, None, balance, name="round")
+
+    def _lower_group(self, group: Sequence[_Linear], rounded: Node | None) -> None:
         first, columns = group[0], sum(linear.columns for linear in group)
-        packed = self.pack([linear.weight for linear in group], columns, first.depth, first.dtype)
-        # An earlier group may have replaced the node that was read as x.
-        x = first.node.args[first.node.target is aten.addmm.default]
-        activation = absorb_activation(first.node)
-        args = (x, packed, self._merged_bias(group), columns, activation)
-        is_ragged = first.node in self._dynamic and value(first.node).dim() == 2
-        op = LINEAR_ON_ANY_ROWS if is_ragged else LINEAR
+        weights = [linear.weight for linear in group]
+        op: KernelOp
+        if rounded is None:
+            is_ragged = first.node in self._dynamic and value(first.node).dim() == 2
+            op, x, sizes = LINEAR_ON_ANY_ROWS if is_ragged else LINEAR, first.current_x, [columns]
+            packed = self.pack(weights, columns, first.depth, first.dtype)
+        else:
+            op, x, sizes = NARROW_LINEAR, rounded, [columns, first.depth]
+            balance: Any = rounded.args[2]
+            dtype, sources = (
+                (self._byte_type, [balance, *weights]) if balance else (first.dtype, weights)
+            )
+            packed = self._once(WordPacking(columns, first.depth, self._width, dtype), *sources)
+        args = (x, packed, self._merged_bias(group), *sizes, absorb_activation(first.node))
         product = insert(first.node, op, *args, name="linear")
         if len(group) == 1:
             substitute(first.node, product)

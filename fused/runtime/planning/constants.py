@@ -16,7 +16,7 @@ from torch.fx.node import map_arg
 from fused.graph.following.stores import is_strided
 from fused.runtime.base.roles import Role
 from fused.runtime.base.schedule import leaves
-from fused.runtime.kernels.weight_formats import Packing
+from fused.runtime.kernels.weight_formats import FromWeights
 from fused.runtime.lowering.pipeline import Lowered
 from fused.runtime.memory import arena
 from fused.runtime.memory.planner import ALIGNMENT
@@ -56,7 +56,7 @@ def evaluate(
         arguments = map_arg((node.args, node.kwargs), lambda n: f"#{node.all_input_nodes.index(n)}")
         return node.target, repr(arguments), *map(recipe, node.all_input_nodes)
 
-    recipes = {node: recipe(node) for node in nodes if isinstance(node.target, Packing)}
+    recipes = {node: recipe(node) for node in nodes if isinstance(node.target, FromWeights)}
     packed = {node: found for node in recipes if (found := _PACKED.get(recipes[node])) is not None}
     places = _places({n: n.target for n in recipes if n not in packed})  # type: ignore[misc]
 
@@ -78,7 +78,7 @@ def evaluate(
     return Constants(values, list(packed.values()), folded)
 
 
-def _places(packings: Mapping[Node, Packing]) -> dict[Node, torch.Tensor]:
+def _places(packings: Mapping[Node, FromWeights]) -> dict[Node, torch.Tensor]:
     """One slab in running order, so that fetching past the end of a weight fetches the next."""
     sizes = [math.prod(each.shape) * each.dtype.itemsize for each in packings.values()]
     starts = [0, *accumulate(size + -size % ALIGNMENT for size in sizes)]

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from fused import torch_compat
 from fused.errors import summary
 from fused.graph.following import stores
 from fused.graph.following.examination import Examination, examine
@@ -27,6 +28,7 @@ from fused.graph.replacing.replacements import Findings, Replacements
 from fused.graph.tracing.guards import CaptureWarning, KeyOrder, guard_of
 from fused.launch.settings import instruction_set
 from fused.runtime.generation.returned_caches import outlined
+from fused.runtime.kernels.precision import Precision
 from fused.runtime.serving import child
 from fused.runtime.serving.examples import Example
 from fused.runtime.serving.program import Program, to_bytes
@@ -70,7 +72,7 @@ def refusing(model: Callable[..., Any], cause: str) -> Blueprint:
 def draft(
     model: Callable[..., Any],
     example: Example,
-    weights: str | None,
+    precision: Precision,
     replacements: Replacements,
     *,
     is_on_the_caller_s_thread: bool,
@@ -96,7 +98,7 @@ def draft(
     if refusal is None and found.graph is not None:
         result.fixed_sizes = guard_of(found.graph).fixed_sizes
         with warnings.catch_warnings(record=True, action="always") as caught:
-            program = Program.of(found.graph, weights, replacements)
+            program = Program.of(found.graph, precision, replacements)
         result.findings = replacements.findings
         result.surprises = tuple(str(w.message) for w in caught if w.category is CaptureWarning)
         blueprint = _with_graph(blueprint, program, [*reach.objects, *replacements.kernels])
@@ -168,6 +170,7 @@ def _environment() -> dict[str, str]:
         "version of torch": str(torch.__version__),
         "version of Python": str(sys.implementation.cache_tag),
         "instruction set": f"{sys.platform} {instruction_set()}",
+        "processor": " ".join(sorted(torch_compat.cpu_features())),
     }
 
 

@@ -23,6 +23,7 @@ from fused.graph.tracing.guards import GuardError, UncoveredError
 from fused.launch import settings
 from fused.launch.errors import KernelUnavailableError
 from fused.runtime.base.locks import Lock
+from fused.runtime.kernels.precision import Precision
 from fused.runtime.serving import background, blueprints, child
 from fused.runtime.serving.background import Job
 from fused.runtime.serving.blueprints import Blueprint, Draft
@@ -103,11 +104,12 @@ class Follower:
         self,
         owner: nn.Module,
         tally: Tally,
-        weights: str | None,
+        precision: Precision,
         replacements: Replacements,
         use_arena: bool = True,
     ) -> None:
-        self.owner, self.tally, self._weights, self._use_arena = owner, tally, weights, use_arena
+        self.owner, self.tally, self._use_arena = owner, tally, use_arena
+        self._precision = precision
         self.replacements = replacements
         self.captures: list[Capture] = []
         self.latest: Binding | None = None  # the last that served a call
@@ -271,7 +273,7 @@ class Follower:
         return blueprints.draft(
             self.subject(),
             example,
-            self._weights,
+            self._precision,
             self.replacements,
             is_on_the_caller_s_thread=is_on_the_caller_s_thread,
         )

@@ -83,7 +83,7 @@ class _WithInts:
 
 class FormFollower(Follower):
     def __init__(self, server: "ModuleServer", form: Form) -> None:
-        super().__init__(server.module, server.tally, server.weights, server.replacements)
+        super().__init__(server.module, server.tally, server.precision, server.replacements)
         self._server, self.form = server, form
         if form.cache is not None and form.cache.places:  # It has another length at every token.
             self.state_class = SteppingState

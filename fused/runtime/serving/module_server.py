@@ -16,6 +16,7 @@ from fused.graph.following.follower import FallbackNotices, warn_of
 from fused.graph.replacing.replacements import Replacements
 from fused.runtime.generation.cached_call import CachedCall, caches_among
 from fused.runtime.generation.outlines import UnknownCacheError, needs_gradients
+from fused.runtime.kernels.precision import Precision
 from fused.runtime.serving import background, blueprints, child
 from fused.runtime.serving.blueprints import SavedCapture
 from fused.runtime.serving.contest import Contest
@@ -41,9 +42,9 @@ class _StandIn(Protocol):
 
 class ModuleServer:
     def __init__(
-        self, stand_in: _StandIn, is_part: bool, weights: str | None, replacements: Replacements
+        self, stand_in: _StandIn, is_part: bool, precision: Precision, replacements: Replacements
     ) -> None:
-        self.module, self.is_part, self.weights = stand_in.module, is_part, weights
+        self.module, self.is_part, self.precision = stand_in.module, is_part, precision
         self.replacements = replacements
         self.forward = partial(stand_in.forward_of, self.module)
         self._stand_in, self.tally = stand_in, Tally()

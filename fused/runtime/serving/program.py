@@ -23,6 +23,8 @@ from fused.graph.replacing.replacements import Replacements
 from fused.graph.tracing.guards import Guard, guard_of
 from fused.launch.kernel_op import KernelOp
 from fused.runtime.base.roles import SHAPES, WRITTEN, has_tag, is_foreign, is_written
+from fused.runtime.kernels.narrow_speed import why_not_multiply_in
+from fused.runtime.kernels.precision import EXACT, NARROW_FORMATS, Precision
 from fused.runtime.lowering.pipeline import Lowered, lower
 
 _SAVED_META = (SHAPES, WRITTEN, "nn_module_stack")
@@ -47,15 +49,19 @@ class Program:
     def of(
         cls,
         captured: GraphModule,
-        weights: str | None = None,
+        precision: Precision = EXACT,
         replacements: Replacements | None = None,
     ) -> "Program":
-        lowered = lower(captured, weights, replacements)
-        if weights and lowered.leaves_a_linear_layer:
+        lowered = lower(captured, precision, replacements)
+        if (weights := precision.of_weights) and lowered.leaves_a_linear_layer:
             warn_of(
                 f"some linear layers are not held as {weights}: only those that our CPU kernels "
                 "run can be, and torch runs these"
             )
+        elif (asked := precision.activations) and (
+            why := why_not_multiply_in(NARROW_FORMATS[asked])
+        ):
+            warn_of(f"products are not in {asked}, as {why}; the weights are, and are widened")
         return cls(lowered, guard_of(captured), captured._in_spec, captured._out_spec)  # type: ignore[arg-type]
 
 

@@ -23,6 +23,7 @@ from fused.graph.replacing.replacements import Replacements
 from fused.graph.tracing.capture import CaptureError, as_module, capture
 from fused.graph.tracing.guards import UncoveredError
 from fused.launch.errors import ArgumentError
+from fused.runtime.kernels.precision import Precision
 from fused.runtime.serving import background
 from fused.runtime.serving.examples import Example
 from fused.runtime.serving.following import Follower, Miss, Tally
@@ -36,7 +37,7 @@ class ModelFollower(Follower):
     def __init__(
         self,
         model: Callable[..., Any],
-        weights: str | None,
+        precision: Precision,
         replacements: Replacements,
         use_arena: bool,
     ) -> None:
@@ -44,7 +45,7 @@ class ModelFollower(Follower):
         super().__init__(
             model if isinstance(model, nn.Module) else nn.Module(),
             Tally(),
-            weights,
+            precision,
             replacements,
             use_arena,
         )
@@ -181,12 +182,12 @@ class ProgramFollower:
     def __init__(
         self,
         program: ExportedProgram,
-        weights: str | None,
+        precision: Precision,
         replacements: Replacements,
         use_arena: bool,
     ) -> None:
         self._exported, self._use_arena, self.tally = program, use_arena, Tally(captures=1)
-        self._program = Program.of(capture(program), weights, replacements)
+        self._program = Program.of(capture(program), precision, replacements)
         tensors = filter(is_strided, self._program.lowered.attributes.values())
         self._weights = [
             (tensor, tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors

@@ -12,6 +12,7 @@ from fused.graph import CaptureWarning
 from fused.launch import settings
 from fused.runtime import usage
 from fused.runtime.kernels.activations import activate
+from fused.runtime.kernels.balance import centres_and_spreads
 from fused.runtime.kernels.linear import LINEAR
 from fused.runtime.kernels.weight_formats import Packing, unpack
 from tests.runtime.support import assert_like, served
@@ -57,9 +58,10 @@ def test_int8_is_within_half_a_step_of_each_block(width):
     sizes = torch.logspace(-2, 1, 300)[:, None] * torch.logspace(-1, 1, 192)
     weight = randn(300, 192) * sizes + 50 * randn(192)  # Neither way costs an input its accuracy.
     error = unpack(Packing(300, 192, width, torch.int8)(weight), 300, 192) - weight
-    spreads = weight.std(0, correction=0)
-    blocks = ((weight - weight.mean(0)) / spreads).unflatten(1, (-1, 64))
+    centres, spreads = centres_and_spreads([weight])
+    blocks = ((weight - centres) / spreads).unflatten(1, (-1, 64))
     steps = (blocks.abs().amax(-1, keepdim=True) / 127).expand_as(blocks).flatten(1) * spreads
+    assert (steps < 0.05 * sizes + 0.01).float().mean() > 0.99
     assert (error.abs() <= 0.51 * steps + 5e-5).all()
 
 
