@@ -105,21 +105,6 @@ class ModelPeers:
             "OpenVINO": partial(self._openvino, None),
         }
 
-    def in_int8(self) -> Implementation:
-        """ONNX Runtime's dynamic quantisation, with a scale for each channel, for any shape."""
-        require("onnx", "onnx", "onnxruntime", "onnxscript")
-        import onnx
-        from onnxruntime import quantization
-
-        model, path = onnx.load(self._onnx_file), self._onnx_file.with_name("int8.onnx")
-        del model.graph.value_info[:]  # The quantiser infers shapes itself, and minds a difference.
-        # Without VNNI its products saturate, unless weights keep to 7 bits.
-        has_vnni = any("vnni" in name and on for name, on in _capabilities().items())
-        quantization.quantize_dynamic(
-            model, path, ["MatMul"], per_channel=True, reduce_range=not has_vnni
-        )
-        return self._onnx_runtime(None, path)
-
     def _frozen_for_any_shape(self) -> Implementation:
         model = self._model
         call = compiled(lambda **tensors: model(**tensors), dynamic=True)
@@ -140,6 +125,9 @@ class ModelPeers:
 
     @cached_property
     def _onnx_file(self) -> Path:
+        return self._export()
+
+    def _export(self) -> Path:
         from onnxscript import optimizer
 
         path = Path(self._folder.name) / "model.onnx"
@@ -156,9 +144,7 @@ class ModelPeers:
             exported.save(path)
         return path
 
-    def _onnx_runtime(
-        self, inputs: Sequence[Tensor] | None, path: Path | None = None
-    ) -> Implementation:
+    def _onnx_runtime(self, inputs: Sequence[Tensor] | None) -> Implementation:
         require("onnx", "onnx", "onnxruntime", "onnxscript")
         import onnx
 
@@ -169,7 +155,7 @@ class ModelPeers:
             for axis, size in zip(value.type.tensor_type.shape.dim, tensor.shape, strict=True)
             if axis.dim_param
         )
-        session = onnx_session(path or self._onnx_file, sizes)
+        session = onnx_session(self._onnx_file, sizes)
         if inputs is None:
             names = [value.name for value in declared]
 
@@ -183,19 +169,15 @@ class ModelPeers:
 
     @cached_property
     def _openvino_model(self) -> Any:
-        import openvino
+        return self._converted()
 
+    def _converted(self) -> Any:
         # Straight from torch, which keeps attention whole.
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
-            return openvino.convert_model(self._flat, example_input=self._example)
+            return import_openvino().convert_model(self._flat, example_input=self._example)
 
     def _openvino(self, inputs: Sequence[Tensor] | None) -> Implementation:
-        require("openvino", "openvino")
-        # Without this module, OpenVINO reports no usage statistics.
-        sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
-        import openvino
-
-        model = self._openvino_model.clone()
+        openvino, model = import_openvino(), self._openvino_model.clone()
         if inputs is not None:
             model.reshape({index: list(tensor.shape) for index, tensor in enumerate(inputs)})
         settings = {
@@ -207,15 +189,18 @@ class ModelPeers:
         request = openvino.Core().compile_model(model, "CPU", settings).create_infer_request()
         infer = partial(request.infer, share_inputs=True, share_outputs=True)
 
-        def run(**tensors: Tensor) -> Any:
-            return infer([tensor.numpy() for tensor in tensors.values()])
+        def run(*args: Tensor, **tensors: Tensor) -> Any:
+            return infer([tensor.numpy() for tensor in (*args, *tensors.values())])
 
         call = run if inputs is None else partial(infer, [tensor.numpy() for tensor in inputs])
         return Implementation(call, own_threads(), lambda result: _from_numpy(result.to_tuple()))
 
 
-def _capabilities() -> Mapping[str, Any]:
-    return getattr(torch.cpu, "get_capabilities", dict)()
+def import_openvino() -> Any:
+    require("openvino", "openvino")
+    # Without this module, OpenVINO reports no usage statistics.
+    sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
+    return importlib.import_module("openvino")
 
 
 def _from_numpy(arrays: Sequence[Any]) -> list[Tensor]:

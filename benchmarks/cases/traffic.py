@@ -23,16 +23,25 @@ MODELS = {
 _BATCHES, _LENGTHS, _REQUESTS = range(1, 9), range(4, 36), 100
 # Off the clock, so that every side has compiled for one sentence and for several.
 _WARM_UP = ((3, 37), (1, 38), (2, 39))
+Request = dict[str, torch.Tensor]
 
 
-def _request(batch: int, length: int, generator: torch.Generator) -> dict[str, torch.Tensor]:
+def _request(batch: int, length: int, ids: range, generator: torch.Generator) -> Request:
     """Sentences of varied length, padded to the longest."""
     lengths = torch.randint(2, length + 1, (batch, 1), generator=generator)
     lengths[0] = length
     return {
-        "input_ids": torch.randint(1000, 20_000, (batch, length), generator=generator),
+        "input_ids": torch.randint(ids.start, ids.stop, (batch, length), generator=generator),
         "attention_mask": (torch.arange(length) < lengths).long(),
     }
+
+
+def requests_of(ids: range, count: int = _REQUESTS) -> tuple[list[Request], list[Request]]:
+    """Those to warm up on, and those to time."""
+    shapes = random.Random(0).sample(list(itertools.product(_BATCHES, _LENGTHS)), count)
+    generator = torch.Generator().manual_seed(0)
+    made = [_request(*shape, ids, generator) for shape in (*_WARM_UP, *shapes)]
+    return made[: len(_WARM_UP)], made[len(_WARM_UP) :]
 
 
 def _rounding_anew(model: torch.nn.Module) -> torch.nn.Module:
@@ -57,9 +66,7 @@ def _prepare(name: str, case: Case, device: torch.device) -> PreparedStream:
         raise UnavailableError(str(error).partition("\n")[0]) from None
     if name.startswith("sentence-transformers/"):
         model = model.base_model  # A config may name a head that these do not have.
-    shapes = random.Random(0).sample(list(itertools.product(_BATCHES, _LENGTHS)), case.shape[0])
-    generator = torch.Generator().manual_seed(0)
-    warm_up = [_request(*shape, generator) for shape in _WARM_UP]
+    warm_up, requests = requests_of(range(1000, 20_000), case.shape[0])
 
     def optimised() -> Implementation:
         side = in_torch(twin := copy.deepcopy(model), (), {})
@@ -74,7 +81,7 @@ def _prepare(name: str, case: Case, device: torch.device) -> PreparedStream:
         },
         ModelPeers(model, (), warm_up[0]).for_any_shape(),
         warm_up,
-        [_request(*shape, generator) for shape in shapes],
+        requests,
         exact=lambda: in_torch(copy.deepcopy(model).double(), (), {}),
         rounded_anew=lambda: in_torch(_rounding_anew(model), (), {}),
     )

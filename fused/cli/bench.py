@@ -50,12 +50,21 @@ def bench(
             "--generate, bfloat16-model casts the whole model. May be repeated.",
         ),
     ] = None,
+    activations: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--activations",
+            metavar="FORMAT",
+            help="Also time the model with its products in bfloat16 or int8, and say what that "
+            "loses. May be repeated.",
+        ),
+    ] = None,
     peers: Annotated[
         bool,
         typer.Option(
             "--peers",
             help="Also time torch.compile, ONNX Runtime, and a copy or, for models, OpenVINO. For "
-            "generation, torch.compile and CTranslate2.",
+            "generation, torch.compile, CTranslate2 and llama.cpp.",
         ),
     ] = False,
     threads: options.Threads = 1,
@@ -86,6 +95,7 @@ def bench(
             inputs=inputs or (),
             generate=generate,
             weights=weights or (),
+            activations=activations or (),
             peers=peers,
             threads=threads,
             seconds=seconds,

@@ -130,12 +130,16 @@ def _pretrained(name: str) -> Any:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         architecture = next(iter(config.architectures or ()), "")
         loader = getattr(transformers, architecture, transformers.AutoModel)
-        model = loader.from_pretrained(name, dtype=torch.float32, trust_remote_code=False).eval()
+        model, found = loader.from_pretrained(
+            name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+        )
     except Exception as error:
         raise UsageError(
             f"cannot load {name} from Hugging Face: {summary(error)}\nMODEL is {_FORMS}."
         ) from error
-    return model
+    # A config may name a head that the checkpoint lacks, as sentence embedders' do.
+    lacks_head = any(not key.startswith(model.base_model_prefix) for key in found["missing_keys"])
+    return (model.base_model if lacks_head else model).eval()
 
 
 def _hugging_face(name: str, tensors: tuple[torch.Tensor, ...]) -> Example:

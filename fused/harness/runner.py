@@ -21,6 +21,7 @@ from fused.benchmarks.process import CPU, measuring_with
 from fused.errors import UsageError
 from fused.harness.allocator import one_allocator
 from fused.harness.case_races import case_row, race_case
+from fused.harness.models.formats import lossy_formats
 from fused.harness.models.requests import model_rows
 from fused.harness.racing.files import clean_commit, file_in, run_file
 from fused.harness.racing.running import Progress, common_name, comparison_of, measure_rows
@@ -48,6 +49,7 @@ def bench(
     inputs: Sequence[str] = (),
     generate: int | None = None,
     weights: Sequence[str] = (),
+    activations: Sequence[str] = (),
     peers: bool = False,
     threads: int = 1,
     seconds: float | None = None,
@@ -60,16 +62,17 @@ def bench(
     timing each case. `progress` is called with each case's name and the fraction done.
     `model` and `inputs`, written as for `fused explain`, time `fused.optimize` on that model.
     `generate` times that many new tokens instead, after a prompt of each shape in `inputs`.
-    `weights` are narrow formats to time as well, each with what it loses.
+    `weights` are narrow formats to time as well, each with what it loses. So are `activations`,
+    which multiply weights of the same type.
     A pattern that starts with `FILE.py` runs the races that the file defines.
     An interrupt ends the run, and returns what was measured.
     With `device="cuda"` the times are the kernels' alone, and the launches' stand beside them.
 
     >>> fused.bench("bias_gelu 128x768 float32 forward", peers=True).to_frame()  # doctest: +SKIP
     """
-    if model is None and (inputs or weights or generate is not None):
+    if model is None and (inputs or weights or activations or generate is not None):
         raise UsageError(
-            "inputs, weights and generation are those of a model; name one with --model"
+            "inputs, formats and generation are those of a model; name one with --model"
         )
     if model is not None and pattern.strip():
         raise UsageError("give either a pattern or a model, not both")
@@ -86,10 +89,11 @@ def bench(
             return run_file(*own, peers, seconds, progress)
     if seconds is not None and not 0 <= seconds < math.inf:
         raise UsageError(f"seconds must be finite and not negative, not {seconds}")
-    if model is not None and (weights or generate is not None):
+    if model is not None and (weights or activations or generate is not None):
+        formats = lossy_formats(weights, activations, generate is not None)
         seconds = _MOST_SECONDS if seconds is None else seconds
         with measuring_with(threads), one_allocator():
-            rows, notes = model_rows(model, inputs, generate, weights, peers, seconds, progress)
+            rows, notes = model_rows(model, inputs, generate, formats, peers, seconds, progress)
             return _table(rows, EAGER, CPU, notes)
     cases = select(pattern) if model is None else [users_case(model, inputs)]
     if seconds is None:

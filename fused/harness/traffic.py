@@ -53,15 +53,10 @@ def measure_stream(case: Case, stream: PreparedStream, peers: bool) -> Row:
     }
     for request, wanted in zip(stream.warm_up, expected, strict=True):
         check(request, {FUSED: _answer(ready[FUSED], request)[1], case.baseline: wanted})
-    times = _in_turns(ready | rivals, stream.requests, check)
-    means = {
-        name: [[float(part.mean())] for part in np.array_split(each, min(_STRETCHES, len(each)))]
-        for name, each in times.items()
-    }
-    row = paired_row(case.name, means, base=case.baseline, head=FUSED)
-    note = "; ".join(_describe(name, each) for name, each in times.items())
+    times = times_in_turns(ready | rivals, stream.requests, check)
+    row = paired_row(case.name, means_of(times), base=case.baseline, head=FUSED)
+    note = describe(times)
     note += f"; at worst, {check.describe(*max(check.settled))}" if check.settled else ""
-    note = f"the cells are means a request; median, p99 and total: {note}"
     return replace(row, peers=(*row.peers, *absent), note=note)
 
 
@@ -105,10 +100,10 @@ def _answer(implementation: Implementation, request: Mapping[str, Any]) -> tuple
     return seconds, implementation.outputs(result)
 
 
-def _in_turns(
+def times_in_turns(
     ready: Mapping[str, Implementation],
     requests: Sequence[Mapping[str, Any]],
-    check: Callable[[Mapping[str, Any], Mapping[str, Any]], None],
+    check: Callable[[Mapping[str, Any], Mapping[str, Any]], None] | None = None,
 ) -> dict[str, list[float]]:
     times: dict[str, list[float]] = {name: [] for name in ready}
     order = random.Random(0)
@@ -117,8 +112,21 @@ def _in_turns(
         for name in order.sample(list(ready), len(ready)):
             seconds, outputs[name] = _answer(ready[name], request)
             times[name].append(seconds)
-        check(request, outputs)
+        if check:
+            check(request, outputs)
     return times
+
+
+def means_of(times: Mapping[str, Sequence[float]]) -> dict[str, list[list[float]]]:
+    return {
+        name: [[float(part.mean())] for part in np.array_split(each, min(_STRETCHES, len(each)))]
+        for name, each in times.items()
+    }
+
+
+def describe(times: Mapping[str, Sequence[float]]) -> str:
+    sides = "; ".join(_describe(name, each) for name, each in times.items())
+    return f"the cells are means a request; median, p99 and total: {sides}"
 
 
 def _describe(name: str, times: Sequence[float]) -> str:

@@ -6,10 +6,12 @@ import pytest
 import torch
 
 import fused
+from fused.benchmarks.int8_peers import Int8Peers
 from fused.harness.models import generation, generators, losses
 from fused.perf import figures
 from tests.runtime.generation.test_generate import build
 
+ORT = "ONNX Runtime int8"
 MODEL = "from torch import nn\n\nmodel = nn.Sequential(nn.Linear(64, 128), nn.Linear(128, 32))\n"
 
 
@@ -42,12 +44,52 @@ def test_a_row_with_narrow_weights_has_its_loss(tmp_path):
     assert [peer.name for peer in row.peers] == ["fused float32"]
 
 
+def test_narrow_activations_have_a_row_of_their_own_and_are_drawn(tmp_path):
+    (tmp_path / "mine.py").write_text(MODEL)
+    options = {"model": f"{tmp_path / 'mine.py'}:model", "inputs": ["4x64"], "seconds": 0}
+    result = fused.bench(**options, weights=["int8"], activations=["int8"])
+    weights, both = result.rows
+    assert both.name.endswith("4x64 int8 products")
+    assert (both.params["weights"], both.params["activations"]) == ("int8", "int8")
+    assert 0.999 < float(both.params["cosine"]) < float(weights.params["cosine"])
+    _, point, key = figures.engines_against_loss(result).data
+    assert (point.name, key.name) == ("fused int8 products", "mine.py:model 4x64")
+    assert point.x == (1 - float(both.params["cosine"]),)
+    assert point.y == (both.base.value / both.head.value,)
+
+
+@pytest.mark.exhaustive
+def test_an_int8_peer_shows_its_loss_at_one_shape_and_on_traffic(tmp_path, monkeypatch):
+    transformers = pytest.importorskip("transformers")
+    pytest.importorskip("onnxruntime")
+    words = sorted(set(" ".join(losses.paragraphs()).lower().split()))[:500]
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words]
+    transformers.BertTokenizer({t: i for i, t in enumerate(tokens)}).save_pretrained(tmp_path)
+    config = transformers.BertConfig(
+        vocab_size=len(tokens), hidden_size=64, num_hidden_layers=1, num_attention_heads=2
+    )
+    transformers.BertModel(config).save_pretrained(tmp_path)
+    # As a sentence embedder's, the config names a head that has no weights.
+    config.architectures = ["BertForMaskedLM"]
+    config.save_pretrained(tmp_path)
+    every = Int8Peers.at
+    monkeypatch.setattr(Int8Peers, "at", lambda *args: {ORT: every(*args)[ORT]})
+    rows = fused.bench(model=str(tmp_path), activations=["int8"], peers=True, seconds=0).rows
+    assert [row.name.split()[1] for row in rows] == ["1x128", "traffic"]
+    for row in rows:
+        assert [peer.name for peer in row.peers if peer.measurement] == ["fused float32", ORT]
+        assert 0.99 < float(row.params[f"cosine of {ORT}"]) < 1
+    assert "median, p99 and total" in rows[1].note
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"generate": 8}, "name one with --model"),
         ({"model": "m", "generate": 1}, "from 2 to 4096 tokens"),
         ({"model": "m", "weights": ["int4"]}, "not 'int4'"),
+        ({"model": "m", "activations": ["bfloat16-model"]}, "activations are bfloat16 or int8"),
+        ({"activations": ["int8"]}, "name one with --model"),
         ({"model": "m", "weights": ["bfloat16-model"]}, "with --generate"),
         ({"model": "m.py:make", "generate": 8}, "no Hugging Face model that generates"),
     ],

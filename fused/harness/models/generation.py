@@ -19,17 +19,19 @@ from fused.benchmarks.peers import with_the_cores_to_itself
 from fused.errors import UsageError
 from fused.graph.loading import load_generator
 from fused.harness.models import generators, losses
+from fused.harness.models.formats import EXACT, HALF_MODEL, Formats, row_parameters
 from fused.harness.models.generators import Generator, InTransformers, twin_of
+from fused.harness.models.llama_cpp import LlamaCpp
 from fused.harness.racing.entrants import build_peers
 from fused.measure.timing.memory import memory_use
 from fused.measure.timing.timer import take_turns
 from fused.perf.comparison.model import Memory, Peer, Row, Verdict
 from fused.perf.comparison.rows import paired_row
+from fused.runtime.kernels.precision import Precision
 from fused.runtime.memory import arena
 from fused.runtime.serving.state import SteppingState
 from fused.runtime.tallies import states_of
 
-EXACT, HALF_MODEL = "float32", "bfloat16-model"
 READING = "reading the weights"
 LOSS_TOKENS = 3072
 _LOSS_PROMPT, _LOSS_WINDOW = 16, 256
@@ -40,7 +42,7 @@ Times = dict[str, list[float]]
 class GenerationRace:
     """One model, in float32 and each of `formats`. Its sides serve any number of prompts."""
 
-    def __init__(self, name: str, formats: Sequence[str], peers: bool) -> None:
+    def __init__(self, name: str, formats: Formats, peers: bool) -> None:
         self._name, self._has_peers = name, peers
         self._model = model = load_generator(name)
         self._tokenizer = losses.tokenizer_of(name)
@@ -48,17 +50,20 @@ class GenerationRace:
         self._longest = getattr(config, "max_position_embeddings", None) or math.inf
         self._prose = losses.prose_tokens(self._tokenizer, config.vocab_size)
         self._eager = generators.Eager(model)
-        self._ours = {each: self._optimized(each) for each in dict.fromkeys((EXACT, *formats))}
+        self._formats = {EXACT: Precision(), **formats}
+        self._ours = {label: self._optimized(label) for label in self._formats}
         self._losses: dict[str, losses.Loss] = {}
 
-    def _optimized(self, weights: str) -> InTransformers:
-        model = twin_of(self._model, torch.bfloat16 if weights == HALF_MODEL else torch.float32)
-        narrow = None if weights in (EXACT, HALF_MODEL) else weights
-        return InTransformers(fused.optimize_(model, weights=narrow))
+    def _optimized(self, label: str) -> InTransformers:
+        model = twin_of(self._model, torch.bfloat16 if label == HALF_MODEL else torch.float32)
+        return InTransformers(fused.optimize_(model, **vars(self._formats[label])))
+
+    def _weights_of(self, label: str) -> str:
+        return self._formats[label].weights or label
 
     @cached_property
     def peers(self) -> dict[str, tuple[str, Callable[[], Generator]]]:
-        """Each with the format of ours that it is the rival of."""
+        """Each with the weights of ours that it is the rival of."""
         convert = partial(generators.Converted, self._name, self._model.config.is_encoder_decoder)
         converted = cache(partial(convert, self._tokenizer))
         peers: dict[str, tuple[str, Callable[[], Generator]]] = {
@@ -66,12 +71,13 @@ class GenerationRace:
             "torch.compile": (EXACT, lambda: generators.Compiled(deepcopy(self._model))),
             "CTranslate2": (EXACT, lambda: generators.CTranslate2(converted(), "float32")),
             "CTranslate2 int8": ("int8", lambda: generators.CTranslate2(converted(), "int8")),
+            "llama.cpp Q8_0": ("int8", lambda: LlamaCpp(self._model)),
             "eager bfloat16": (
                 HALF_MODEL,
                 lambda: generators.Eager(twin_of(self._model, torch.bfloat16)),
             ),
         }
-        wanted = self._ours if self._has_peers else ()
+        wanted = set(map(self._weights_of, self._ours)) if self._has_peers else ()
         return {
             name: (rival, cache(build)) for name, (rival, build) in peers.items() if rival in wanted
         }
@@ -90,12 +96,12 @@ class GenerationRace:
         first, later = _in_turns(sides, self._readers(), prompt, tokens, seconds)
         memory = {EAGER: _memory(self._eager, prompt, 0)}
         rows = []
-        for weights, ours in self._ours.items():
+        for label, ours in self._ours.items():
             memory[FUSED] = _memory(ours, prompt, fused.runtime.usage(ours.model).held.total)
-            row = partial(self._row, weights, absent)
-            rows.append(row(f"{title} {weights}, first token", first, memory))
-            step = row(f"{title} {weights}, a token", later, None)
-            rate = len(prompt) / median(later[f"{FUSED} {weights}"])
+            row = partial(self._row, label, absent)
+            rows.append(row(f"{title} {label}, first token", first, memory))
+            step = row(f"{title} {label}, a token", later, None)
+            rate = len(prompt) / median(later[f"{FUSED} {label}"])
             note = "; ".join(filter(None, (f"{rate:.0f} tokens a second", step.note)))
             rows.append(replace(step, note=note, bytes_moved=_step_bytes(ours) or None))
         return rows
@@ -127,12 +133,12 @@ class GenerationRace:
                 raise UnavailableError("it did not give as many tokens as were asked for")
             return build()
 
-        ours = {f"{FUSED} {weights}": side for weights, side in self._ours.items()}
+        ours = {f"{FUSED} {label}": side for label, side in self._ours.items()}
         peers, absent = build_peers({n: partial(warmed, b) for n, (_, b) in self.peers.items()})
         return {EAGER: self._eager, **ours, **peers}, absent
 
     def _find_losses(self, sides: dict[str, Generator]) -> None:
-        lossy = [f"{FUSED} {weights}" for weights in self._ours if weights != EXACT]
+        lossy = [f"{FUSED} {label}" for label in self._ours if label != EXACT]
         lossy += (name for name, (rival, _) in self.peers.items() if rival != EXACT)
         errors: dict[str, list[Any]] = {
             n: [] for n in lossy if n in sides and n not in self._losses
@@ -152,21 +158,21 @@ class GenerationRace:
 
     def _readers(self) -> dict[str, Callable[[], object]]:
         """Each sums as many bytes as one format's step has of weights."""
-        sizes = {weights: _step_bytes(ours) for weights, ours in self._ours.items()}
+        sizes = {label: _step_bytes(ours) for label, ours in self._ours.items()}
         whole = arena.allocate(max(sizes.values()), torch.device("cpu")).fill_(60)
         return {
-            f"{READING} {weights}": whole[: size - size % 4].view(torch.float32).sum
-            for weights, size in sizes.items()
+            f"{READING} {label}": whole[: size - size % 4].view(torch.float32).sum
+            for label, size in sizes.items()
             if size
         }
 
-    def _row(self, weights: str, absent: list[Peer], name: str, times: Times, memory: Any) -> Row:
+    def _row(self, label: str, absent: list[Peer], name: str, times: Times, memory: Any) -> Row:
         ours, rivals = (
-            f"{FUSED} {weights}",
-            [n for n, peer in self.peers.items() if peer[0] == weights],
+            f"{FUSED} {label}",
+            [n for n, peer in self.peers.items() if peer[0] == self._weights_of(label)],
         )
-        floors = {READING: f"{READING} {weights}"}
-        if weights != EXACT:
+        floors = {READING: f"{READING} {label}"}
+        if label != EXACT:
             floors[f"{FUSED} {EXACT}"] = f"{FUSED} {EXACT}"
         shown = {EAGER: EAGER, FUSED: ours, **{rival: rival for rival in rivals}, **floors}
         rounds = {key: [[t] for t in times[side]] for key, side in shown.items() if side in times}
@@ -177,13 +183,14 @@ class GenerationRace:
             for side in (ours, *rivals)
             if side in self._losses
         ]
-        usage = fused.runtime.usage(self._ours[weights].model)
+        usage = fused.runtime.usage(self._ours[label].model)
         if not usage.served:
             notes.append("no call took the fast path, as fused.runtime.usage explains")
         elif fallbacks := usage.fallbacks:
             notes.append(f"{fallbacks} calls fell back, as fused.runtime.usage explains")
-        figures = self._losses[ours].figures if ours in self._losses else {}
-        params = {"model": self._name, "weights": weights, **figures}
+        params = row_parameters(self._name, label, self._formats[label])
+        if ours in self._losses:
+            params |= losses.figures_of(self._losses, ours, filter(self._losses.get, rivals))
         return replace(row, peers=(*row.peers, *missing), note="; ".join(notes), params=params)
 
     def notes(self) -> Iterator[str]:

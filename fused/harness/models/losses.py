@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pydoc_data.topics import topics
@@ -27,6 +27,11 @@ def paragraphs() -> list[str]:
     plain = (b for b in blocks if b[:1].isupper() and not re.search(r"[_=|(){}\[\]]", b))
     joined = (" ".join(block.replace("*", "").split()) for block in plain)
     return [text for text in dict.fromkeys(joined) if len(text) >= _SHORTEST_PARAGRAPH]
+
+
+def figures_of(losses: Mapping[str, Loss], ours: str, rivals: Iterable[str]) -> dict[str, str]:
+    theirs = ((rival, *each) for rival in rivals for each in losses[rival].figures.items())
+    return losses[ours].figures | {f"{key} of {rival}": figure for rival, key, figure in theirs}
 
 
 def tokenizer_of(name: str) -> Any:

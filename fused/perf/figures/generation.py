@@ -13,12 +13,16 @@ _READING = "reading the weights"
 _NOTHING = "These comparisons have no row of `fused bench --generate`."
 
 
+def _format(row: Row) -> str:
+    return row.params.get("format", row.params["weights"])
+
+
 def _steps(comparisons: tuple[ComparisonData, ...]) -> Iterator[tuple[str, Row, float, float]]:
     """Each row of a later token, with its model and prompt, its time, and that of its weights."""
     for row in (row for each in comparisons for row in each.rows):
         floor = next((peer.measurement for peer in row.peers if peer.name == _READING), None)
         if floor and row.head and "weights" in row.params:
-            series = row.name.partition(f" {row.params['weights']},")[0]
+            series = row.name.partition(f" {_format(row)},")[0]
             yield series, row, row.head.value, floor.value
 
 
@@ -28,7 +32,7 @@ def _figure(title: str, comparisons: tuple[ComparisonData, ...], x: str) -> go.F
     if not steps:
         return theme.empty_figure(title, _NOTHING)
     figure = theme.new_figure(title, str(comparisons[0].machine or ""), 460)
-    formats = dict.fromkeys(row.params["weights"] for _, row, *_ in steps)
+    formats = dict.fromkeys(_format(row) for _, row, *_ in steps)
     symbols = dict(zip(formats, cycle(theme.SYMBOLS)))
     for name, colour in theme.colours_of(list(dict.fromkeys(step[0] for step in steps))).items():
         own = [step[1:] for step in steps if step[0] == name]
@@ -39,7 +43,7 @@ def _figure(title: str, comparisons: tuple[ComparisonData, ...], x: str) -> go.F
             name=escape_plotly(theme.shorten(name, 44)),
             mode="markers",
             marker={"color": colour, "size": 9}
-            | {"symbol": [symbols[row.params["weights"]] for row, *_ in own]},
+            | {"symbol": [symbols[_format(row)] for row, *_ in own]},
             cliponaxis=False,
         )
     for weights, symbol in symbols.items():  # These only put the symbols in the legend.
