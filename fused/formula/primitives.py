@@ -87,6 +87,8 @@ PRIMITIVES = {
     **{name: _from_libm(name, "{}, {}") for name in ("atan2", "fmod")},
 }
 
+# On a CPU these take one element at a time, and so far longer than torch's ops do.
+FROM_LIBM = frozenset(name for name, each in PRIMITIVES.items() if "FUSED_LIBM" in each.source)
 TRUTHS = frozenset(["lt", "le", "eq", "ne", "and", "or"])
 # These are constant wherever they have a gradient at all.
 FLAT = TRUTHS | {"detach"}

@@ -130,6 +130,27 @@ def test_costly_work_on_a_weight_stays_outside():
     assert _chains(lambda x, w: (x * w.exp()).sin(), randn(4, 64), randn(64)) == [("mul", "sin")]
 
 
+@pytest.mark.parametrize(
+    "slow",
+    [torch.atan, torch.erfc, lambda x: x % 0.3, lambda x: x // 0.3, lambda x: x.atan2(x)],
+)
+def test_an_op_that_torch_does_faster_splits_a_chain(slow):
+    chains = _chains(lambda x: slow((x * 2).floor()).sin() * 2, randn(4, 9))
+    assert sorted(chains) == [("mul", "floor"), ("sin", "mul")]
+
+
+def test_ops_on_masks_alone_do_not_make_a_chain_pay():
+    x, (a, b, c) = randn(4, 9), randn(3, 4, 9) > 0
+    assert _chains(lambda a, b, c: ~(a & b) | c, a, b, c) == []
+    assert len(_chains(lambda x, a: x.sin().masked_fill(~a, 0), x, a)) == 1
+
+
+def test_a_pair_does_not_pay_for_the_copy_of_an_operand_with_gaps():
+    x = randn(4, 9, 3)
+    assert _chains(lambda x: x[..., 0].abs() + 1, x) == []
+    assert _chains(lambda x: x[..., 0].abs().sin() + 1, x) == [("abs", "sin", "add")]
+
+
 def test_a_value_that_is_needed_in_between_ends_a_chain():
     def function(x):
         early = x.sin() * 2

@@ -63,6 +63,8 @@ struct At {
       return of_lanes([&](int lane) {
         return 2 * lane < kLanes ? lane_of(low, 2 * lane) : lane_of(high, 2 * lane - kLanes + 1);
       });
+    } else if constexpr (std::is_arithmetic_v<T> && is_whole) {
+      return of_lanes([&](int lane) { return float(from[lane * step]); });
     }
     return read_slowly(from, step, count);
   }

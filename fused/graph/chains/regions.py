@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable, Set
 from dataclasses import dataclass
 
+import torch
 from torch.fx import Node
 
 from fused.formula.expressions import size_of
@@ -29,12 +30,25 @@ class Region:
     @property
     def pays(self) -> bool:
         """A launch costs what two small ops of torch's do, so a pair must save work on memory."""
-        passes = sum(not is_view(node) for node in self.members)
+        passes = sum(not is_view(node) and not _is_of_masks(node) for node in self.members)
+        passes -= sum(map(_is_copied, self.operands))
         return passes > 2 or (passes == 2 and self.elements > _LEAST_FOR_A_PAIR)
 
 
 def is_view(node: Node) -> bool:
     return node.target is operator.getitem or kind_of(node) in VIEWS | SPLITS
+
+
+def _is_of_masks(node: Node) -> bool:
+    """torch takes four times as many elements of a mask at once as a formula does."""
+    tensors = (value(each) for each in (node, *node.all_input_nodes) if is_tensor(each))
+    return all(x.dtype == torch.bool for x in tensors)
+
+
+def _is_copied(operand: Node) -> bool:
+    """A formula reads only rows without gaps, where torch reads any."""
+    strides = value(operand).stride()
+    return bool(strides) and not any(isinstance(step, int) and step <= 1 for step in strides)
 
 
 class Grower:

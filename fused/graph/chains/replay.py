@@ -10,7 +10,8 @@ from torch.fx.node import map_arg
 
 from fused.formula import aten
 from fused.formula.errors import FormulaError, RefusedError, UnservedError
-from fused.formula.expressions import Free, Shape, size_of
+from fused.formula.expressions import Free, Shape, in_order, size_of
+from fused.formula.primitives import FROM_LIBM
 from fused.formula.programs import Program
 from fused.formula.tracing import Traced, Tracer
 from fused.graph.nodes.calls import name_of
@@ -98,11 +99,9 @@ class Replayer:
         key = (node.target, repr(map_arg((node.args, node.kwargs), self._describe)))
         if key not in self._joins:
             try:
-                self._replay([node], sources, [])
+                self._joins[key] = not _is_slow(self._replay([node], sources)[1][node])
             except _REFUSALS:
                 self._joins[key] = False
-            else:
-                self._joins[key] = True
         return self._joins[key]
 
     def _describe(self, node: Node) -> Any:
@@ -113,7 +112,8 @@ class Replayer:
     ) -> Program | None:
         """None unless one launch computes the results from the operands."""
         try:
-            program = Program.of(self._replay(members, operands, results), len(operands))
+            tracer, values = self._replay(members, operands)
+            program = Program.of([tracer.result(values[node]) for node in results], len(operands))
         except _REFUSALS:
             return None
         # Equal results would become one tensor, and a write to either would reach both.
@@ -121,8 +121,8 @@ class Replayer:
         return program if is_whole else None
 
     def _replay(
-        self, members: Sequence[Node], operands: Sequence[Node], results: Sequence[Node]
-    ) -> list[Any]:
+        self, members: Sequence[Node], operands: Sequence[Node]
+    ) -> tuple[Tracer, dict[Node, Any]]:
         tracer, values = Tracer("a chain"), dict[Node, Any]()
         with tracer.tracing():
             for node in operands:
@@ -131,9 +131,9 @@ class Replayer:
             for node in members:
                 values[node] = _call(node, *map_arg((node.args, node.kwargs), values.__getitem__))
                 self._check(values[node], node)
-            if len(tracer.inputs) > len(operands):
-                raise RefusedError("it makes a tensor of its own")
-            return [tracer.result(values[node]) for node in results]
+        if len(tracer.inputs) > len(operands):
+            raise RefusedError("it makes a tensor of its own")
+        return tracer, values
 
     def _check(self, traced: Any, node: Node) -> None:
         """It may have been captured under autocast, for instance."""
@@ -142,6 +142,12 @@ class Replayer:
             wanted = theirs.dtype, tuple(map(size_of, self.shape(theirs)))
             if not isinstance(ours, Traced) or (ours.dtype, tuple(ours.shape)) != wanted:
                 raise RefusedError("it was captured with another result")
+
+
+def _is_slow(traced: Any) -> bool:
+    if not isinstance(traced, Traced) or traced.device.type != "cpu":
+        return False
+    return any(each.op in FROM_LIBM for each in in_order([traced.expr]))
 
 
 def _call(node: Node, args: Any, kwargs: Any) -> Any:
