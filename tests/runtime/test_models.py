@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 from torch import nn
@@ -5,6 +7,7 @@ from torch import nn
 import fused
 from fused.benchmarks.cases.models import DeepAndWide
 from fused.benchmarks.memory import probe_memory
+from fused.runtime.tallies import states_of
 from tests.runtime.support import assert_like, check, tensors, transformer
 
 
@@ -21,6 +24,15 @@ def test_a_transformer_is_right_at_other_shapes_and_allocates_only_its_outputs(n
     assert probe_memory(lambda: fast(**given)).allocations == len(tensors(fast(**given)))
     assert fast.torch_ops(**given) == ()
     assert fast.config is model.config
+
+
+def test_sizes_that_happen_to_be_equal_need_no_recording_of_their_own():
+    model, inputs = transformer("bert")
+    fast = fused.optimize(model, (), inputs(3, 37))
+    with torch.no_grad():
+        for batch, length in itertools.product((2, 8), range(2, 12)):
+            fast(**inputs(batch, length))
+    assert sum(state.shapes_recorded for state in states_of(fast)) == 1
 
 
 def test_a_decoder_returns_a_cache_that_the_model_can_continue_from():

@@ -107,9 +107,13 @@ def _overwritable(
             if view.layout != result.layout:
                 return []  # The step writes only a part.
         elif lifetimes[view.buffer].first < number == lifetimes[view.buffer].last:
-            alike = view.offset == 0 and view.buffer.layout.span == result.layout.span
-            so_far = verdicts.get(view.buffer, True)
-            verdicts[view.buffer] = so_far and alike and pointer.may_be_output
+            # Sizes last: comparing two that only happen to differ would tie the recording to that.
+            verdicts[view.buffer] = (
+                verdicts.get(view.buffer, True)
+                and pointer.may_be_output
+                and view.offset == 0
+                and view.buffer.layout.span == result.layout.span
+            )
     return [buffer for buffer, suits in verdicts.items() if suits]
 
 
