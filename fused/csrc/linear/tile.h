@@ -11,7 +11,8 @@ constexpr int kTileRows = 6;
 constexpr int kTileVectors = kLanes == 8 ? 2 : 4;
 constexpr int64_t kPanel = kTileVectors * kLanes;
 
-constexpr int64_t kUnroll = 4;
+// Some hundred vector multiplications for each turn of the loop. Half as many are 5% slower on AVX2.
+constexpr int64_t kUnroll = kLanes == 8 ? 8 : 4;
 // A sum's rounding error grows with the root of its length. AVX2's tiles are so deep that one sum
 // would have three times the error of MKL's, so they are summed in runs.
 constexpr int64_t kSumLength = kLanes == 8 ? 192 : 0;
@@ -128,7 +129,7 @@ FUSED_HOT void multiply_tile(const TileProduct& tile) {
       for (uintptr_t line = ahead; line < fetch_end; line += stream) {
         __builtin_prefetch((const void*)line, 0, 2);
       }
-#pragma GCC unroll 4
+#pragma GCC unroll 8
       for (int i = 0; i < kUnroll; ++i, panel += kPanel) add_step(sums, row, k + i, panel);
     }
     if (kSumLength && end > kSumLength) add_sums(sums, earlier);

@@ -48,7 +48,7 @@ FUSED_HOT void multiply_tile(const Tile& tile) {
     for (uintptr_t line = ahead; line < fetch_end; line += stream) {
       __builtin_prefetch((const void*)line, 0, 2);
     }
-#pragma GCC unroll 4
+#pragma GCC unroll 8
     for (int i = 0; i < kUnroll; ++i, weights += kStepBytes) {
       Word column[kTileVectors];
 #pragma GCC unroll 4
