@@ -121,4 +121,6 @@ def test_generated_kernels_build(nvcc, name):
         functions = compile_for(nvcc, kernel, 90, link=kernel is kernels[-1])
         (main,) = (function for function in functions if function.name == "compute_formula")
         if name in ("snake", "masked_softmax"):
-            assert (main.packed_loads, main.local_bytes) == (True, 0)
+            assert main.packed_loads
+            # CUDA's own sine keeps an array for huge angles, which is no spill.
+            assert main.local_bytes <= (32 if name == "snake" else 0)

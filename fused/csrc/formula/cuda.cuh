@@ -82,11 +82,17 @@ __global__ void __launch_bounds__(kWarp* kWarpsPerBlock)
   });
 }
 
+inline RowGrid grid_of(const Division& division) {
+  return RowGrid::whole<Tile<1, 2 * kInterleaved>>(division.items(), division.piece);
+}
+
 inline Division divide(const Args& args) {
-  constexpr int64_t kLongestPiece = 8 * kBlock, kTeamsToFill = 8 * kMultiprocessors, kMostRows = 64;
+  constexpr int64_t kLongestPiece = 8 * kBlock, kMostRows = 64;
+  constexpr int64_t kBlocksToFill = 8 * kMultiprocessors;
   const int64_t piece = kCutsRows ? at_most(kLongestPiece, args.spans[0]) : args.spans[0];
-  const int64_t apart = Division::of(args, 1, piece).items();
-  const int64_t block = Totals::kHasColumns ? at_most(kMostRows, apart / kTeamsToFill) : 1;
+  // Narrow rows share a block, so it takes more of them to fill the GPU.
+  const int64_t apart = grid_of(Division::of(args, 1, piece)).geometry().blocks;
+  const int64_t block = Totals::kHasColumns ? at_most(kMostRows, apart / kBlocksToFill) : 1;
   return Division::of(args, at_least(1, block), piece);
 }
 
@@ -111,7 +117,7 @@ FUSED_EXPORT const char* fused_run(const Args* args, const Context* context) {
   const Division division = divide(*args);
   Scratch scratch = {};
   place_parts(*args, division, static_cast<float*>(context->workspace), scratch);
-  const RowGrid grid = RowGrid::whole<Tile<1, 2 * kInterleaved>>(division.items(), division.piece);
+  const RowGrid grid = grid_of(division);
   const char* error = launch(compute_formula, grid.geometry(), *context, *args, division, scratch,
                              Traffic{has_whole_packs(*args)});
   Totals::each([&](auto total) {

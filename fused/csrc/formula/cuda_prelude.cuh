@@ -91,7 +91,13 @@ struct InPack : At {
     if constexpr (step != 1 || std::is_integral_v<T>) {
       return At::read<step>(row);
     } else {
-      return Pack<T, n>::read(row + (index - chain))[chain];
+      const auto pack = Pack<T, n>::read(row + (index - chain));
+      Vec value = pack[chain];
+#ifdef __CUDA_ARCH__
+      // Reads merge only where no branch parts them, and a sine has one. So each needs every word.
+      for (const uint32_t word : pack.words) asm("" : "+f"(value) : "r"(word));
+#endif
+      return value;
     }
   }
   template <int step, class T>
