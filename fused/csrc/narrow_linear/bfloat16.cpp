@@ -14,11 +14,11 @@ struct Halves {
     return add_half_products(sums, weights, x);
   }
 
-  static FUSED_INLINE void finish(const Tile& tile, const char*, Vec (&sums)[kTileVectors],
-                                  float* out) {
+  static FUSED_INLINE void finish(const Panel<Halves>& panel, const char*,
+                                  Vec (&sums)[kTileVectors], float* out) {
 #pragma GCC unroll 4
     for (int v = 0; v < kTileVectors; ++v) {
-      store_all(out + v * kLanes, sums[v] + load_all(tile.bias + v * kLanes));
+      store_all(out + v * kLanes, sums[v] + load_all(panel.bias + v * kLanes));
     }
   }
 };

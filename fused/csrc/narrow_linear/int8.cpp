@@ -21,26 +21,26 @@ struct Bytes {
     return add_byte_products(sums, weights, x);
   }
 
-  static FUSED_INLINE void finish(const Tile& tile, const char* row, Word (&sums)[kTileVectors],
-                                  float* out) {
+  static FUSED_INLINE void finish(const Panel<Bytes>& panel, const char* row,
+                                  Word (&sums)[kTileVectors], float* out) {
     const auto& head = *reinterpret_cast<const rounding::ByteRow*>(row);
-    const auto* spill = reinterpret_cast<const rounding::Spill*>(row + kRowHead + 4 * tile.words);
+    const auto* spill = reinterpret_cast<const rounding::Spill*>(row + kRowHead + 4 * panel.words);
 #pragma GCC unroll 1
     for (const auto* const end = spill + head.spills; spill < end; ++spill) {
-      const char* const weights = tile.panel + kPanelHead + spill->place * kStepBytes;
+      const char* const weights = panel.weights() + spill->place * kStepBytes;
       const Word x = load_multiplier(&spill->word);
 #pragma GCC unroll 4
       for (int v = 0; v < kTileVectors; ++v) {
         sums[v] = add_byte_products(sums[v], load_words(weights + v * sizeof(Word)), x);
       }
     }
-    const float* const scales = reinterpret_cast<const float*>(tile.panel);
+    const float* const scales = reinterpret_cast<const float*>(panel.head);
     const Vec scale = splat(head.scale), shift = splat(head.shift);
     const Word raised = Word{} + kWeightOffset * head.total;
 #pragma GCC unroll 4
     for (int v = 0; v < kTileVectors; ++v) {
       const int64_t i = v * kLanes;
-      const Vec rest = multiply_add(shift, load_all(scales + kPanel + i), load_all(tile.bias + i));
+      const Vec rest = multiply_add(shift, load_all(scales + kPanel + i), load_all(panel.bias + i));
       store_all(out + i,
                 multiply_add(to_floats(sums[v] - raised), scale * load_all(scales + i), rest));
     }
