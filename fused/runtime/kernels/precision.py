@@ -31,14 +31,14 @@ class Precision:
 
     def weight_type(self, held: torch.dtype) -> torch.dtype:
         """The one that was asked for, unless the model's own is as small."""
-        if self.activations:
-            return NARROW_FORMATS[self.activations]
-        asked = NARROW_FORMATS[self.weights] if self.weights else held
+        asked = NARROW_FORMATS[self.of_weights] if self.of_weights else held
         return asked if asked.itemsize < held.itemsize else held
 
-    def rounds_inputs(self, held: torch.dtype) -> bool:
-        """To the weight's type. A model in bfloat16 does so itself."""
-        return bool(self.activations) or held == self.weight_type(held) == torch.bfloat16
+    def product_type(self, held: torch.dtype) -> torch.dtype | None:
+        """What the inputs are to be rounded to. A model in bfloat16 rounds them so itself."""
+        if self.activations:
+            return NARROW_FORMATS[self.activations]
+        return held if held == self.weight_type(held) == torch.bfloat16 else None
 
 
 EXACT = Precision()

@@ -19,8 +19,7 @@ from fused.runtime.kernels.weight_formats import FromWeights
 
 BLOCK, MAX_DEPTH = 64, 1 << 15
 _HEAD_BYTES, _LARGEST_PAIR, _LEAST = 64, 128, 1e-36
-# No sum of a block's inputs overflows, even with the largest spread.
-_SHRINK = 2**-8
+_SHRINK = 1 / BLOCK  # So that no sum of a block's inputs overflows.
 
 
 def padded(depth: int) -> int:
@@ -115,11 +114,14 @@ def _fields(rounded: Operand, x: Operand, balance: Operand | None) -> Fields:
 
 @dataclass(frozen=True)
 class _RoundingKernel(Kernel):
+    uses_dot_products: ClassVar[bool] = True  # With VNNI it need list no spills.
     may_contract: ClassVar[bool] = False
 
 
 @dataclass(frozen=True)
 class _NormKernel(Kernel):
+    uses_dot_products: ClassVar[bool] = True
+
     @property
     def fields(self) -> dict[str, str]:
         return Kernel("norm", "forward", self.dtype).fields | super().fields

@@ -10,12 +10,13 @@ from torch.fx import Graph, GraphModule, Node
 from fused.graph import rules
 from fused.graph.chains.fusing import build_together, formulas_in, fuse_chains
 from fused.graph.matching.driver import Outcome
-from fused.graph.nodes.values import is_tensor, shape_key, value
+from fused.graph.nodes.values import is_tensor, op_name, shape_key, value
 from fused.graph.passes import rewrite
 from fused.graph.replacing.replacements import Replacements
 from fused.graph.rules.activations import LINEAR_BIAS
 from fused.graph.tracing.guards import GUARD, packs_inputs
 from fused.launch import tracing
+from fused.launch.kernel_op import KernelOp
 from fused.ops import instruction_set
 from fused.runtime.base import native
 from fused.runtime.base.roles import (
@@ -44,7 +45,7 @@ from fused.runtime.lowering.recurrent import lower_recurrent_layers
 from fused.runtime.lowering.rounding import fuse_rounding
 from fused.runtime.lowering.widening import widen_half_types
 
-aten = torch.ops.aten
+_PRODUCTS = ("linear", "addmm", "mm", "matmul", "einsum")
 
 
 @dataclass(frozen=True)
@@ -70,13 +71,13 @@ class Lowered:
     @property
     def leaves_a_linear_layer(self) -> bool:
         """Whether torch runs one, on the model's own weight."""
-        layers = (
-            n for n in self.graph.nodes if n.target in (aten.linear.default, aten.addmm.default)
-        )
+        products = (node for node in self.graph.nodes if op_name(node) in _PRODUCTS)
         return any(
-            self.roles[node] is not Role.CONSTANT and source in self.attributes
-            for node in layers
+            source in self.attributes or self.roles[source] is Role.CONSTANT
+            for node in products
+            if self.roles[node] >= Role.PLANNED and not isinstance(node.target, KernelOp)
             for source in node.all_input_nodes
+            if is_tensor(source) and value(source).dim() == 2
         )
 
     @property

@@ -74,7 +74,9 @@ class Packer:
         readers: dict[object, list[_Linear]] = defaultdict(list)
         for node in list(self._graph.nodes):
             if linear := self._read_linear(node):
-                may_share = merge and not is_written(linear.x)
+                # Sharing a balance can cost accuracy, and saves little unless the input is rounded.
+                keeps_apart = linear.dtype == torch.int8 and not linear.rounds_input
+                may_share = merge and not (keeps_apart or is_written(linear.x))
                 key = linear.x, linear.dtype, linear.rounds_input
                 readers[key if may_share else linear].append(linear)
         for layers in readers.values():
@@ -141,15 +143,12 @@ class Packer:
             weight = self._transposed[weight]
         if bias is not None and tuple(value(bias).shape) != (columns,):
             return None
+        narrow = self._precision.product_type(held)
+        suits = _LEAST_DEPTH <= depth <= MAX_DEPTH and columns >= _FEWEST_COLUMNS
+        if narrow and suits and node not in self._dynamic and not why_not_multiply_in(narrow):
+            return _Linear(node, x, weight, bias, columns, depth, narrow, rounds_input=True)
         dtype = self._precision.weight_type(held)
-        rounds_input = (
-            self._precision.rounds_inputs(held)
-            and node not in self._dynamic
-            and _LEAST_DEPTH <= depth <= MAX_DEPTH
-            and columns >= _FEWEST_COLUMNS
-            and why_not_multiply_in(dtype) is None
-        )
-        return _Linear(node, x, weight, bias, columns, depth, dtype, rounds_input)
+        return _Linear(node, x, weight, bias, columns, depth, dtype, rounds_input=False)
 
     def _round_input(self, layers: Sequence[_Linear]) -> Node:
         first, balance = layers[0], None

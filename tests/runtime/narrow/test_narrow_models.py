@@ -96,6 +96,7 @@ def test_a_layer_s_accuracy_is_its_own(activations):
         lambda: large.mul_(1000),
         lambda: large.add_(100 * randn(256)),
         lambda: large[:, ::2].zero_(),
+        lambda: large[:, 7].mul_(1000),
         lambda: small[0].mul_(1e6),
     ]
     for harm in harms:
@@ -114,6 +115,36 @@ def test_a_huge_input_that_meets_like_weights_costs_little(activations):
         model(x),
     )
     assert (got - wanted).norm() < 0.015 * (wanted - wanted.mean(1, keepdim=True)).norm()
+
+
+@pytest.mark.parametrize("activations", [None, "int8"])
+@pytest.mark.parametrize("columns", [[64], [64, 32]], ids=["alone", "shared"])
+def test_inputs_in_other_units_cost_no_accuracy(activations, columns):
+    model, x = Siblings(*columns).eval(), randn(32, 256)
+    units = torch.ones(256)
+    units[3], units[4], units[100:140] = 1e5, 1e-5, torch.logspace(-3, 3, 40)
+    x[:, 9] = 1.7e9  # such as a time, which the model ignores
+    for layer in model.layers:
+        layer.weight.mul_(units)[:, 9] = 0
+    fast = fused.optimize(model, x, weights="int8", activations=activations)
+    assert distance(fast(x / units)[0], model(x / units)[0]) < 0.015
+
+
+def test_narrow_weights_alone_are_as_if_no_other_layer_read_the_input():
+    model, x = Siblings(64, 64).eval(), randn(32, 256)
+    model.layers[0].weight[:, 3] /= 100
+    alone = fused.optimize(model.layers[0], x, weights="int8")(x)
+    assert torch.equal(fused.optimize(model, x, weights="int8")(x)[0], alone)
+
+
+def test_a_product_that_torch_runs_is_warned_of():
+    layer, x = nn.Linear(64, 32), randn(5, 64)
+    for model in (
+        lambda x: torch.einsum("bi,oi->bo", x, layer.weight),
+        lambda x: torch.addmm(layer.bias[None], x, layer.weight.T),
+    ):
+        with pytest.warns(CaptureWarning, match="not held as int8"):
+            assert_like(fused.optimize(model, x, **INT8)(x), model(x))
 
 
 def test_a_write_between_two_layers_reaches_the_second():
@@ -189,6 +220,10 @@ def test_a_processor_without_the_instructions_says_so_and_narrows_the_weights(na
     backend.product_types = set()
     with settings.using_backend(backend):
         with pytest.warns(CaptureWarning, match=f"not in {name}, as this processor has no"):
+            fast = fused.optimize(model, x, weights=name, activations=name)
+        assert torch.equal(fast(x), fused.optimize(model, x, weights=name)(x))
+        model, x = model.half(), x.half()
+        with pytest.warns(CaptureWarning):
             fast = fused.optimize(model, x, weights=name, activations=name)
         assert torch.equal(fast(x), fused.optimize(model, x, weights=name)(x))
 
