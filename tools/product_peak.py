@@ -73,7 +73,7 @@ def main() -> None:
     backend = cpu.CpuBackend()
     flags = [*cpu.FLAGS, *cpu.SHARED_LIBRARY, *cpu.INSTRUCTION_SETS[backend.name]]
     source = Path(__file__).with_suffix(".cpp")
-    peaks = ctypes.CDLL(build("the peaks", source, find_cxx(), flags + backend.dot_flags))
+    peaks = ctypes.CDLL(str(build("the peaks", source, find_cxx(), flags + backend.dot_flags)))
     print(
         "| Rows x depth x columns | float32, billions a second | Of the peak | int8 | Of the peak |"
     )
