@@ -3,8 +3,7 @@
 import functools
 import math
 import sys
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -55,16 +54,11 @@ DOTS = Dots()
 
 
 @functools.cache
-def _features() -> Mapping[str, Any]:
-    return torch.cpu.get_capabilities()
-
-
-@functools.cache
 def _onednn_is_faster() -> bool:
     """MKL, which F.linear calls, runs at half speed on AMD processors with AVX-512."""
     has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
     # SSE4a is a feature that only AMD has.
-    return bool(has_both and _features().get("sse4a") and _features().get("avx512_f"))
+    return has_both and {"sse4a", "avx512_f"} <= torch_compat.cpu_features()
 
 
 @functools.cache
@@ -73,7 +67,7 @@ def _most_rows_for_dots(dtype: torch.dtype) -> float:
         return 0
     if dtype not in _HALF_INSTRUCTIONS:
         return _FEW_ROWS if dtype == torch.float32 else 0
-    emulated = _features() and not any(map(_features().get, _HALF_INSTRUCTIONS[dtype]))
+    emulated = torch_compat.cpu_features().isdisjoint(_HALF_INSTRUCTIONS[dtype])
     return math.inf if emulated else _ONE_TILE
 
 

@@ -11,6 +11,7 @@ struct Args {
   const float* bias;
   float* out;
   int64_t rows;
+  int64_t row_bytes;
   int64_t depth;
   int64_t columns;
   int64_t activation;  // see linear/activation.h

@@ -8,7 +8,7 @@ struct Halves {
   static constexpr int64_t kPerWord = 2, kRowHead = 0, kPanelHead = 0;
   static constexpr int kRows = kTileRows;
 
-  static int64_t row_bytes(int64_t depth) { return rounding::half_row_size(depth); }
+  static int64_t place_in_row(const char*, int64_t) { return 0; }
 
   static FUSED_INLINE Vec add_products(Vec sums, Word weights, Word x) {
     return add_half_products(sums, weights, x);

@@ -1,5 +1,6 @@
-// Products of bytes, summed exactly. A panel starts with each column's scale, and then with a one
-// for each column that had the centres taken from it. Its bytes are raised by kWeightOffset.
+// Products of bytes, summed exactly. A panel starts with three floats for each column: its scale, a
+// one if it had the centres taken from it, and the slot of the rows that it reads, which is the
+// same for all. Its bytes are raised by kWeightOffset.
 #include "../simd/lanes.h"
 #include "product.h"
 
@@ -8,14 +9,16 @@ namespace fused::narrow_linear {
 struct Bytes {
   using Sums = Word;
   static constexpr int64_t kPerWord = 4;
-  static constexpr int64_t kRowHead = rounding::kHeadBytes, kPanelHead = 2 * kStepBytes;
+  static constexpr int64_t kRowHead = rounding::kHeadBytes, kPanelHead = 3 * kStepBytes;
 #ifdef FUSED_LARGEST_PAIR
   static constexpr int kRows = kLanes == 8 ? 5 : kTileRows;  // A product takes two more registers.
 #else
   static constexpr int kRows = kTileRows;
 #endif
 
-  static int64_t row_bytes(int64_t depth) { return rounding::byte_row_size(depth); }
+  static int64_t place_in_row(const char* head, int64_t depth) {
+    return int64_t(reinterpret_cast<const float*>(head)[2 * kPanel]) * rounding::slot_size(depth);
+  }
 
   static FUSED_INLINE Word add_products(Word sums, Word weights, Word x) {
     return add_byte_products(sums, weights, x);

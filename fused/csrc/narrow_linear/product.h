@@ -10,7 +10,7 @@ namespace fused::narrow_linear {
 // A group of rows stays in the second-level cache while the panels pass.
 constexpr int64_t kGroupBytes = 256 << 10;
 constexpr int64_t kParallelThreshold = 1 << 18;  // multiplications
-constexpr int kVeryFewRows = 3;  // Their sums for two panels fit in the registers.
+constexpr int kVeryFewRows = 3;                  // Their sums for two panels fit in the registers.
 
 inline void activate_columns(const Args& args, float* out, int64_t rows, int64_t width) {
   if (args.activation != kScale) kActivations[args.activation](out, out, rows, width, args.columns);
@@ -22,15 +22,15 @@ FUSED_HOT void multiply_streams(const Args& args, int64_t item, int64_t items) {
   constexpr int64_t kBytesAhead = 384;
   const int64_t panels = divide_up(args.columns, kPanel);
   Panel<Format> panel[streams];
-  const char *weights[streams], *row[rows];
+  const char *weights[streams], *row[streams][rows];
   for (int s = 0; s < streams; ++s) {
     panel[s] = Panel<Format>(args, min(item + s * items, panels - 1));
     weights[s] = panel[s].weights();
+    for (int r = 0; r < rows; ++r) row[s][r] = panel[s].rows + r * args.row_bytes;
     for (int64_t line = 0; line < Format::kPanelHead; line += kCacheLine) {
       prefetch(weights[s], kBytesAhead - kCacheLine - line);  // The loop's fetching skips these.
     }
   }
-  for (int r = 0; r < rows; ++r) row[r] = args.rounded + r * panel[0].row_bytes;
   typename Format::Sums sums[streams][rows][kTileVectors] = {};
   for (int64_t word = 0, words = panel[0].words; word < words; ++word) {
 #pragma GCC unroll 8
@@ -39,13 +39,13 @@ FUSED_HOT void multiply_streams(const Args& args, int64_t item, int64_t items) {
       for (int64_t line = 0; line < kStepBytes; line += kCacheLine) {
         prefetch(weights[s], word * kStepBytes + line + kBytesAhead);
       }
-      add_word<Format>(sums[s], row, 4 * word, weights[s] + word * kStepBytes);
+      add_word<Format>(sums[s], row[s], 4 * word, weights[s] + word * kStepBytes);
     }
   }
 #pragma GCC unroll 8
   for (int s = 0; s < streams; ++s) {
     if (item + s * items >= panels) break;
-    finish(panel[s], sums[s], row, args.out + panel[s].column, args.columns);
+    finish(panel[s], sums[s], row[s], args.out + panel[s].column, args.columns);
     activate_columns(args, args.out + panel[s].column, rows, panel[s].width);
   }
 }
@@ -81,7 +81,7 @@ void multiply_strip(const Args& args, const EvenParts& tiles, int64_t first, int
       }
     }
     with_tile_size<Format::kRows, 1>(rows, kLanes, [&](auto size, auto) {
-      multiply_tile<Format, size()>(panel, args.rounded + row * panel.row_bytes, out, args.columns,
+      multiply_tile<Format, size()>(panel, panel.rows + row * panel.row_bytes, out, args.columns,
                                     fetch);
     });
     fetch.start += fetch.streams * fetch.stream_bytes;

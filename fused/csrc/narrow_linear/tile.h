@@ -20,8 +20,9 @@ struct Panel {
   Panel() = default;
   FUSED_INLINE Panel(const Args& args, int64_t number)
       : words(round_up(args.depth, rounding::kBlock) / Format::kPerWord),
-        row_bytes(Format::row_bytes(args.depth)),
+        row_bytes(args.row_bytes),
         head(args.packed + number * bytes()),
+        rows(args.rounded + Format::place_in_row(head, args.depth)),
         column(number * kPanel),
         width(min(kPanel, args.columns - column)),
         bias{} {
@@ -34,7 +35,7 @@ struct Panel {
   const char* weights() const { return head + Format::kPanelHead; }
 
   int64_t words, row_bytes;
-  const char* head;
+  const char *head, *rows;
   int64_t column, width;
   float bias[kPanel];
 };

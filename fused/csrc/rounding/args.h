@@ -9,10 +9,11 @@ namespace fused::rounding {
 struct Args {
   const float* values;
   const float* gate;     // if not null, the rows are silu(gate) * values
-  const float* balance;  // each input's factor, and then each input's centre
+  const float* balance;  // for each slot, each input's factor and then its centre
   char* rounded;
   int64_t count;
   int64_t depth;
+  int64_t slots;
   int64_t values_stride;
   int64_t gate_stride;
 };

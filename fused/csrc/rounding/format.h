@@ -2,7 +2,10 @@
 //
 // In bfloat16 it is the values, with zeros up to a whole block.
 //
-// In bytes it is a ByteRow, the words, and room for a Spill for each word. Each input is multiplied
+// In bytes it has a slot for each layer that reads it. Layers whose weights suit one balance all
+// read the first, and their own are left unwritten.
+//
+// A slot is a ByteRow, the words, and room for a Spill for each word. Each input is multiplied
 // by its factor, and each block is then rotated by a Hadamard matrix, which spreads an outlier over
 // the block, so that one scale suits the whole row. A block's word i has its results i, i + 16,
 // i + 32 and i + 48.
@@ -28,7 +31,7 @@ struct Spill {
   int32_t place, word;
 };
 
-constexpr int64_t byte_row_size(int64_t depth) { return kHeadBytes + 3 * round_up(depth, kBlock); }
+constexpr int64_t slot_size(int64_t depth) { return kHeadBytes + 3 * round_up(depth, kBlock); }
 constexpr int64_t half_row_size(int64_t depth) { return 2 * round_up(depth, kBlock); }
 
 }  // namespace fused::rounding

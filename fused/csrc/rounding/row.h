@@ -105,9 +105,9 @@ FUSED_INLINE void write_words(float* rotated, int64_t padded, float inverse, Byt
 }
 
 template <class Row>
-FUSED_INLINE void round_to_bytes(const Args& args, Row row, char* out) {
+FUSED_INLINE void round_to_bytes(const Args& args, const float* factors, Row row, char* out) {
   const int64_t padded = round_up(args.depth, kBlock);
-  const float *const factors = args.balance, *const centres = args.balance + padded;
+  const float* const centres = factors + padded;
   alignas(kCacheLine) float rotated[kMaxDepth];
   Vec shifts[2] = {};
   Word bits{};  // of the largest magnitude. As integers, infinity and NaN are above all others.
@@ -142,7 +142,12 @@ FUSED_INLINE void round_to_bytes(const Args& args, Row row, char* out) {
 template <class Row>
 FUSED_INLINE void round_row(const Args& args, int64_t index, Row row) {
   if (args.balance) {
-    return round_to_bytes(args, row, args.rounded + index * byte_row_size(args.depth));
+    for (int64_t slot = 0; slot < args.slots; ++slot) {
+      const float* const factors = args.balance + 2 * slot * round_up(args.depth, kBlock);
+      char* const out = args.rounded + (index * args.slots + slot) * slot_size(args.depth);
+      if (factors[0] != 0) round_to_bytes(args, factors, row, out);
+    }
+    return;
   }
   BFloat16* const out =
       reinterpret_cast<BFloat16*>(args.rounded + index * half_row_size(args.depth));

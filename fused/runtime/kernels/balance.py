@@ -8,24 +8,57 @@ Both are found in a way that no large layer or row can dominate.
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 _PIECE = 1 << 17  # Elements that are worked on together, so that temporaries stay in cache.
 _SAMPLED_ROWS = 256
 _LEAST_SPREAD = 1e-20  # of the largest, which is 1
-# One layer's large weights may raise an input's spread this far above what another layer wants.
-_MOST_HARM = 4
+# How many times larger a layer's error may be expected to grow by sharing a balance.
+_MOST_HARM = 1.5
 
 
 def centres_and_spreads(layers: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     """Of (columns, depth) weights."""
-    samples = [
-        layer[:: -(-len(layer) // _SAMPLED_ROWS)].float().nan_to_num(0, 0, 0) for layer in layers
-    ]
-    centres = torch.cat(samples).T.contiguous().median(1).values
+    samples = list(map(_sample, layers))
+    centres = _centres(samples)
     wanted = torch.stack([_spreads(*each, centres) for each in zip(layers, samples, strict=True)])
-    spreads = wanted.amax(0).minimum(_MOST_HARM * wanted.amin(0).clamp_(min=1))
+    spreads = wanted.amax(0)
     return centres, (spreads / spreads.max()).nan_to_num_(1).clamp_(min=_LEAST_SPREAD)
+
+
+def sharing_with_first(layers: Sequence[Tensor], block: int) -> list[int]:
+    """Those that can have one balance, so that none is the worse for it.
+
+    A layer's inputs are taken to be as large as its own spreads are small. The error follows the
+    worst `block` of the balanced inputs, and that of the balanced weights.
+    """
+
+    def worst(ratios: Tensor) -> Tensor:
+        squares = F.pad(ratios.nan_to_num_(1, torch.inf).square_(), (0, -ratios.shape[1] % block))
+        return (squares.unflatten(1, (-1, block)).sum(2).amax(1) / min(block, depth)).sqrt_()
+
+    sharing, depth = [0], layers[0].shape[1]
+    if len(layers) == 1:
+        return sharing
+    samples = list(map(_sample, layers))
+    own = torch.stack([_spreads(each, each, _centres([each])) for each in samples])
+    for candidate in range(1, len(layers)):
+        tried = [samples[index] for index in (*sharing, candidate)]
+        centres = _centres(tried)
+        wanted = torch.stack([_spreads(each, each, centres) for each in tried])
+        shared = wanted.amax(0)
+        if (worst(shared / own[[*sharing, candidate]]) * worst(wanted / shared)).max() < _MOST_HARM:
+            sharing.append(candidate)
+    return sharing
+
+
+def _sample(layer: Tensor) -> Tensor:
+    return layer[:: -(-len(layer) // _SAMPLED_ROWS)].float().nan_to_num(0, 0, 0)
+
+
+def _centres(samples: Sequence[Tensor]) -> Tensor:
+    return torch.cat(list(samples)).T.contiguous().median(1).values
 
 
 def _spreads(layer: Tensor, sample: Tensor, centres: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from fused.launch.kernel_op import KernelOp
 from fused.launch.layout import Operand, Output, contiguous
 from fused.launch.plan import Fields
 from fused.ops.norm import Norm, apply_norm, forward_fields
-from fused.runtime.kernels.balance import centres_and_spreads
+from fused.runtime.kernels.balance import centres_and_spreads, sharing_with_first
 from fused.runtime.kernels.weight_formats import FromWeights
 
 BLOCK, MAX_DEPTH = 64, 1 << 15
@@ -26,28 +26,41 @@ def padded(depth: int) -> int:
     return depth + -depth % BLOCK
 
 
-def row_bytes(depth: int, dtype: torch.dtype) -> int:
-    return _HEAD_BYTES + 3 * padded(depth) if dtype == torch.int8 else 2 * padded(depth)
+def row_bytes(depth: int, slots: int | None) -> int:
+    """In bytes a row has a slot for each layer of its balance. None stands for bfloat16."""
+    return slots * (_HEAD_BYTES + 3 * padded(depth)) if slots else 2 * padded(depth)
 
 
 @dataclass(frozen=True)
 class Balance(FromWeights):
-    """Each input's factor and centre, for all the layers that read it."""
+    """Each input's factor and centre, for each of the layers that read it.
+
+    They are zeros for a layer that shares the first one's, and so reads the first slot of a row.
+    """
 
     depth: int
+    layers: int = 1
     dtype: torch.dtype = torch.float32
 
     @property
-    def shape(self) -> tuple[int, int]:
-        return 2, padded(self.depth)
+    def shape(self) -> tuple[int, int, int]:
+        return self.layers, 2, padded(self.depth)
 
     def write(self, *weights: Tensor, out: Tensor) -> None:
-        centres, spreads = centres_and_spreads(weights)
         # Irregular signs, or the rotation would gather a block of like inputs into one.
-        places = torch.arange(self.shape[1], device=out.device)
-        out[0] = (1 - 2 * (places * places * 2654435761 >> 31 & 1)) * _SHRINK
-        out[0, : self.depth] *= spreads
-        out[1] = F.pad(centres, (0, self.shape[1] - self.depth))
+        places = torch.arange(self.shape[2], device=out.device)
+        signs = 1 - 2 * (places * places * 2654435761 >> 31 & 1)
+        sharing = sharing_with_first(weights, BLOCK)
+        out.zero_()
+        for group in [sharing, *([layer] for layer in range(self.layers) if layer not in sharing)]:
+            centres, spreads = centres_and_spreads([weights[layer] for layer in group])
+            out[group[0], 0] = signs * _SHRINK
+            out[group[0], 0, : self.depth] *= spreads
+            out[group[0], 1, : self.depth] = centres
+
+
+def slot_of(layer: int, balance: Tensor) -> int:
+    return layer if balance[layer, 0, 0] else 0
 
 
 def rotated(rows: Tensor) -> Tensor:
@@ -71,7 +84,10 @@ def _rounded(x: Tensor, balance: Tensor | None) -> Tensor:
     x = F.pad(x, (0, -x.shape[-1] % BLOCK))
     if balance is None:
         return _as_bytes(x.bfloat16())
-    factors, centres = balance.to(x.dtype)
+    return torch.cat([_slot(x, *each) for each in balance.to(x.dtype)], -1)
+
+
+def _slot(x: Tensor, factors: Tensor, centres: Tensor) -> Tensor:
     values = rotated(x * factors)
     scale = values.abs().amax(-1, keepdim=True).clamp(min=_LEAST) / 127
     scale = scale.where(scale.isfinite(), torch.nan)
@@ -92,7 +108,7 @@ def _rounded(x: Tensor, balance: Tensor | None) -> Tensor:
 
 
 def read_bytes(rounded: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The rows' integers with their spills added, their scales, and their shifts."""
+    """Of one slot of the rows: the integers with their spills added, the scales and the shifts."""
     depth = (rounded.shape[-1] - _HEAD_BYTES) // 3
     head, words, spills = rounded.split([_HEAD_BYTES, depth, 2 * depth], -1)
     places, excess = spills.view(torch.int32).unflatten(-1, (-1, 2)).unbind(-1)
@@ -103,25 +119,28 @@ def read_bytes(rounded: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _output(x: Tensor, balance: Tensor | None) -> Output:
-    size = row_bytes(int(x.shape[-1]), torch.bfloat16 if balance is None else torch.int8)
+    size = row_bytes(int(x.shape[-1]), None if balance is None else int(balance.shape[0]))
     return Output((*x.shape[:-1], size), torch.uint8)
 
 
 def _fields(rounded: Operand, x: Operand, balance: Operand | None) -> Fields:
     sizes = {"count": math.prod(x.shape[:-1]), "depth": x.shape[-1]}
-    return {"rounded": rounded, "balance": contiguous(balance), **sizes}
+    slots = 1 if balance is None else balance.shape[0]
+    return {"rounded": rounded, "balance": contiguous(balance), "slots": slots, **sizes}
 
 
 @dataclass(frozen=True)
-class _RoundingKernel(Kernel):
-    uses_dot_products: ClassVar[bool] = True  # With VNNI it need list no spills.
+class DotKernel(Kernel):
+    uses_dot_products: ClassVar[bool] = True  # Rounding too: with VNNI it need list no spills.
+
+
+@dataclass(frozen=True)
+class _RoundingKernel(DotKernel):
     may_contract: ClassVar[bool] = False
 
 
 @dataclass(frozen=True)
-class _NormKernel(Kernel):
-    uses_dot_products: ClassVar[bool] = True
-
+class _NormKernel(DotKernel):
     @property
     def fields(self) -> dict[str, str]:
         return Kernel("norm", "forward", self.dtype).fields | super().fields
@@ -184,7 +203,7 @@ class NormAndRound(KernelOp):
 
 def _check_depth(op: KernelOp, x: Tensor, balance: Tensor | None) -> None:
     depth = int(x.shape[-1])
-    if depth > MAX_DEPTH or (balance is not None and balance.shape[1] != padded(depth)):
+    if depth > MAX_DEPTH or (balance is not None and balance.shape[2] != padded(depth)):
         raise op.error(f"rows of {depth} features are too long, or not those that were balanced")
 
 

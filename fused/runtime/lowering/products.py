@@ -25,6 +25,7 @@ from fused.runtime.lowering.widening import before_widening
 aten = torch.ops.aten
 # In a smaller layer, rounding the input costs more than the narrow product saves.
 _LEAST_DEPTH, _FEWEST_COLUMNS = 32, 16
+_MOST_SLOTS = 4  # A rounded row has room for each layer that reads it.
 
 
 def is_cpu_float(*nodes: object) -> bool:
@@ -44,6 +45,10 @@ class _Linear:
     depth: int
     dtype: torch.dtype  # to pack it in
     rounds_input: bool  # to that type too
+
+    @property
+    def is_balanced(self) -> bool:
+        return self.rounds_input and self.dtype == torch.int8
 
     @property
     def current_x(self) -> Any:
@@ -80,14 +85,9 @@ class Packer:
                 key = linear.x, linear.dtype, linear.rounds_input
                 readers[key if may_share else linear].append(linear)
         for layers in readers.values():
-            rounded = self._round_input(layers) if layers[0].rounds_input else None
-            groups: dict[_Linear | None, list[_Linear]] = defaultdict(list)
-            for linear in layers:
-                is_free = KEEPS_LAYOUT not in linear.node.meta and not is_written(linear.node)
-                is_merged = is_free and not activation_after(linear.node)
-                groups[None if is_merged else linear].append(linear)
-            for group in groups.values():
-                self._lower_group(group, rounded)
+            most = _MOST_SLOTS if layers[0].is_balanced else len(layers)
+            for first in range(0, len(layers), most):
+                self._lower_readers(layers[first : first + most])
 
     def is_constant(self, node: Node) -> bool:
         return node in self._constants
@@ -150,13 +150,27 @@ class Packer:
         dtype = self._precision.weight_type(held)
         return _Linear(node, x, weight, bias, columns, depth, dtype, rounds_input=False)
 
+    def _lower_readers(self, layers: Sequence[_Linear]) -> None:
+        rounded = self._round_input(layers) if layers[0].rounds_input else None
+        groups: dict[_Linear | None, list[_Linear]] = defaultdict(list)
+        for linear in layers:
+            is_free = KEEPS_LAYOUT not in linear.node.meta and not is_written(linear.node)
+            splits_a_panel = linear.is_balanced and linear.columns % self._width != 0
+            is_merged = is_free and not splits_a_panel and not activation_after(linear.node)
+            groups[None if is_merged else linear].append(linear)
+        for group in groups.values():
+            self._lower_group(group, rounded, tuple(map(layers.index, group)))
+
     def _round_input(self, layers: Sequence[_Linear]) -> Node:
         first, balance = layers[0], None
-        if first.dtype == torch.int8:
-            balance = self._once(Balance(first.depth), *(linear.weight for linear in layers))
+        if first.is_balanced:
+            weights = (linear.weight for linear in layers)
+            balance = self._once(Balance(first.depth, len(layers)), *weights)
         return insert(first.node, ROUND, first.current_x, None, balance, name="round")
 
-    def _lower_group(self, group: Sequence[_Linear], rounded: Node | None) -> None:
+    def _lower_group(
+        self, group: Sequence[_Linear], rounded: Node | None, places: tuple[int, ...]
+    ) -> None:
         first, columns = group[0], sum(linear.columns for linear in group)
         weights = [linear.weight for linear in group]
         op: KernelOp
@@ -170,7 +184,8 @@ class Packer:
             dtype, sources = (
                 (self._byte_type, [balance, *weights]) if balance else (first.dtype, weights)
             )
-            packed = self._once(WordPacking(columns, first.depth, self._width, dtype), *sources)
+            packing = WordPacking(columns, first.depth, self._width, dtype, places)
+            packed = self._once(packing, *sources)
         args = (x, packed, self._merged_bias(group), *sizes, absorb_activation(first.node))
         product = insert(first.node, op, *args, name="linear")
         if len(group) == 1:

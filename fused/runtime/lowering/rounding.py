@@ -33,7 +33,7 @@ def fuse_rounding(graph: Graph, roles: Mapping[Node, Role]) -> None:
         if not rounded:
             continue
         if views:
-            size = row_bytes(depth, torch.int8 if balance else torch.bfloat16)
+            size = row_bytes(depth, balance and balance.target.layers)
             rounded = insert(node, aten.reshape.default, rounded, [*views[0].args[1][:-1], size])
             traced = value(views[0])
             rounded.meta["val"] = traced.new_empty((*traced.shape[:-1], size), dtype=torch.uint8)

@@ -12,7 +12,14 @@ from fused.launch.errors import ArgumentError
 from fused.ops.norm import Norm, apply_norm
 from fused.runtime.kernels.activations import activate
 from fused.runtime.kernels.narrow_linear import NARROW_LINEAR, WordPacking, byte_type
-from fused.runtime.kernels.rounding import NORM_AND_ROUND, ROUND, Balance, read_bytes, rotated
+from fused.runtime.kernels.rounding import (
+    NORM_AND_ROUND,
+    ROUND,
+    Balance,
+    read_bytes,
+    rotated,
+    slot_of,
+)
 from fused.runtime.kernels.weight_formats import PANEL_WIDTHS
 from tests.marks import exhaustive_unless
 from tests.runtime.narrow.processors import OWN, PROCESSORS
@@ -69,9 +76,9 @@ def test_every_processor_finds_the_same_integers(processor):
         assert torch.equal(whole, others)
         assert torch.equal(scale, other_scale)
         wide = F.pad(x, (0, -depth % 64)).double()
-        assert (whole - rotated(wide * balance[0]) / scale).abs().max() < 0.501
+        assert (whole - rotated(wide * balance[0, 0]) / scale).abs().max() < 0.501
         assert (whole.abs().amax(-1) == 127).all()
-        assert_like(shift[..., 0], (wide @ balance[1].double()).float(), 1e-5)
+        assert_like(shift[..., 0], (wide @ balance[0, 1].double()).float(), 1e-5)
 
 
 def test_bytes_are_multiplied_exactly(processor):
@@ -89,14 +96,31 @@ def test_bytes_are_multiplied_exactly(processor):
         assert error.norm() < 0.02 * x.norm() * weight.norm() / depth**0.5
 
 
+def test_layers_share_a_rounding_only_if_it_suits_them_all(processor):
+    weights = randn(3, 128, 200)
+    weights[1, :, 3] /= 1000
+    balance = Balance(200, 3)(*weights)
+    assert [slot_of(layer, balance) for layer in range(3)] == [0, 1, 0]
+    layout = PANEL_WIDTHS[processor.instruction_set], byte_type(processor.instruction_set)
+    rest = WordPacking(384, 200, *layout, (0, 1, 2))(balance, *weights), None, 384, 200, "scale"
+    for rows in (1, 2, 3, 13):
+        x = randn(rows, 200)
+        x[:, 3] *= 1000
+        got = NARROW_LINEAR(ROUND(x, None, balance), *rest)
+        assert_like(NARROW_LINEAR.reference(ROUND.reference(x, None, balance), *rest), got, 3e-3)
+        assert torch.equal(
+            got[:, 128:256], linear(processor, x, weights[1], Balance(200)(weights[1]))
+        )
+
+
 @pytest.mark.parametrize("depth", [64, 1 << 15])
 def test_the_largest_bytes_do_not_saturate(processor, depth):
     """One input in each block makes all of its rotated values as large as can be."""
-    balance = torch.stack([torch.ones(depth), torch.zeros(depth)])
+    balance = torch.stack([torch.ones(depth), torch.zeros(depth)])[None]
     patterns = torch.eye(64)[[0, 1, 16, 32, 48]].repeat(1, depth // 64)
     rows = torch.cat([patterns, -patterns])
     assert (read_bytes(ROUND(rows, None, balance))[0].abs() == 127).all()
-    stored = packed_for(processor, rows, balance)[0, 2:, 0].int()
+    stored = packed_for(processor, rows, balance)[0, 3:, 0].int()
     assert (stored == (127 if processor.instruction_set == "neon" else 255)).all()
     assert_like(linear(processor, rows, rows, balance), rows @ rows.T, 1e-6)
 

@@ -32,7 +32,7 @@ class Block(nn.Module):
     def __init__(self):
         super().__init__()
         self.first, self.second = nn.RMSNorm(96), nn.LayerNorm(96)
-        self.gate, self.up, self.down = nn.Linear(96, 200), nn.Linear(96, 200), nn.Linear(200, 96)
+        self.gate, self.up, self.down = nn.Linear(96, 192), nn.Linear(96, 192), nn.Linear(192, 96)
         self.left, self.right = nn.Linear(96, 40), nn.Linear(96, 40)
 
     def forward(self, x):
@@ -128,6 +128,19 @@ def test_inputs_in_other_units_cost_no_accuracy(activations, columns):
         layer.weight.mul_(units)[:, 9] = 0
     fast = fused.optimize(model, x, weights="int8", activations=activations)
     assert distance(fast(x / units)[0], model(x / units)[0]) < 0.015
+
+
+@pytest.mark.parametrize("columns", [[64, 64, 64], [40, 64, 17], [64] * 6], ids=str)
+@pytest.mark.parametrize("size", [30, 1e3, 1e6])
+def test_a_huge_input_that_one_layer_ignores_costs_it_nothing(columns, size):
+    model, x = Siblings(*columns).eval(), randn(32, 256)
+    x[:, 3] *= size
+    fast = fused.optimize(model, x, **INT8)
+    for layer in model.layers:
+        kept = layer.weight.clone()
+        layer.weight[:, 3] /= size
+        assert max(map(distance, fast(x), model(x))) < 0.02
+        layer.weight.copy_(kept)
 
 
 def test_narrow_weights_alone_are_as_if_no_other_layer_read_the_input():
