@@ -1,9 +1,7 @@
 // A depthwise convolution, with channels in the lanes. Neighbouring pixels share each load of a
 // weight. Taps outside the image are skipped, so padding needs no copy.
 #include "../cpu/parallel.h"
-#include "../cpu/taps.h"
-#include "../linear/activation.h"
-#include "args.h"
+#include "sliding.h"
 
 namespace fused::depthwise {
 namespace {
@@ -12,14 +10,7 @@ constexpr int kMaxPixels = 6;
 constexpr int64_t kSpan = 240;                   // pixels of a line that go to one thread
 constexpr int64_t kParallelThreshold = 1 << 16;  // multiplications
 
-// Neighbouring pixels of the result whose windows have the same taps inside the image.
-struct Strip {
-  const float* image;
-  float* out;
-  Taps y, x;  // of the first pixel
-  float ceiling;
-};
-
+// Any window, for pixels that all have the same taps inside the image.
 template <int pixels, int vectors, class Lanes>
 FUSED_INLINE void convolve(const Args& args, const Strip& strip, int64_t channel, Lanes lanes) {
   const int64_t channels = args.channels, next_pixel = args.step_x * channels;
@@ -84,15 +75,26 @@ void convolve_line(const Args& args, int64_t line, int64_t begin, int64_t end) {
       args.x + line / args.out_height * args.height * args.width * args.channels;
   const Taps y(line % args.out_height * args.step_y - args.top, args.size_y, args.dilation_y,
                args.height);
+  const auto run = [&](auto kernel, int64_t pixel, int64_t pixels) {
+    const Taps x(pixel * args.step_x - args.left, args.size_x, args.dilation_x, args.width);
+    float* const out = args.out + (line * args.out_width + pixel) * args.channels;
+    kernel(args, {image, out, y, x, epilogue.ceiling});
+    epilogue.after_storing(out, 1, pixels * args.channels, 0);
+  };
+  const auto fewer = sliding_for<kFewestSliding>(args), more = sliding_for<kMostSliding>(args);
+  while (fewer && end - begin >= kFewestSliding) {
+    const bool takes_more =
+        (end - begin) % kFewestSliding != 0 || (end - begin) % kMostSliding == 0;
+    const int64_t pixels = takes_more ? kMostSliding : kFewestSliding;
+    run(takes_more ? more : fewer, begin, pixels);
+    begin += pixels;
+  }
   // The windows of the pixels before this one end inside the image.
   const int64_t room = args.width + args.left - (args.size_x - 1) * args.dilation_x;
   const int64_t inside = min(end, divide_up(room, args.step_x));
   for (int64_t pixel = begin, pixels; pixel < end; pixel += pixels) {
-    const Taps x(pixel * args.step_x - args.left, args.size_x, args.dilation_x, args.width);
-    pixels = x.start < 0 ? 1 : max(1, min(kMaxPixels, inside - pixel));
-    float* const out = args.out + (line * args.out_width + pixel) * args.channels;
-    kStrips[pixels - 1](args, {image, out, y, x, epilogue.ceiling});
-    epilogue.after_storing(out, 1, pixels * args.channels, 0);
+    pixels = pixel * args.step_x < args.left ? 1 : max(1, min(kMaxPixels, inside - pixel));
+    run(kStrips[pixels - 1], pixel, pixels);
   }
 }
 

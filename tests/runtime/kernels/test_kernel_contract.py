@@ -170,10 +170,13 @@ def test_depthwise(panel_width):
         ((3, 3), (2, 2), (1, 1), (0, 1, 0, 1)),
         ((7, 7), (1, 1), (1, 1), (3, 3, 3, 3)),
         ((2, 3), (1, 3), (3, 2), (7, 9, 5, 0)),
+        ((2, 5), (1, 1), (3, 1), (4, 4, 5, 6)),
+        ((1, 3), (1, 2), (1, 1), (2, 3, 0, 0)),
+        ((1, 3), (1, 1), (1, 1), (3, 0, 0, 0)),
     ]
     activations = itertools.cycle(ACTIVATIONS)
     for (size, *rest), (width, channels) in itertools.product(
-        windows, [*zip(range(2, 12), WIDTHS, strict=True), (250, 9)]
+        windows, [*zip(range(2, 12), WIDTHS, strict=True), (15, 3), (28, 17), (250, 9)]
     ):
         x, bias = randn(2, 5, width, channels) * 2, randn(channels) if width % 2 else None
         x[1, 2, 1, 0] = torch.nan
