@@ -5,7 +5,7 @@
 #include <chrono>
 #include <cstring>
 
-#include "abi.h"
+#include "cpu/team.h"
 
 namespace fused {
 namespace {
@@ -24,29 +24,63 @@ struct Relocation {
 
 thread_local const char* last_complaint;
 
+// How far a program has got.
+class Run {
+ public:
+  Run(const int64_t* program, const int64_t* bases) : next_(program), bases_(bases) {}
+
+  bool is_over() const { return complaint || !*next_; }
+
+  void launch_next(const Context& context) {
+    Launch launch;
+    std::memcpy(&launch, next_, sizeof launch);
+    next_ += sizeof launch / sizeof *next_;
+    int64_t args[kMaxWords];
+    std::memcpy(args, next_, launch.words * sizeof *next_);
+    next_ += launch.words;
+    for (int64_t i = 0; i < launch.relocations; ++i, next_ += 2) {
+      const Relocation relocation{next_[0], next_[1]};
+      args[relocation.word] += bases_[relocation.base];
+    }
+    complaint = launch.run(args, &context);
+    ++launched;
+  }
+
+  const char* complaint = nullptr;
+  int64_t launched = 0;
+
+ private:
+  const int64_t *next_, *bases_;
+};
+
+std::atomic<decltype(Context::parallel_for)> fork_pool;  // torch's, and so the same for all
+thread_local bool has_forked;
+
+int32_t fork_and_note(int64_t begin, int64_t end, int64_t grain, Context::Task task,
+                      void* closure) {
+  has_forked = true;
+  return fork_pool.load()(begin, end, grain, task, closure);
+}
+
 template <typename Done>
 int64_t execute(const int64_t* program, const int64_t* bases, int64_t threads,
                 const Context* settings, Done on_launch_done) {
-  Context context = *settings;
-  context.threads = threads;
-  for (int64_t number = 1;; ++number) {
-    Launch launch;
-    std::memcpy(&launch, program, sizeof launch);
-    if (!launch.run) return 0;
-    program += sizeof launch / sizeof *program;
-    int64_t args[kMaxWords];
-    std::memcpy(args, program, launch.words * sizeof *program);
-    program += launch.words;
-    for (int64_t i = 0; i < launch.relocations; ++i, program += 2) {
-      const Relocation relocation{program[0], program[1]};
-      args[relocation.word] += bases[relocation.base];
-    }
-    if (const char* complaint = launch.run(args, &context)) {
-      last_complaint = complaint;
-      return number;
-    }
-    on_launch_done();
+  Context pool = *settings;
+  pool.threads = threads;
+  Run run(program, bases);
+  // A small model needs no threads, so a team is held only once a launch has asked for them.
+  Context watched = pool;
+  if (threads > 1) watched.parallel_for = fork_and_note, fork_pool = pool.parallel_for;
+  for (has_forked = false; !run.is_over() && !has_forked; on_launch_done()) {
+    run.launch_next(watched);
   }
+  if (!run.is_over()) {
+    Team::hold(pool, [&](const Context& team) {
+      for (; !run.is_over(); on_launch_done()) run.launch_next(team);
+    });
+  }
+  last_complaint = run.complaint;
+  return run.complaint ? run.launched : 0;
 }
 
 }  // namespace

@@ -23,6 +23,12 @@ def seeded_on_one_thread():
     torch.set_num_threads(threads)
 
 
+@pytest.fixture
+def without_gradients():
+    with torch.no_grad():
+        yield
+
+
 @pytest.fixture(autouse=True, scope="module")
 def no_contests():
     """Who answers a call must not depend on the machine's load, for a module's fixtures either."""
