@@ -25,10 +25,10 @@ def _has_vnni() -> bool:
 
 
 class Int8Peers(ModelPeers):
-    """`calibration` has arguments like the example's, for the peer that fixes its scales ahead."""
+    """`calibration` gives arguments like the example's, for the peer that fixes scales ahead."""
 
     def __init__(
-        self, name: str, model: Any, example: tuple[Any, Any], calibration: Sequence[Any]
+        self, name: str, model: Any, example: tuple[Any, Any], calibration: Callable[[], Any]
     ) -> None:
         super().__init__(model, *example)
         self._name, self._calibration = name, calibration
@@ -64,7 +64,7 @@ class Int8Peers(ModelPeers):
         import_openvino()
         nncf = importlib.import_module("nncf")
         nncf.set_log_level(logging.ERROR)
-        samples = [[x.numpy() for x in tensors_of(each)] for each in self._calibration]
+        samples = [[x.numpy() for x in tensors_of(each)] for each in self._calibration()]
         fix = nncf.OverflowFix.DISABLE if _has_vnni() else nncf.OverflowFix.ENABLE
         with warnings.catch_warnings(action="ignore"), redirect_stdout(sys.stderr):
             return nncf.quantize(

@@ -1,7 +1,7 @@
 """The one look of every figure, and axes in real units."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import cycle
 from typing import Any
 
@@ -112,6 +112,14 @@ def shorten(text: str, width: int = 62) -> str:
     """Keeps the end, where benchmarks' names differ."""
     keep = width // 4
     return text if len(text) <= width else f"{text[:keep]}…{text[keep + 1 - width :]}"
+
+
+def name_symbols(figure: go.Figure, symbols: Mapping[str, str]) -> None:
+    """Adds to the legend what each marker's shape stands for."""
+    for name, symbol in symbols.items():
+        key = {"color": NEUTRAL, "size": 9, "symbol": symbol}
+        label = escape_plotly(shorten(name, 44))
+        figure.add_scatter(x=[None], y=[None], mode="markers", marker=key, name=label)
 
 
 def rows_axis(labels: list[str]) -> dict[str, Any]:

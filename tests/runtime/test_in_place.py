@@ -17,13 +17,10 @@ from fused.runtime.serving import contest, module_server
 from fused.runtime.serving.state import RuntimeState
 from tests.runtime.support import assert_like, served, served_in, transformer
 
-pytestmark = pytest.mark.filterwarnings("error::fused.runtime.FallbackWarning")
-
-
-@pytest.fixture(autouse=True)
-def _without_gradients():
-    with torch.no_grad():
-        yield
+pytestmark = [
+    pytest.mark.usefixtures("without_gradients"),
+    pytest.mark.filterwarnings("error::fused.runtime.FallbackWarning"),
+]
 
 
 class Block(nn.Module):

@@ -57,7 +57,7 @@ class NarrowRace:
             raise UsageError("the loss is found from the first output, which must be of floats")
         dtype = str(wanted[0].dtype).removeprefix("torch.")
         check_outputs(_answer(self._sides[_EXACT], self._example), wanted, dtype)
-        self._peers = Int8Peers(name, model, self._example, self._prose(-_PARAGRAPHS))
+        self._peers = Int8Peers(name, model, self._example, partial(self._prose, -_PARAGRAPHS))
         has_peers = peers and any(each.weights == "int8" for each in formats.values())
         self._rivals, self._absent = build_peers(self._peers.at(None) if has_peers else {})
         self._losses = self._find_losses(_measure_of(model, wanted[0], bool(self._tokenizer)))

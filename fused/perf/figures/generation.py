@@ -13,7 +13,7 @@ _READING = "reading the weights"
 _NOTHING = "These comparisons have no row of `fused bench --generate`."
 
 
-def _format(row: Row) -> str:
+def format_of(row: Row) -> str:
     return row.params.get("format", row.params["weights"])
 
 
@@ -22,7 +22,7 @@ def _steps(comparisons: tuple[ComparisonData, ...]) -> Iterator[tuple[str, Row, 
     for row in (row for each in comparisons for row in each.rows):
         floor = next((peer.measurement for peer in row.peers if peer.name == _READING), None)
         if floor and row.head and "weights" in row.params:
-            series = row.name.partition(f" {_format(row)},")[0]
+            series = row.name.partition(f" {format_of(row)},")[0]
             yield series, row, row.head.value, floor.value
 
 
@@ -32,7 +32,7 @@ def _figure(title: str, comparisons: tuple[ComparisonData, ...], x: str) -> go.F
     if not steps:
         return theme.empty_figure(title, _NOTHING)
     figure = theme.new_figure(title, str(comparisons[0].machine or ""), 460)
-    formats = dict.fromkeys(_format(row) for _, row, *_ in steps)
+    formats = dict.fromkeys(format_of(row) for _, row, *_ in steps)
     symbols = dict(zip(formats, cycle(theme.SYMBOLS)))
     for name, colour in theme.colours_of(list(dict.fromkeys(step[0] for step in steps))).items():
         own = [step[1:] for step in steps if step[0] == name]
@@ -43,14 +43,10 @@ def _figure(title: str, comparisons: tuple[ComparisonData, ...], x: str) -> go.F
             name=escape_plotly(theme.shorten(name, 44)),
             mode="markers",
             marker={"color": colour, "size": 9}
-            | {"symbol": [symbols[_format(row)] for row, *_ in own]},
+            | {"symbol": [symbols[format_of(row)] for row, *_ in own]},
             cliponaxis=False,
         )
-    for weights, symbol in symbols.items():  # These only put the symbols in the legend.
-        key = {"color": theme.NEUTRAL, "size": 9, "symbol": symbol}
-        figure.add_scatter(
-            x=[None], y=[None], mode="markers", marker=key, name=escape_plotly(weights)
-        )
+    theme.name_symbols(figure, symbols)
     speeds = theme.log_axis((1 / seconds for *_, seconds, _ in steps), "")
     figure.update_layout(legend=theme.LEGEND_BESIDE)
     return figure.update_yaxes(speeds, title="steps a second")

@@ -8,6 +8,7 @@ import plotly.graph_objects as go
 
 from fused.perf import theme
 from fused.perf.comparison.model import ComparisonData, Row
+from fused.perf.figures.generation import format_of
 from fused.text.escape import escape_plotly
 
 _TITLE = "Speed against loss, for every engine"
@@ -29,7 +30,7 @@ def _points(row: Row) -> Iterator[_Point]:
     measure = next((name for name in _MEASURES if name in row.params), None)
     if not (measure and row.base and row.head and "weights" in row.params):
         return
-    label = row.params.get("format", row.params["weights"])
+    label = format_of(row)
     work = "".join(row.name.rsplit(f" {label}", 1)).rpartition("/")[2]
     sides = [(f"fused {label}", measure, row.head)]
     sides += ((p.name, f"{measure} of {p.name}", p.measurement) for p in row.peers if p.measurement)
@@ -58,10 +59,7 @@ def engines_against_loss(*comparisons: ComparisonData) -> go.Figure:
             marker={"color": colour, "size": 10, "symbol": [symbols[p.work] for p in own]},
             cliponaxis=False,
         )
-    for work, symbol in symbols.items():  # These only put the symbols in the legend.
-        key = {"color": theme.NEUTRAL, "size": 9, "symbol": symbol}
-        name = escape_plotly(theme.shorten(work, 44))
-        figure.add_scatter(x=[None], y=[None], mode="markers", marker=key, name=name)
+    theme.name_symbols(figure, symbols)
     measures = dict.fromkeys(_MEASURES[point.measure] for point in points)
     figure.update_layout(legend=theme.LEGEND_BESIDE)
     figure.update_xaxes(type="log", dtick=1, exponentformat="power", title=", or ".join(measures))

@@ -36,7 +36,7 @@ def sharing_with_first(layers: Sequence[Tensor], block: int) -> list[int]:
 
     def worst(ratios: Tensor) -> Tensor:
         squares = F.pad(ratios.nan_to_num_(1, torch.inf).square_(), (0, -ratios.shape[1] % block))
-        return (squares.unflatten(1, (-1, block)).sum(2).amax(1) / min(block, depth)).sqrt_()
+        return torch.sqrt(squares.unflatten(1, (-1, block)).sum(2).amax(1) / min(block, depth))
 
     sharing, depth = [0], layers[0].shape[1]
     if len(layers) == 1:

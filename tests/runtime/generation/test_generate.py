@@ -17,9 +17,12 @@ from fused.runtime.generation import cached_call, shelves
 from tests.runtime.support import assert_like, served, served_in
 
 transformers = pytest.importorskip("transformers")
-pytestmark = pytest.mark.filterwarnings(
-    "error::fused.runtime.FallbackWarning", "ignore:`past_key_values` is deprecated"
-)
+pytestmark = [
+    pytest.mark.usefixtures("without_gradients"),
+    pytest.mark.filterwarnings(
+        "error::fused.runtime.FallbackWarning", "ignore:`past_key_values` is deprecated"
+    ),
+]
 
 _DECODER = {
     **{"hidden_size": 48, "intermediate_size": 80, "num_hidden_layers": 1, "vocab_size": 99},
@@ -66,12 +69,6 @@ def llama():
             step(models[1], filled(models[1]))
             warm_up(models[1])
     return models
-
-
-@pytest.fixture(autouse=True)
-def _without_gradients():
-    with torch.no_grad():
-        yield
 
 
 def prompts(batch, length):

@@ -19,11 +19,7 @@ from tests.runtime.support import assert_like, served
 
 NARROW = (torch.bfloat16, torch.int8, pytest.param(torch.float16, marks=pytest.mark.exhaustive))
 
-
-@pytest.fixture(autouse=True)
-def _without_gradients():
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("without_gradients")
 
 
 def layers(hidden=256, out=128):

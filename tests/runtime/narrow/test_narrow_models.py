@@ -19,13 +19,10 @@ from tests.runtime.narrow.processors import NEWEST, OWN
 from tests.runtime.support import assert_like, served
 
 INT8 = {"weights": "int8", "activations": "int8"}
-pytestmark = pytest.mark.skipif(bool(OWN.missing), reason=OWN.missing)
-
-
-@pytest.fixture(autouse=True)
-def _without_gradients():
-    with torch.no_grad():
-        yield
+pytestmark = [
+    pytest.mark.usefixtures("without_gradients"),
+    pytest.mark.skipif(bool(OWN.missing), reason=OWN.missing),
+]
 
 
 class Block(nn.Module):

@@ -19,11 +19,7 @@ from fused.runtime import FallbackWarning, usage, warm_up
 from fused.runtime.serving import background, blueprints, child, following
 from tests.runtime.support import assert_like, served
 
-
-@pytest.fixture(autouse=True)
-def _without_gradients():
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("without_gradients")
 
 
 def mlp():
