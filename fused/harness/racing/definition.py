@@ -6,10 +6,13 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fused.errors import UsageError
 from fused.text.callables import own_name
+
+if TYPE_CHECKING:
+    from fused.harness.recording.calls import Calls
 
 Contender = Callable[..., object]
 Shapes = Mapping[str, Sequence[int]] | Iterable[Sequence[int]]
@@ -46,6 +49,7 @@ class Definition:
     peers: tuple[str, ...]
     bandwidth: bool
     hard_values: bool
+    calls: "Calls | None"  # if the cases are all of these
 
     def __post_init__(self) -> None:
         if not 0 <= self.seconds < math.inf or not 0 < self.min_effect < 1:

@@ -12,6 +12,7 @@ from pathlib import Path
 from fused.errors import FusedError, UsageError
 from fused.git import find_commit, try_git
 from fused.harness.racing.definition import Definition, chosen_peers
+from fused.harness.racing.forecast import with_forecast
 from fused.harness.racing.race import DefinedRace
 from fused.harness.racing.running import Progress, run_races
 from fused.perf.comparison.comparison import Comparison
@@ -65,7 +66,7 @@ def _select(definitions: list[Definition], path: Path, words: Sequence[str]) -> 
         return word in name.split() if word.startswith("float") else word in name
 
     chosen = [
-        replace(each, cases=cases)
+        each if len(cases) == len(each.cases) else replace(each, cases=cases, calls=None)
         for each in definitions
         if (cases := [case for case in each.cases if all(has(case.name, w) for w in words)])
     ]
@@ -87,6 +88,9 @@ def run_file(
             for each in definitions
         ]
         table = run_races(chosen, progress, raises=False)
+        # A forecast is of one whole recording.
+        if len(chosen) == 1 and len(table.rows) == len(chosen[0].cases):
+            table = with_forecast(table, chosen[0])
     commit = clean_commit(path.parent, "--untracked-files=no")
     return replace(table, head=replace(table.head, commit=commit))
 

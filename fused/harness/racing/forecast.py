@@ -2,9 +2,7 @@
 
 from dataclasses import replace
 
-from fused.harness.racing.cold import ran_cold, ratio_in_the_run
 from fused.harness.racing.definition import Definition
-from fused.harness.recording.calls import Calls
 from fused.perf.comparison.comparison import Comparison
 from fused.perf.comparison.model import Forecast, Row
 
@@ -18,13 +16,17 @@ _ROUGH = (
 )
 
 
-def with_forecast(comparison: Comparison, definition: Definition, calls: Calls) -> Comparison:
+def with_forecast(comparison: Comparison, definition: Definition) -> Comparison:
     """The rows are those of the calls, and then the same with the backward pass, if it was raced.
 
     Each call's own time in the run is scaled by its row's ratio. The race's times themselves would
     promise too little, since there everything is in cache.
     """
-    calls = calls.repeatable()
+    if definition.calls is None:
+        return comparison
+    from fused.harness.racing.cold import ran_cold, ratio_in_the_run  # Only recordings need torch.
+
+    calls = definition.calls.repeatable()
     rows = [
         replace(row, calls=calls[i % len(calls)].count) for i, row in enumerate(comparison.rows)
     ]

@@ -17,6 +17,7 @@ from fused.harness.racing.definition import (
     with_backward,
 )
 from fused.harness.racing.entrants import PreparedRace
+from fused.harness.racing.forecast import with_forecast
 from fused.harness.racing.progress import showing_progress
 from fused.harness.racing.referee import Referee
 from fused.harness.racing.running import run_race
@@ -82,17 +83,12 @@ def race(
         hard_values=hard_values,
         calls=calls,
     )
-    return _run(definition, calls)
+    return _run(definition)
 
 
-def _run(definition: Definition, calls: "Calls | None") -> Comparison:
+def _run(definition: Definition) -> Comparison:
     with showing_progress() as progress:
-        comparison = run_race(definition, progress)
-    if calls is None:
-        return comparison
-    from fused.harness.racing.forecast import with_forecast  # A race without torch loads none.
-
-    return with_forecast(comparison, definition, calls)
+        return with_forecast(run_race(definition, progress), definition)
 
 
 def _define(*contenders: Contender | Mapping[str, Contender], **given: Any) -> Definition:
@@ -116,14 +112,13 @@ def _define(*contenders: Contender | Mapping[str, Contender], **given: Any) -> D
         cases = cases_of(calls, named)
         cases = with_backward(cases) if backward else cases
     options["peers"] = chosen_peers(options["peers"])
-    return Definition(named, cases, **options)
+    return Definition(named, cases, **options, calls=calls)
 
 
 class DefinedRace:
     """A subclass is one race. It is a class, since those are what asv looks for in a module."""
 
     definition: ClassVar[Definition]
-    calls: ClassVar["Calls | None"] = None
     params: ClassVar[list[list[str]]]
     param_names = ("case",)
     version = "1"  # Or asv would take a change to this file for a change to the benchmark.
@@ -133,7 +128,7 @@ class DefinedRace:
     @classmethod
     def run(cls) -> Comparison:
         """The table that `fused.race` gives."""
-        return _run(cls.definition, cls.calls)
+        return _run(cls.definition)
 
     def setup(self, case: str) -> None:
         """A wrong result fails the case, so that no commit is praised for one."""
@@ -186,7 +181,6 @@ def define_race(
     labels = [case.name or "call" for case in definition.cases]
     cases = [replace(case, name=f"{name} {case.name}".strip()) for case in definition.cases]
     members = {"definition": replace(definition, cases=cases), "params": [labels]}
-    members["calls"] = options.get("calls")
     if "torch" in sys.modules:
         members["track_peak_bytes"] = _track_peak_bytes
     return type(name, (DefinedRace,), members)

@@ -12,6 +12,13 @@ import pkg
 
 double = fused.define_race("double", lambda n: n + n, lambda n: pkg.N * n, sizes=[1, 7])
 """
+RECORDED = """
+import fused, torch
+
+layer = torch.nn.Tanh()
+calls = fused.record_calls(lambda: [layer(torch.randn(n, 8)) for n in (3, 3, 5)], torch.nn.Tanh)
+mine = fused.define_race("mine", torch.nn.Tanh, lambda x: x.tanh(), calls=calls)
+"""
 SEVERAL = """
 import fused, torch
 
@@ -34,6 +41,14 @@ def test_one_definition_is_run_by_bench_and_tracked(command, tmp_path, monkeypat
     table = load(repo.path / "results")
     assert table.groupby("order")["status"].agg(set).tolist() == [{"failed"}, {"ok"}], done
     assert table["name"].iloc[-1].endswith("double.time_call(size=7)")
+
+
+def test_a_file_s_race_on_recorded_calls_has_their_counts(tmp_path, untimed):
+    (file := tmp_path / "recorded.py").write_text(RECORDED)
+    whole, part = fused.bench(str(file)), fused.bench(f"{file} 3x8")
+    assert sorted(row.calls for row in whole.rows) == [1, 2]
+    assert whole.forecast.gain > 1
+    assert (len(part.rows), part.forecast) == (1, None)
 
 
 def test_bench_runs_a_file(command, tmp_path):
