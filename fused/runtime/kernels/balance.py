@@ -42,14 +42,14 @@ def sharing_with_first(layers: Sequence[Tensor], block: int) -> list[int]:
     if len(layers) == 1:
         return sharing
     samples = list(map(_sample, layers))
-    own = torch.stack([_spreads(each, each, _centres([each])) for each in samples])
+    pairs, centres = list(zip(layers, samples, strict=True)), _centres(samples)
+    own = torch.stack([_spreads(layer, sample, _centres([sample])) for layer, sample in pairs])
+    wanted = torch.stack([_spreads(*pair, centres) for pair in pairs])
     for candidate in range(1, len(layers)):
-        tried = [samples[index] for index in (*sharing, candidate)]
-        centres = _centres(tried)
-        wanted = torch.stack([_spreads(each, each, centres) for each in tried])
-        shared = wanted.amax(0)
-        if (worst(shared / own[[*sharing, candidate]]) * worst(wanted / shared)).max() < _MOST_HARM:
-            sharing.append(candidate)
+        tried = [*sharing, candidate]
+        shared = wanted[tried].amax(0)
+        if (worst(shared / own[tried]) * worst(wanted[tried] / shared)).max() < _MOST_HARM:
+            sharing = tried
     return sharing
 
 

@@ -140,6 +140,15 @@ def test_a_huge_input_that_one_layer_ignores_costs_it_nothing(columns, size):
         layer.weight.copy_(kept)
 
 
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_huge_input_that_half_of_a_sibling_uses_costs_nothing(first):
+    model, x = Siblings(256, 512).eval(), randn(32, 256)
+    x[:, 5] *= 1000
+    model.layers[0].weight[:, 5] /= 1000
+    model.layers[1].weight[first::2, 5] /= 1000
+    assert distance(fused.optimize(model, x, **INT8)(x)[0], model(x)[0]) < 0.015
+
+
 def test_narrow_weights_alone_are_as_if_no_other_layer_read_the_input():
     model, x = Siblings(64, 64).eval(), randn(32, 256)
     model.layers[0].weight[:, 3] /= 100
