@@ -13,9 +13,12 @@ from fused.graph.chains.fusing import build_together, fuse_chains
 from fused.graph.following.fused_module import capture_and_follow
 from fused.graph.matching.driver import Outcome, Stage, graphs, run_rules
 from fused.graph.matching.tidy import tidy
+from fused.graph.nodes.effects import Effects
 from fused.graph.replacing.replacements import Replace, Replacements
 from fused.graph.replacing.rule import run_rules_with
 from fused.graph.tracing.capture import Arguments, Keywords, Model
+from fused.graph.trimming.heads import share_heads
+from fused.graph.trimming.views import drop_idle_views
 
 
 def rewrite(
@@ -36,6 +39,16 @@ def rewrite(
     return outcome
 
 
+def _rewrite_and_trim(module: GraphModule, replacements: Replacements) -> Outcome:
+    """For a graph that torch is to run op by op. The rules come first, and see it as written."""
+    outcome = rewrite(module, replacements=replacements)
+    effects = Effects(module.graph)
+    drop_idle_views(module.graph, effects)
+    share_heads(module.graph, effects)
+    module.recompile()
+    return outcome
+
+
 def fuse(
     model: Model, args: Arguments = (), kwargs: Keywords = None, *, replace: Replace = None
 ) -> GraphModule:
@@ -47,7 +60,7 @@ def fuse(
     `reference`, if their results agree. `fused.explain` tells what was fused.
     """
     replacements = Replacements(replace)
-    rewrite_all = partial(rewrite, replacements=replacements)
+    rewrite_all = partial(_rewrite_and_trim, replacements=replacements)
     module, finish = capture_and_follow(model, args, kwargs, rewrite_all)
     outcome = rewrite_all(module)
     replacements.warn_of_the_unmatched()
