@@ -55,6 +55,8 @@ class Printer:
         prelude, loops = _HEADERS[for_cuda]
         counts = f"kTensors = {len(self._types)}, kAxes = {self._axes}, kSpans = {len(self._spans)}"
         swept = (f"sizeof({t})" if k in self._rows else "0" for k, t in enumerate(self._types))
+        swept_bytes = f"constexpr int kSweptBytes[] = {{{', '.join(swept)}}};"
+        has_float32 = f"constexpr bool kHasFloat32 = {str('Float32' in self._types).lower()};"
         return "\n".join(
             [
                 f'#include "formula/{prelude}"',
@@ -63,7 +65,7 @@ class Printer:
                 f"constexpr int {counts}, kNumbers = {self._numbers};",
                 f"constexpr int kKept = {kept}, kCost = {cost};",
                 f"constexpr bool kCutsRows = {str(self._cuts_rows).lower()};",
-                *[f"constexpr int kSweptBytes[] = {{{', '.join(swept)}}};"] * for_cuda,
+                swept_bytes if for_cuda else has_float32,
                 f"using Totals = TotalList<{totals}>;",
                 "}  // namespace fused",
                 "",

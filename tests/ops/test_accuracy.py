@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fused import ops
+from fused import kernel, ops
 from fused.launch.settings import using_backend
 from fused.ops.elementwise import UNARY
 from fused.ops.registry import OPS
@@ -86,6 +86,32 @@ def test_half_types_round_as_torch_does(target):
         # The instruction that rounds to bfloat16 flushes what is below float32's normal range.
         tiny = torch.finfo(torch.float32).tiny
         torch.testing.assert_close(got, x * 1.5, rtol=0, atol=tiny, equal_nan=True)
+
+
+def _hard_to_round():
+    """Ties and their neighbours, at ordinary values, the largest, infinity and NaNs."""
+    uppers = [0x3F80, 0x3F81, 0x3FFF, 0x7F7E, 0x7F7F, 0x7F80, 0x7FC0, 0x7FFF]
+    lowers = [0, 1, 0x7FFE, 0x7FFF, 0x8000, 0x8001, 0xFFFE, 0xFFFF]
+    bits = [sign | upper << 16 | low for sign in (0, 1 << 31) for upper in uppers for low in lowers]
+    return torch.tensor(bits, dtype=torch.uint32).view(torch.float32)
+
+
+def test_float32_rounds_to_the_nearest_even_bfloat16_and_keeps_any_nan(target):
+    if torch.bfloat16 not in target.dtypes:
+        pytest.skip("it has no such kernels")
+    wide = _hard_to_round().to(target.device)
+    ones = torch.ones_like(wide, dtype=torch.bfloat16)
+    for got in (ops.rms_norm(ones, wide.shape, wide, 0.0), kernel(lambda x: x.bfloat16())(wide)):
+        torch.testing.assert_close(got, wide.bfloat16(), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("largest", [-300.0, -0.0, 300.0])
+def test_softmax_finds_the_largest_of_a_half_type_in_any_place(target, largest):
+    for dtype in {torch.float16, torch.bfloat16} & set(target.dtypes):
+        x = torch.full((34, 530), -600.0, dtype=dtype, device=target.device)
+        x[:, ::3] = -torch.inf
+        x[range(34), [*range(0, 528, 17), 528, 529]] = largest
+        assert torch.equal(ops.softmax(x), (x == largest).to(dtype))
 
 
 def test_a_constant_row_normalises_to_the_bias(device):

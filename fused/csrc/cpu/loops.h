@@ -39,18 +39,48 @@ FUSED_INLINE void for_each_vector(int64_t n, Body body) {
   if (i < n) body(i, FirstLanes{int(n - i)});
 }
 
-// As for_each_vector, for a body that emits to `out`. With `uncached`, whole vectors go straight
-// to memory, which saves reading each line before overwriting it.
-template <class T, class Body>
-FUSED_INLINE void for_each_output(const T* out, int64_t n, bool uncached, Body body) {
-  int64_t i = uncached ? min(n, -(uintptr_t(out) / sizeof(T)) % kLanes) : 0;
-  if (i > 0) body(0, FirstLanes{int(i)});
-  for (; i + kLanes <= n; i += kLanes) body(i, AllLanes{uncached});
-  if (i < n) body(i, FirstLanes{int(n - i)});
-}
-
 // Chains of dependent instructions that a loop keeps apart, so that they overlap.
 constexpr int kChains = 4;
+
+template <class T>
+constexpr bool starts_line(int chain) {
+  return chain * kLanes * sizeof(T) % kCacheLine == 0;
+}
+
+// Fills `out` with what arithmetic in `value` gives. With `uncached`, whole vectors go straight to
+// memory, which saves reading each line before overwriting it. It `alternates` only if `value` does
+// nothing with its lanes but load types that kCanAlternate.
+template <bool alternates = false, class T, class Value>
+FUSED_INLINE void write_row(T* out, int64_t n, bool uncached, Value value) {
+  int64_t i = 0;
+  const auto one_by_one = [&](int64_t end) {
+    for (; i + kLanes <= end; i += kLanes) store_all(out + i, value(i, AllLanes{}));
+    if (i < end) store_first(out + i, value(i, FirstLanes{int(end - i)}), end - i);
+    i = end;
+  };
+  if (uncached) one_by_one(min(n, -(uintptr_t(out) / sizeof(T)) % (2 * kLanes)));
+  for (; i + kChains * kLanes <= n; i += kChains * kLanes) {
+    Vec values[kChains];
+#pragma GCC unroll 4
+    for (int chain = 0; chain < kChains; ++chain) {
+      const bool fetches = starts_line<T>(chain), odd = chain % 2;
+      if constexpr (alternates) {
+        values[chain] = value(i + (chain - odd) * kLanes, AlternateLanes{odd, fetches});
+      } else {
+        values[chain] = value(i + chain * kLanes, AllLanes{uncached, fetches});
+      }
+    }
+#pragma GCC unroll 2
+    for (int chain = 0; chain < kChains; chain += 2) {
+      if constexpr (alternates) {
+        emit_alternate(out + i + chain * kLanes, values[chain], values[chain + 1], uncached);
+      } else {
+        emit_two(out + i + chain * kLanes, values[chain], values[chain + 1], uncached);
+      }
+    }
+  }
+  one_by_one(n);
+}
 
 template <class T, int N>
 struct Several {
@@ -73,7 +103,8 @@ FUSED_INLINE Several<double, N> sum_several(int64_t n, Terms terms) {
     };
     for (; i + kStep <= end; i += kStep) {
 #pragma GCC unroll 4
-      for (int chain = 0; chain < kChains; ++chain) add(chain, i + chain * kLanes, AllLanes{});
+      for (int chain = 0; chain < kChains; ++chain)
+        add(chain, i + chain * kLanes, AllLanes{false, starts_line<float>(chain)});
     }
     for (; i + kLanes <= end; i += kLanes) add(0, i, AllLanes{});
     if (i < end) add(1, i, FirstLanes{int(end - i)});
@@ -92,11 +123,35 @@ FUSED_INLINE double sum_of(int64_t n, Term term) {
   return sum_several<1>(n, terms).at[0];
 }
 
+// The largest of a whole number of registers of a half type, none of which is widened. As integers,
+// the largest is the greatest signed one, or if all are negative, the least unsigned one.
+template <class Half>
+FUSED_INLINE float max_of_halves(const Half* x, int64_t n) {
+  typedef int16_t Signed __attribute__((vector_size(sizeof(Vec))));
+  typedef uint16_t Unsigned __attribute__((vector_size(sizeof(Vec))));
+  Signed greatest = Signed{} + int16_t(INT16_MIN);
+  Unsigned least = ~Unsigned{};
+#pragma GCC unroll 2
+  for (int64_t i = 0; i < n; i += 2 * kLanes) {
+    Unsigned bits;
+    __builtin_memcpy(&bits, x + i, sizeof bits);
+    greatest = greatest > (Signed)bits ? greatest : (Signed)bits;
+    least = least < bits ? least : bits;
+  }
+  const Unsigned of_each_lane = greatest >= 0 ? (Unsigned)greatest : least;
+  Half found[2 * kLanes];
+  __builtin_memcpy(found, &of_each_lane, sizeof found);
+  return max_lanes(larger(load_all(found), load_all(found + kLanes)));
+}
+
 // The largest element. What a NaN does to it is unspecified.
 template <class T>
 FUSED_INLINE float max_of(const T* x, int64_t n) {
   Vec even = splat(-kInfinity), odd = even;
   int64_t i = 0;
+  if constexpr (sizeof(T) == 2) {
+    if (n >= 32 * kLanes) odd = splat(max_of_halves(x, i = n / (2 * kLanes) * (2 * kLanes)));
+  }
   for (; i + 2 * kLanes <= n; i += 2 * kLanes) {
     even = larger(load_all(x + i), even);
     odd = larger(load_all(x + i + kLanes), odd);

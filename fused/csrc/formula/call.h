@@ -5,6 +5,7 @@
 //   kKept                               rows of floats that one sweep leaves for a later one
 //   kCost                               about how many instructions an element takes
 //   kCutsRows                           whether pieces of a row can be computed apart
+//   kHasFloat32                         for a CPU: whether any tensor is of that type
 //   kSweptBytes                         for CUDA: each tensor's element size, or 0 if unswept
 //   Totals                              the outputs that are sums over rows
 #pragma once

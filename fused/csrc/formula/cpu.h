@@ -4,32 +4,56 @@
 namespace fused {
 // One position of a formula is a chain of dependent instructions; several overlap.
 constexpr int kInterleaved = kCost < 48 ? 4 : 2;
+// With AVX2, twice as many hide more of an exponential's latency than their spills cost.
+constexpr bool kStartsWider = kLanes == 8 && kCost >= 12 && kCost < 128;
 }  // namespace fused
 
 #include "row.h"
 
 namespace fused {
 
+template <class Sink>
+FUSED_INLINE void take_two(Sink& sink, const Vec* first, const Vec* second, At<true> at) {
+  sink.take(first, at);
+  sink.take(second, At<true>{at.index + kLanes, at.chain + 1, kLanes});
+}
+// Only a float32 can bring in a signalling NaN that the shorter way would round to infinity.
+FUSED_INLINE void take_two(Store<BFloat16, 1>& sink, const Vec* first, const Vec* second,
+                           At<true> at) {
+  if (kHasFloat32) return take_two<Store<BFloat16, 1>>(sink, first, second, at);
+  emit_two(sink.to + at.index, *first, *second, sink.uncached);
+}
+
+template <int chains, class Body, class... Sinks>
+FUSED_INLINE void step(int64_t i, Body body, Sinks&... sinks) {
+  const auto at = [i](int chain) { return At<true>{i + chain * kLanes, chain, kLanes}; };
+  decltype(body(at(0))) results[chains];
+#pragma GCC unroll 8
+  for (int chain = 0; chain < chains; ++chain) results[chain] = body(at(chain));
+  int first = 0;
+  const auto hand_to = [&](auto& sink) {
+#pragma GCC unroll 4
+    for (int chain = 0; chain < chains; chain += 2) {
+      take_two(sink, results[chain].at + first, results[chain + 1].at + first, at(chain));
+    }
+    first += sink.kValues;
+  };
+  (hand_to(sinks), ...);
+}
+
 template <class Body, class... Sinks>
 FUSED_INLINE void sweep(const Row&, int64_t length, Body body, Sinks&&... sinks) {
   constexpr int64_t kStep = kInterleaved * kLanes;
+  // A fold, which outlives the sweep, would need a register for each further chain.
+  constexpr bool folds = (std::is_lvalue_reference_v<Sinks> || ...);
   int64_t i = 0;
+  if constexpr (kStartsWider && !folds) {
+    for (; i + 2 * kStep <= length; i += 2 * kStep) step<2 * kInterleaved>(i, body, sinks...);
+  }
   for (const int64_t whole = length / kStep * kStep; i < whole;) {
     if (i > 0) (sinks.settle(), ...);
     for (const int64_t end = min(whole, i + kLongestRun * kStep); i < end; i += kStep) {
-      const auto at = [i](int chain) { return At<true>{i + chain * kLanes, chain, kLanes}; };
-      decltype(body(at(0))) results[kInterleaved];
-#pragma GCC unroll 4
-      for (int chain = 0; chain < kInterleaved; ++chain) results[chain] = body(at(chain));
-      int first = 0;
-      const auto hand_to = [&](auto& sink) {
-#pragma GCC unroll 4
-        for (int chain = 0; chain < kInterleaved; ++chain) {
-          sink.take(results[chain].at + first, at(chain));
-        }
-        first += sink.kValues;
-      };
-      (hand_to(sinks), ...);
+      step<kInterleaved>(i, body, sinks...);
     }
   }
 #pragma GCC unroll 1

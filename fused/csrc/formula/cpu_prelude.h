@@ -115,8 +115,7 @@ struct Fetch {
   FUSED_INLINE void settle() {}
   template <bool is_whole>
   FUSED_INLINE void take(const Vec*, At<is_whole> at) const {
-    const bool starts_line = at.chain * kLanes * sizeof(T) % kCacheLine == 0;
-    if (is_whole && starts_line) prefetch(row, at.index + ahead);
+    if (is_whole && starts_line<T>(at.chain)) prefetch(row, at.index + ahead);
   }
 };
 

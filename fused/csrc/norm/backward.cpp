@@ -46,8 +46,8 @@ FUSED_HOT void backward_rows(const Args& shared, int64_t begin, int64_t end, flo
       const Element *x = args.x + row * args.x_stride, *grad = args.grad + row * args.grad_stride;
       const Moments moment = moments[k];
       const float row_mean = mean[k], row_along = along[k];
-      for_each_output(args.grad_x + row * width, width, uncached, [&](int64_t i, auto lanes) {
-        prefetch(grad, group * args.grad_stride + i);
+      const auto gradient = [&](int64_t i, auto lanes) {
+        if (lanes.fetches) prefetch(grad, group * args.grad_stride + i);
         const Vec unit = moment.normalise<centered>(load(x + i, lanes)), g = load(grad + i, lanes);
         // Spelled out, so that a partial vector is rounded as a whole one is.
         const Vec weight = args.weight ? load(args.weight + i, lanes) : splat(1.f);
@@ -57,11 +57,16 @@ FUSED_HOT void backward_rows(const Args& shared, int64_t begin, int64_t end, flo
                                  ? load(args.grad_sum + row * args.grad_sum_stride + i, lanes)
                                  : splat(-0.f);
         const Vec grad_x = multiply_add(across, splat(moment.rstd), from_sum);
-        if (args.grad_x) emit(args.grad_x + row * width + i, grad_x, lanes);
         if (args.grad_weight) store(sums + i, multiply_add(g, unit, load(sums + i, lanes)), lanes);
         if (centered && args.grad_bias) accumulate(sums + stride + i, g, lanes);
         if (centered && args.grad_input_bias) accumulate(sums + 2 * stride + i, grad_x, lanes);
-      });
+        return grad_x;
+      };
+      if (args.grad_x) {
+        write_row(args.grad_x + row * width, width, uncached, gradient);
+      } else {
+        for_each_vector(width, gradient);
+      }
     }
   }
   if (uncached) finish_uncached_stores();

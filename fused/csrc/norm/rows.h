@@ -27,57 +27,78 @@ struct SumRow {
         relu(args.relu) {}
 
   template <class Lanes>
-  FUSED_INLINE Vec operator()(int64_t i, Lanes lanes) const {
+  FUSED_INLINE Vec unrounded(int64_t i, Lanes lanes) const {
     Vec value = load(x + i, lanes);
     if constexpr (prologue == kPlain) return value;
     if constexpr (prologue == kBiasAndResidual) {
       if (input_bias) value += load(input_bias + i, lanes);
       if (relu) value = larger(Vec{}, value);
     }
-    return rounded_to<Element>(value + load(residual + i, lanes));
+    return value + load(residual + i, lanes);
+  }
+  template <class Lanes>
+  FUSED_INLINE Vec operator()(int64_t i, Lanes lanes) const {
+    return prologue == kPlain ? unrounded(i, lanes) : rounded_to<Element>(unrounded(i, lanes));
   }
 };
 
-template <bool centered, Prologue prologue>
-FUSED_HOT void forward_rows(const Args& shared, int64_t begin, int64_t end, bool uncached) {
+// With `keeps`, a row's sum is written first: to args.sum, or else to the stack.
+template <bool centered, Prologue prologue, bool keeps>
+FUSED_HOT void normalise_rows(const Args& shared, int64_t begin, int64_t end, bool uncached) {
+  constexpr bool adds = prologue != kPlain && !keeps;
+  constexpr bool alternates = !adds && kCanAlternate<Element> && kCanAlternate<Parameter>;
   const Args args = shared;
   const int64_t width = args.width, group = row_group(width);
   const double per_element = 1.0 / width;
-  constexpr bool may_keep = kKeepsSums && prologue != kPlain;
-  const bool keeps = may_keep && width <= kKeptWidth;
-  const int64_t pitch = round_up(width, kLanes);
-  alignas(kCacheLine) float kept[may_keep ? kKeptWidth : 1];
+  alignas(kCacheLine) Element on_stack[keeps ? kKeptWidth : 1];
   for (int64_t first = begin; first < end; first += group) {
     const int64_t count = min(group, end - first);
+    Element* const kept = args.sum ? args.sum + first * width : on_stack;
+    const auto sums_of = [&](int64_t k) {
+      return [row = SumRow<prologue>(args, first + k), room = kept + (keeps ? k * width : 0)](
+                 int64_t i, auto lanes) { return keeps ? load(room + i, lanes) : row(i, lanes); };
+    };
+    for (int64_t k = 0; keeps && k < count; ++k) {
+      const SumRow<prologue> row(args, first + k);
+      write_row<kCanAlternate<Element>>(kept + k * width, width, false, [&](int64_t i, auto lanes) {
+        if (lanes.fetches) prefetch_far(row.residual, group * args.residual_stride + i);
+        return row.unrounded(i, lanes);
+      });
+    }
     Moments moments[kMaxRowGroup];
     for (int64_t k = 0; k < count; ++k) {
-      const SumRow<prologue> row(args, first + k);
-      float* const room = kept + (keeps ? k * pitch : 0);
-      moments[k] = moments_of<centered>(width, per_element, args.eps, [=](int64_t i, auto lanes) {
-        const Vec sum = row(i, lanes);
-        if (may_keep && keeps) store_all(room + i, sum);
-        return sum;
-      });
+      moments[k] = moments_of<centered>(width, per_element, args.eps, sums_of(k));
     }
     for (int64_t k = 0; k < count; ++k) {
       const SumRow<prologue> row(args, first + k);
+      const auto sums = sums_of(k);
       const Moments moment = moments[k];
       const int64_t offset = (first + k) * width;
-      for_each_output(args.out + offset, width, uncached, [&](int64_t i, auto lanes) {
-        prefetch(row.x, group * args.x_stride + i);
-        if (prologue != kPlain) prefetch(row.residual, group * args.residual_stride + i);
-        const Vec sum = keeps ? load(kept + k * pitch + i, lanes) : row(i, lanes);
-        Vec y = moment.normalise<centered>(sum);
+      write_row<alternates>(args.out + offset, width, uncached, [&](int64_t i, auto lanes) {
+        if (lanes.fetches) prefetch(row.x, group * args.x_stride + i);
+        if (lanes.fetches && adds) prefetch(row.residual, group * args.residual_stride + i);
+        const Vec sum = sums(i, lanes), y = moment.normalise<centered>(sum);
         // Spelled out, so that a partial vector is rounded as a whole one is.
         const Vec weight = args.weight ? load(args.weight + i, lanes) : splat(1.f);
-        y = centered && args.bias ? multiply_add(y, weight, load(args.bias + i, lanes))
-                                  : y * weight;
-        if (prologue != kPlain && args.sum) emit_second(args.sum + offset + i, sum, lanes);
-        emit(args.out + offset + i, y, lanes);
+        if constexpr (adds) {
+          if (args.sum) emit_second(args.sum + offset + i, sum, lanes);
+        }
+        return centered && args.bias ? multiply_add(y, weight, load(args.bias + i, lanes))
+                                     : y * weight;
       });
     }
   }
   if (uncached) finish_uncached_stores();
+}
+
+template <bool centered, Prologue prologue>
+void forward_rows(const Args& args, int64_t begin, int64_t end, bool uncached) {
+  if constexpr (kKeepsSums && prologue != kPlain) {
+    if (args.sum || args.width <= kKeptWidth) {
+      return normalise_rows<centered, prologue, true>(args, begin, end, uncached);
+    }
+  }
+  normalise_rows<centered, prologue, false>(args, begin, end, uncached);
 }
 
 inline auto rows_of(const Args& args) {

@@ -107,6 +107,36 @@ FUSED_INLINE void store_uncached(Half* to, Vec x) {
   _mm_stream_si128((__m128i*)to, narrow(x, Half{}));
 }
 
+// Stores the nearest bfloat16s to two vectors of floats, given as their upper and lower halves, for
+// the price of rounding one. Saturating both ways keeps a quiet NaN from carrying over.
+FUSED_INLINE void emit_rounded(BFloat16* to, __m256i upper, __m256i lower, bool uncached) {
+  const __m256i is_even = _mm256_andnot_si256(upper, _mm256_set1_epi16(1));
+  const __m256i carry = _mm256_srli_epi16(_mm256_subs_epu16(lower, is_even), 15);
+  const __m256i rounded = _mm256_max_epu16(_mm256_adds_epi16(upper, carry), upper);
+  uncached ? _mm256_stream_si256((__m256i*)to, rounded)
+           : _mm256_storeu_si256((__m256i*)to, rounded);
+}
+FUSED_INLINE void emit_two(BFloat16* to, Vec first, Vec second, bool uncached) {
+  const __m256i places = _mm256_setr_epi32(0x07060302, 0x0f0e0b0a, 0x05040100, 0x0d0c0908,
+                                           0x07060302, 0x0f0e0b0a, 0x05040100, 0x0d0c0908);
+  const Vec starts = _mm256_insertf128_ps(first, _mm256_castps256_ps128(second), 1);
+  const __m256i a = _mm256_shuffle_epi8((__m256i)starts, places);
+  const __m256i b =
+      _mm256_shuffle_epi8((__m256i)_mm256_permute2f128_ps(first, second, 0x31), places);
+  emit_rounded(to, _mm256_unpacklo_epi64(a, b), _mm256_unpackhi_epi64(a, b), uncached);
+}
+
+#define FUSED_HAS_ALTERNATE_LANES
+FUSED_INLINE Vec load_alternate(const BFloat16* from, bool odd) {
+  const __m256i pairs = _mm256_loadu_si256((const __m256i*)from);
+  return (Vec)(odd ? pairs & _mm256_set1_epi32(~0xffff) : _mm256_slli_epi32(pairs, 16));
+}
+FUSED_INLINE void emit_alternate(BFloat16* to, Vec even, Vec odd, bool uncached) {
+  const __m256i a = (__m256i)even, b = (__m256i)odd;
+  emit_rounded(to, _mm256_blend_epi16(_mm256_srli_epi32(a, 16), b, 0xaa),
+               _mm256_blend_epi16(a, _mm256_slli_epi32(b, 16), 0xaa), uncached);
+}
+
 FUSED_INLINE void finish_uncached_stores() { _mm_sfence(); }
 
 }  // namespace fused

@@ -29,11 +29,29 @@ constexpr float kWholeNumbersOnly = 0x1.8p23f;
 // Which lanes a loop body is to touch. One body, generic in this, serves a row and its tail.
 struct AllLanes {
   bool uncached = false;
+  bool fetches = true;  // False where the vector before, in the same cache line, does the fetching.
 };
 struct FirstLanes {
   int count;
+  static constexpr bool fetches = true;
 };
+// The even or the odd ones of 2 * kLanes elements, which is how bfloat16s lie in a register
+// already.
+struct AlternateLanes {
+  bool odd, fetches;
+};
+#ifdef FUSED_HAS_ALTERNATE_LANES
+template <class T>
+constexpr bool kCanAlternate = std::is_same_v<T, BFloat16>;
+#else
+template <class T>
+constexpr bool kCanAlternate = false;
+#endif
 
+template <class T>
+FUSED_INLINE Vec load(const T* from, AlternateLanes lanes) {
+  return load_alternate(from, lanes.odd);
+}
 template <class T>
 FUSED_INLINE Vec load(const T* from, AllLanes) {
   return load_all(from);
@@ -52,7 +70,7 @@ FUSED_INLINE void store(T* to, Vec x, FirstLanes lanes) {
   store_first(to, x, lanes.count);
 }
 
-// A store of a final result, which may bypass the cache: see for_each_output.
+// A store of a final result, which may bypass the cache: see write_row.
 template <class T>
 FUSED_INLINE void emit(T* to, Vec x, AllLanes lanes) {
   lanes.uncached ? store_uncached(to, x) : store_all(to, x);
@@ -60,6 +78,13 @@ FUSED_INLINE void emit(T* to, Vec x, AllLanes lanes) {
 template <class T>
 FUSED_INLINE void emit(T* to, Vec x, FirstLanes lanes) {
   store(to, x, lanes);
+}
+// Of two whole vectors, for which an instruction set may have a shorter way. Any NaN must be quiet,
+// as arithmetic leaves it, and an uncached address a multiple of their size.
+template <class T>
+FUSED_INLINE void emit_two(T* to, Vec first, Vec second, bool uncached) {
+  emit(to, first, AllLanes{uncached});
+  emit(to + kLanes, second, AllLanes{uncached});
 }
 
 // Keeps the compiler from reading x from memory again for each instruction that uses it.

@@ -14,10 +14,9 @@ FUSED_HOT double dot(const Element* p, const Element* grad, int64_t n) {
 
 FUSED_HOT void write_run(const Element* p, const Element* grad, Element* out, int64_t n,
                          float expected, bool uncached) {
-  for_each_output(out, n, uncached, [&](int64_t i, auto lanes) {
-    prefetch(p, n + i);
-    prefetch(grad, n + i);
-    emit(out + i, load(p + i, lanes) * (load(grad + i, lanes) - expected), lanes);
+  write_row<kCanAlternate<Element>>(out, n, uncached, [&](int64_t i, auto lanes) {
+    if (lanes.fetches) prefetch(p, n + i), prefetch(grad, n + i);
+    return load(p + i, lanes) * (load(grad + i, lanes) - expected);
   });
 }
 
@@ -56,8 +55,8 @@ FUSED_EXPORT const char* fused_run(const Args* args, const Context* context) {
         return dot(p + from, grad + from, to - from);
       });
       within.for_ranges(args->length, 1, [&](int64_t from, int64_t to) {
-        write_run(p + from, grad + from, args->out + row * args->length + from, to - from,
-                  expected, uncached);
+        write_run(p + from, grad + from, args->out + row * args->length + from, to - from, expected,
+                  uncached);
         if (uncached && (to - from < args->length || row + 1 == end)) finish_uncached_stores();
       });
     }

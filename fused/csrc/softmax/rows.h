@@ -16,7 +16,7 @@ struct Normaliser {
 FUSED_INLINE double sum_exponentials(const Element* x, int64_t n, float max, int64_t ahead) {
   const auto fetching = [&](auto fetch) {
     return sum_of(n, [&](int64_t i, auto lanes) {
-      fetch(i);
+      if (lanes.fetches) fetch(i);
       return exp_nonpositive(load(x + i, lanes) - max);
     });
   };
@@ -119,9 +119,9 @@ FUSED_HOT void staged_softmax(SoftmaxRows rows, int64_t begin, int64_t end, Fini
       const Element* x = rows.x + (first + k) * rows.x_stride;
       const float row_max = max[k];
       inverse[k] = 1.f / float(sum_of(width, [&](int64_t i, auto lanes) {
-                     if (rows.uncached) {
+                     if (lanes.fetches && rows.uncached) {
                        prefetch_far(x, ahead + (i >> 1));
-                     } else {
+                     } else if (lanes.fetches) {
                        prefetch(x, group * rows.x_stride + i);
                        prefetch(rows.out, (first + k) * width + i);
                      }
@@ -135,9 +135,9 @@ FUSED_HOT void staged_softmax(SoftmaxRows rows, int64_t begin, int64_t end, Fini
       Element* out = rows.out + (first + k) * width;
       const auto finish = finisher(first + k);
       const float scale = inverse[k];
-      for_each_output(out, width, rows.uncached, [&](int64_t i, auto lanes) {
-        if (rows.uncached) prefetch_far(x, ahead + ((width + i) >> 1));
-        emit(out + i, finish(load(staged + k * pitch + i, lanes) * scale, i, lanes), lanes);
+      write_row(out, width, rows.uncached, [&](int64_t i, auto lanes) {
+        if (rows.uncached && lanes.fetches) prefetch_far(x, ahead + ((width + i) >> 1));
+        return finish(load(staged + k * pitch + i, lanes) * scale, i, lanes);
       });
     }
   }
@@ -150,9 +150,8 @@ FUSED_HOT void finish_wide_row(SoftmaxRows rows, int64_t row, int64_t from, int6
   const Element* x = rows.x + row * rows.x_stride + from;
   Element* out = rows.out + row * rows.width + from;
   const float max = normaliser.max, scale = 1 / normaliser.sum;
-  for_each_output(out, to - from, rows.uncached, [&](int64_t i, auto lanes) {
-    emit(out + i, finish(exp_nonpositive(load(x + i, lanes) - max) * scale, from + i, lanes),
-         lanes);
+  write_row(out, to - from, rows.uncached, [&](int64_t i, auto lanes) {
+    return finish(exp_nonpositive(load(x + i, lanes) - max) * scale, from + i, lanes);
   });
   if (rows.uncached) finish_uncached_stores();
 }

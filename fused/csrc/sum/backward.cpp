@@ -8,8 +8,8 @@ namespace {
 constexpr int64_t kParallelThreshold = 65536;
 
 FUSED_HOT void scale_run(const Element* x, Element* out, int64_t n, float scale, bool uncached) {
-  for_each_output(out, n, uncached,
-                  [&](int64_t i, auto lanes) { emit(out + i, load(x + i, lanes) * scale, lanes); });
+  write_row<kCanAlternate<Element>>(
+      out, n, uncached, [&](int64_t i, auto lanes) { return load(x + i, lanes) * scale; });
 }
 
 FUSED_HOT void scale_strip(const Args& shared, int64_t offset, int64_t grad_offset,
