@@ -73,6 +73,7 @@ class Differentiable(KernelOp):
         return self._apply(*args)
 
     def __call__(self, *args: Any, out: Any = None) -> Any:
+        """The public functions call it by name, which takes a sixth off a small call."""
         if not is_dynamo_compiling():
             result = self.shortcut.call(args, out, True)
             if result is True:

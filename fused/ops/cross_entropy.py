@@ -175,4 +175,6 @@ def cross_entropy(
     out: Tensor | None = None,
 ) -> Tensor:
     """`F.cross_entropy`, for labels or probabilities, without the tensor of log-probabilities."""
-    return CROSS_ENTROPY(input, target, weight, ignore_index, reduction, label_smoothing, out=out)
+    return CROSS_ENTROPY.__call__(
+        input, target, weight, ignore_index, reduction, label_smoothing, out=out
+    )

@@ -72,4 +72,4 @@ def elementwise(
     """
     if len(ops) != 2:
         raise ArgumentError(f"elementwise: {_RULE}, but is {ops!r}")
-    return ELEMENTWISE(x, y, ops[0], ops[1], scale, out=out)
+    return ELEMENTWISE.__call__(x, y, ops[0], ops[1], scale, out=out)

@@ -34,4 +34,4 @@ def gelu(
     x: Tensor, bias: Tensor | None = None, approximate: str = "none", *, out: Tensor | None = None
 ) -> Tensor:
     """`F.gelu(x + bias, approximate=approximate)`, for a bias along the last dimension."""
-    return GELU(x, bias, approximate, out=out)
+    return GELU.__call__(x, bias, approximate, out=out)

@@ -85,7 +85,7 @@ def layer_norm(
     out: Tensor | None = None,
 ) -> Tensor:
     """`F.layer_norm`, without the mean and rstd that torch allocates and stores."""
-    return LAYER_NORM(x, as_shape(normalized_shape), weight, bias, eps, out=out)
+    return LAYER_NORM.__call__(x, as_shape(normalized_shape), weight, bias, eps, out=out)
 
 
 def add_layer_norm(
@@ -105,6 +105,6 @@ def add_layer_norm(
     With `return_sum`, for pre-norm blocks, the result and `out` are (normalised, sum).
     """
     op = ADD_LAYER_NORM_WITH_SUM if return_sum else ADD_LAYER_NORM
-    return op(
+    return op.__call__(
         x, residual, as_shape(normalized_shape), weight, bias, eps, input_bias, False, out=out
     )

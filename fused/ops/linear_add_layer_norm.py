@@ -145,4 +145,4 @@ def linear_add_layer_norm(
     and `out` are (normalised, sum).
     """
     op = LINEAR_ADD_LAYER_NORM_WITH_SUM if return_sum else LINEAR_ADD_LAYER_NORM
-    return op(x, linear_weight, linear_bias, residual, weight, bias, eps, relu, out=out)
+    return op.__call__(x, linear_weight, linear_bias, residual, weight, bias, eps, relu, out=out)

@@ -72,7 +72,7 @@ def rms_norm(
     out: Tensor | None = None,
 ) -> Tensor:
     """`F.rms_norm` in one pass."""
-    return RMS_NORM(x, as_shape(normalized_shape), weight, eps, out=out)
+    return RMS_NORM.__call__(x, as_shape(normalized_shape), weight, eps, out=out)
 
 
 def add_rms_norm(
@@ -90,4 +90,4 @@ def add_rms_norm(
     With `return_sum`, for pre-norm blocks, the result and `out` are (normalised, sum).
     """
     op = ADD_RMS_NORM_WITH_SUM if return_sum else ADD_RMS_NORM
-    return op(x, residual, as_shape(normalized_shape), weight, eps, out=out)
+    return op.__call__(x, residual, as_shape(normalized_shape), weight, eps, out=out)

@@ -26,4 +26,4 @@ SILU_MUL = SiluMul()
 
 def silu_mul(gate: Tensor, up: Tensor, *, out: Tensor | None = None) -> Tensor:
     """`F.silu(gate) * up`, with broadcasting."""
-    return SILU_MUL(gate, up, out=out)
+    return SILU_MUL.__call__(gate, up, out=out)

@@ -74,4 +74,4 @@ _BACKWARD = SoftmaxBackward()
 
 def softmax(x: Tensor, dim: int = -1, *, out: Tensor | None = None) -> Tensor:
     """`torch.softmax`."""
-    return SOFTMAX(x, dim, out=out)
+    return SOFTMAX.__call__(x, dim, out=out)

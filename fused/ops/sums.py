@@ -152,7 +152,7 @@ def sum(
     out: Tensor | None = None,
 ) -> Tensor:
     """`torch.sum`, or with `average` `torch.mean`."""
-    return SUM(x, (dim,) if isinstance(dim, int) else dim, keepdim, average, out=out)
+    return SUM.__call__(x, (dim,) if isinstance(dim, int) else dim, keepdim, average, out=out)
 
 
 def sum_squares(
@@ -164,4 +164,6 @@ def sum_squares(
     out: Tensor | None = None,
 ) -> Tensor:
     """`torch.sum(x * x)`, or with `average` the mean, without the tensor of squares."""
-    return SUM_SQUARES(x, (dim,) if isinstance(dim, int) else dim, keepdim, average, out=out)
+    return SUM_SQUARES.__call__(
+        x, (dim,) if isinstance(dim, int) else dim, keepdim, average, out=out
+    )
