@@ -26,7 +26,7 @@ from fused.formula.parts import Result
 from fused.formula.primitives import TRUTHS
 
 _HALVES = {torch.bfloat16: "bfloat16", torch.float16: "float16"}
-_FILLS = {"zeros": 0, "ones": 1, "full": None, "scalar_tensor": None}
+_FILLS = {"empty": 0, "zeros": 0, "ones": 1, "full": None, "scalar_tensor": None}
 # What these give follows from their arguments, so it is computed once, and is an input.
 _TABLES = ("arange", "linspace")
 _OUR_FOLDERS = ("dispatching", "formula", "graph", "launch", "ops")

@@ -22,15 +22,16 @@ SPECIAL = [math.inf, -math.inf, math.nan]
 _FUNCTIONS = (
     "neg abs exp exp2 expm1 log log2 log10 log1p sqrt rsqrt reciprocal square sin cos tan sinh "
     "cosh tanh asin acos atan asinh acosh atanh sigmoid erf erfc sign sgn floor ceil round "
-    "trunc frac relu logit nan_to_num isnan isinf isfinite logical_not"
+    "trunc frac relu logit nan_to_num isnan isinf isfinite logical_not isposinf isneginf "
+    "deg2rad rad2deg"
 )
 _ACTIVATIONS = (
     "silu gelu mish elu selu celu softplus softsign logsigmoid leaky_relu relu6 hardtanh "
-    "hardsigmoid hardswish hardshrink softshrink tanhshrink"
+    "hardsigmoid hardswish hardshrink softshrink tanhshrink rrelu"
 )
 _PAIRS = (
     "add sub rsub mul div pow maximum minimum atan2 fmod remainder logaddexp xlogy lt "
-    "le gt ge eq ne logical_and logical_or logical_xor"
+    "le gt ge eq ne logical_and logical_or logical_xor fmax fmin"
 )
 ELEMENTWISE = [
     *(f"torch.{name}(x)" for name in _FUNCTIONS.split()),
@@ -50,6 +51,7 @@ ELEMENTWISE = [
     *("F.gelu(x, approximate='tanh')", "F.softplus(x, 2, 5)", "F.threshold(x, 1, 7)"),
     *("F.elu(x, 0.5)", "F.prelu(x, y.new_full((1,), 0.25))", "torch.logit(x, 0.1)", "x.bool()"),
     *("x.bfloat16().float()", "x - x.half()", "x.clone().mul_(2).add_(y).relu_()"),
+    *("(x * 2).fill_(0.1) * y", "(x * 2).zero_() + y"),
     *("torch.ones_like(x) - torch.zeros(1) * y", "x * torch.tensor(0.1)", "x + (y - x).detach()"),
 ]
 ALONG_ROWS = [
@@ -60,6 +62,13 @@ ALONG_ROWS = [
     *("(x > 0).all(-1)", "x.sum(-1) / (y > 0).sum(-1)", "torch.var_mean(x, -1, correction=0)"),
     *("torch.std_mean(x, -1)", "F.layer_norm(x, (4,))", "F.rms_norm(x, (4,), eps=1e-3)"),
     *("F.mse_loss(x, y)", "F.huber_loss(x, y, reduction='none', delta=2.0)", "F.glu(x)"),
+    *(
+        "F.smooth_l1_loss(x, y, reduction='none', beta=1.5)",
+        "F.soft_margin_loss(x, (y > 0) * 2.0 - 1)",
+    ),
+    *("torch._C._nn.smooth_l1_loss(x, y + 0.5, 2, 0.0)", "x.nansum(-1)", "x.dist(y)"),
+    *("F.binary_cross_entropy_with_logits(x, y, reduction='none')", "F.pairwise_distance(x, y)"),
+    "F.binary_cross_entropy(*(v.nan_to_num().clamp(0, 1) for v in (x, y)), reduction='none')",
     *("x.sum(-1).mean()", "x.amax(-1).softmax(-1)", "F.cosine_similarity(x, y, dim=-1)"),
     *("F.pad(x, (2, -1), value=3.0)", "x.roll(-1, -1)", "x[:, 1:] - x[:, :-1]", "x[..., -1] * 2"),
     *("torch.stack(x.unbind(-1)[::-1], -1)", "x.split([1, 3], -1)[1] * y[:, :1]"),

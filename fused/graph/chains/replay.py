@@ -34,11 +34,11 @@ OUR_PAIRS = frozenset(["fused.elementwise", "fused.silu_mul"])
 _ELEMENTWISE = frozenset(
     {*aten.ELEMENTWISE, "cast", "square", "clip", "relu6", "selu", "prelu", "log_sigmoid", "glu"}
     | {"__and__", "__or__", "__invert__", "and", "or", "invert", "getitem"}
-) - {"detach"}
+) - {"detach", "fill", "zero", "rrelu_with_noise"}
 # A step in these would show that half types are no longer rounded after every op.
 _JUMPS = frozenset(
     {"lt", "le", "gt", "ge", "eq", "ne", "isinf", "nan_to_num", "sign", "sgn", "floor", "ceil"}
-    | {"round", "trunc", "frac", "fmod", "remainder", "floor_divide"}
+    | {"round", "trunc", "frac", "fmod", "remainder", "floor_divide", "isposinf", "isneginf"}
 )
 _KNOWN = VIEWS | SPLITS | REDUCTIONS | JOINS | OUR_PAIRS | _ELEMENTWISE
 # A free size is traced as one of these and a distinct multiple, which no fixed size equals.
