@@ -52,13 +52,16 @@ constexpr bool starts_line(int chain) {
 // nothing with its lanes but load types that kCanAlternate.
 template <bool alternates = false, class T, class Value>
 FUSED_INLINE void write_row(T* out, int64_t n, bool uncached, Value value) {
-  int64_t i = 0;
-  const auto one_by_one = [&](int64_t end) {
+  const auto one_by_one = [&](int64_t i, int64_t end) {
+#pragma GCC unroll 1
     for (; i + kLanes <= end; i += kLanes) store_all(out + i, value(i, AllLanes{}));
     if (i < end) store_first(out + i, value(i, FirstLanes{int(end - i)}), end - i);
-    i = end;
   };
-  if (uncached) one_by_one(min(n, -(uintptr_t(out) / sizeof(T)) % (2 * kLanes)));
+  // A line that gets both kinds of store takes several times as long, so only whole lines bypass
+  // the cache, and not the few that a short row has between partial ones.
+  uncached &= n % (kChains * kLanes) == 0 || n * sizeof(T) >= 8 * kCacheLine;
+  int64_t i = uncached ? min(n, -uintptr_t(out) % kCacheLine / sizeof(T)) : 0;
+  if (__builtin_expect(i > 0, false)) one_by_one(0, i);
   for (; i + kChains * kLanes <= n; i += kChains * kLanes) {
     Vec values[kChains];
 #pragma GCC unroll 4
@@ -79,7 +82,7 @@ FUSED_INLINE void write_row(T* out, int64_t n, bool uncached, Value value) {
       }
     }
   }
-  one_by_one(n);
+  one_by_one(i, n);
 }
 
 template <class T, int N>
@@ -103,8 +106,9 @@ FUSED_INLINE Several<double, N> sum_several(int64_t n, Terms terms) {
     };
     for (; i + kStep <= end; i += kStep) {
 #pragma GCC unroll 4
-      for (int chain = 0; chain < kChains; ++chain)
+      for (int chain = 0; chain < kChains; ++chain) {
         add(chain, i + chain * kLanes, AllLanes{false, starts_line<float>(chain)});
+      }
     }
     for (; i + kLanes <= end; i += kLanes) add(0, i, AllLanes{});
     if (i < end) add(1, i, FirstLanes{int(end - i)});
@@ -150,7 +154,10 @@ FUSED_INLINE float max_of(const T* x, int64_t n) {
   Vec even = splat(-kInfinity), odd = even;
   int64_t i = 0;
   if constexpr (sizeof(T) == 2) {
-    if (n >= 32 * kLanes) odd = splat(max_of_halves(x, i = n / (2 * kLanes) * (2 * kLanes)));
+    if (n >= 32 * kLanes) {
+      i = n - n % (2 * kLanes);
+      odd = splat(max_of_halves(x, i));
+    }
   }
   for (; i + 2 * kLanes <= n; i += 2 * kLanes) {
     even = larger(load_all(x + i), even);

@@ -35,8 +35,7 @@ struct FirstLanes {
   int count;
   static constexpr bool fetches = true;
 };
-// The even or the odd ones of 2 * kLanes elements, which is how bfloat16s lie in a register
-// already.
+// The even or the odd ones of 2 * kLanes elements, which need no shuffle to be widened.
 struct AlternateLanes {
   bool odd, fetches;
 };
@@ -80,7 +79,7 @@ FUSED_INLINE void emit(T* to, Vec x, FirstLanes lanes) {
   store(to, x, lanes);
 }
 // Of two whole vectors, for which an instruction set may have a shorter way. Any NaN must be quiet,
-// as arithmetic leaves it, and an uncached address a multiple of their size.
+// as arithmetic leaves it, and an uncached address aligned for a register.
 template <class T>
 FUSED_INLINE void emit_two(T* to, Vec first, Vec second, bool uncached) {
   emit(to, first, AllLanes{uncached});
