@@ -133,7 +133,7 @@ def test_large_input_gives_the_same_bits_on_any_number_of_threads(on, example, t
 def test_out_is_filled_and_nothing_around_it_changes(on, example, uncached, monkeypatch):
     monkeypatch.setattr(routing, "UNCACHED_BYTES", 0 if uncached else 1 << 40)
     # Plans are kept by shape, so the two settings take different ones.
-    for offset, width in enumerate((2, 19, 64, 101)):
+    for offset, width in enumerate((2, 19, 64, 101, 275)):
         args = example.args(on.maker(), 3 + uncached, width)
         fresh = as_tuple(example.op(*args))
         buffers = [result.new_full((result.numel() + 2 * GUARD,), -7) for result in fresh]
@@ -159,7 +159,7 @@ def test_gradients_written_past_the_cache_have_the_same_bits(on, example, monkey
     for limit in (0, 1 << 40):
         monkeypatch.setattr(routing, "UNCACHED_BYTES", limit)
         make = on.maker()
-        args = example.args(make, 5, 43)
+        args = example.args(make, 5, 275)
         grads = [make.parameter(*result.shape) for result in as_tuple(example.op(*args))]
         Shortcut.forget_all()
         found.append(evaluate(example.op, args, differentiable(example.op, args), grads))
