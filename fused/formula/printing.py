@@ -21,6 +21,10 @@ def _float(value: float) -> str:
     return "kInfinity" if value > 0 else "-kInfinity"
 
 
+def _bool(value: bool) -> str:
+    return str(value).lower()
+
+
 class Printer:
     """`types` are the tensors'. Sizes and offsets go into Args, so that the source has none."""
 
@@ -39,6 +43,7 @@ class Printer:
         self._names: dict[Expr, str] = {}
         self._kept: list[Expr] = []
         self._rows: set[int] = set()
+        self._minds_order = False  # Whether a sweep skips elements, or asks where it is.
 
     def generated(self, direction: str) -> Generated:
         bodies = [self._body(for_cuda) for for_cuda in (False, True)]
@@ -56,7 +61,9 @@ class Printer:
         counts = f"kTensors = {len(self._types)}, kAxes = {self._axes}, kSpans = {len(self._spans)}"
         swept = (f"sizeof({t})" if k in self._rows else "0" for k, t in enumerate(self._types))
         swept_bytes = f"constexpr int kSweptBytes[] = {{{', '.join(swept)}}};"
-        has_float32 = f"constexpr bool kHasFloat32 = {str('Float32' in self._types).lower()};"
+        is_plain = {*self._types} == {"BFloat16"} and not kept and not self._minds_order
+        flags = f"kHasFloat32 = {_bool('Float32' in self._types)}"
+        flags += f", kReadsPlainBFloat16 = {_bool(is_plain)}"
         return "\n".join(
             [
                 f'#include "formula/{prelude}"',
@@ -64,8 +71,8 @@ class Printer:
                 "namespace fused {",
                 f"constexpr int {counts}, kNumbers = {self._numbers};",
                 f"constexpr int kKept = {kept}, kCost = {cost};",
-                f"constexpr bool kCutsRows = {str(self._cuts_rows).lower()};",
-                swept_bytes if for_cuda else has_float32,
+                f"constexpr bool kCutsRows = {_bool(self._cuts_rows)};",
+                swept_bytes if for_cuda else f"constexpr bool {flags};",
                 f"using Totals = TotalList<{totals}>;",
                 "}  // namespace fused",
                 "",
@@ -132,10 +139,12 @@ class Printer:
             return f"row.once<{self._types[tensor]}>({place})"
         if expr.op == "read":
             tensor, (start, _, step) = expr.attr
+            self._minds_order |= step != 1
             stepped = "read" if step == 1 else f"template read<{step}>"
             return f"at.{stepped}({self._address(tensor, start, step)})"
         if expr.op == "position":
             start, count, step = expr.attr
+            self._minds_order = True
             moved = f"at.position() * {step}.f + " if count > 1 else ""
             return f"{moved}splat(float({self._offset(start)}))"
         return PRIMITIVES[expr.op].source.format(*map(self._name, expr.args))

@@ -224,6 +224,21 @@ def test_a_refusal_names_the_op_and_the_line(function, words):
     assert f"test_kernel.py:{function.__code__.co_firstlineno}\n" in str(raised.value)
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y: (x.tanh() * y, x - y),
+        lambda x, y: torch.cat([x[:, 3:] * y[:, :-3], x[:, :3]], -1),
+        lambda x, y: x[:, ::2] * y[:, 1::2],
+        lambda x, y: y * x.max(-1, keepdim=True).values,
+        lambda x, y: x.softmax(-1) * y,
+    ],
+    ids=["plain", "offsets", "steps", "position", "kept"],
+)
+def test_bfloat16_elements_keep_their_places_in_long_rows(function):
+    assert_right(function, *randn(2, 3, 246).bfloat16())
+
+
 def test_a_write_that_a_detached_alias_would_see_is_refused():
     def function(x):
         doubled = x * 2

@@ -6,6 +6,7 @@
 //   kCost                               about how many instructions an element takes
 //   kCutsRows                           whether pieces of a row can be computed apart
 //   kHasFloat32                         for a CPU: whether any tensor is of that type
+//   kReadsPlainBFloat16                 for a CPU: whether sweeps read only bfloat16s without gaps
 //   kSweptBytes                         for CUDA: each tensor's element size, or 0 if unswept
 //   Totals                              the outputs that are sums over rows
 #pragma once

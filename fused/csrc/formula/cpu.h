@@ -13,28 +13,42 @@ constexpr bool kStartsWider = kLanes == 8 && kCost >= 12 && kCost < 128;
 namespace fused {
 
 template <class Sink>
+constexpr bool kStoresBFloat16 = std::is_same_v<Sink, Store<BFloat16, 1>>;
+
+// The values of two neighbouring chains.
+template <bool alternates, class Sink>
 FUSED_INLINE void take_two(Sink& sink, const Vec* first, const Vec* second, At<true> at) {
-  sink.take(first, at);
-  sink.take(second, At<true>{at.index + kLanes, at.chain + 1, kLanes});
-}
-// Only a float32 can bring in a signalling NaN that the shorter way would round to infinity.
-FUSED_INLINE void take_two(Store<BFloat16, 1>& sink, const Vec* first, const Vec* second,
-                           At<true> at) {
-  if (kHasFloat32) return take_two<Store<BFloat16, 1>>(sink, first, second, at);
-  emit_two(sink.to + at.index, *first, *second, sink.uncached);
+  if constexpr (kStoresBFloat16<Sink> && alternates) {
+    emit_alternate(sink.to + at.index, *first, *second, sink.uncached);
+  } else if constexpr (kStoresBFloat16<Sink> && !kHasFloat32) {
+    // Only a float32 can bring in a signalling NaN that this would round to infinity.
+    emit_two(sink.to + at.index, *first, *second, sink.uncached);
+  } else {
+    sink.take(first, at);
+    sink.take(second, At<true>{at.index + kLanes, at.chain + 1, kLanes});
+  }
 }
 
 template <int chains, class Body, class... Sinks>
 FUSED_INLINE void step(int64_t i, Body body, Sinks&... sinks) {
+  constexpr bool alternates = kReadsPlainBFloat16 && kCanAlternate<BFloat16> &&
+                              ((kStoresBFloat16<Sinks> || Sinks::kValues == 0) && ...);
   const auto at = [i](int chain) { return At<true>{i + chain * kLanes, chain, kLanes}; };
   decltype(body(at(0))) results[chains];
 #pragma GCC unroll 8
-  for (int chain = 0; chain < chains; ++chain) results[chain] = body(at(chain));
+  for (int chain = 0; chain < chains; ++chain) {
+    if constexpr (alternates) {
+      results[chain] = body(AtAlternate{at(chain & ~1).index, chain % 2 == 1});
+    } else {
+      results[chain] = body(at(chain));
+    }
+  }
   int first = 0;
   const auto hand_to = [&](auto& sink) {
 #pragma GCC unroll 4
     for (int chain = 0; chain < chains; chain += 2) {
-      take_two(sink, results[chain].at + first, results[chain + 1].at + first, at(chain));
+      take_two<alternates>(sink, results[chain].at + first, results[chain + 1].at + first,
+                           at(chain));
     }
     first += sink.kValues;
   };

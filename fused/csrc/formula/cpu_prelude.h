@@ -105,6 +105,17 @@ struct At {
   FUSED_INLINE Vec position() const { return lane_indices() + float(index); }
 };
 
+// One of two positions in a sweep that take turns: see AlternateLanes.
+struct AtAlternate {
+  int64_t index;
+  bool odd;
+
+  template <class T>
+  FUSED_INLINE Vec read(const T* row) const {
+    return load(row + index, AlternateLanes{odd, false});
+  }
+};
+
 // A long formula fills the core's window, and so cannot run ahead to its next loads by itself.
 template <class T>
 struct Fetch {
