@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch.fx import Graph, Node
 
+from fused.graph.nodes.repeats import steps_of_repeat
 from fused.graph.nodes.values import is_tensor, op_name, shape, value
 from fused.runtime.base.roles import Role, is_written
 from fused.runtime.kernels.attention import ATTENTION, SPELLED_ATTENTION
@@ -140,20 +141,5 @@ def _pieces(heads: Node) -> list[Node]:
 
 def _before_repeat(heads: Node) -> Node | None:
     """What grouped-query attention repeated, if `heads` is each of its heads several times."""
-    source = heads
-    if heads.target is aten.repeat_interleave.self_int and arguments(heads)["dim"] in (1, -3):
-        source = heads.all_input_nodes[0]
-    else:
-        chain = []
-        for target in (aten.reshape.default, aten.expand.default, aten.unsqueeze.default):
-            if source.target is not target:
-                return None
-            chain.append(source)
-            source = source.all_input_nodes[0]
-        _, expanded, unsqueezed = chain
-        if unsqueezed.args[1] != 2 or shape(expanded)[:2] + shape(expanded)[3:] != shape(source):
-            return None
-    if not is_tensor(source) or is_written(source, heads):
-        return None
-    before, after = shape(source), shape(heads)
-    return source if before[:1] + before[2:] == after[:1] + after[2:] else None
+    steps = steps_of_repeat(heads)
+    return steps[-1] if steps and not is_written(steps[-1], heads) else None
