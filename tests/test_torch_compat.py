@@ -6,9 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
+import fused
 from fused import torch_compat
-from fused.ops.registry import OPS
-from tests.marks import exhaustive_unless
 
 ROOT = Path(__file__).parents[1]
 # What every FX pass uses, the documented base of dispatch modes, and
@@ -19,31 +18,32 @@ IDIOMS = re.compile(
 )
 
 
-@pytest.fixture(scope="module")
-def without():
-    command = [sys.executable, "-m", "tests.without_private_name"]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(command, cwd=ROOT, text=True, **pipes) as process:
-
-        def ask(name):
-            print(name, file=process.stdin, flush=True)
-            return process.stdout.readline().strip().replace("\\n", "\n")
-
-        yield ask
+def test_this_torch_has_every_name():
+    assert torch_compat.check_names() is None
 
 
-# Each name takes two seconds. These stand for the ops, the tracing and the runtime.
-ROUTINE = {"are_transforms_active", "bind_backward", "sizes_may_be_one", "dict_version"}
+def test_a_name_that_is_gone_stops_the_ops_with_one_line():
+    script = (
+        "import sys, torch; del torch._C._len_torch_dispatch_stack\n"
+        "from fused.cli.app import main; sys.argv = ['fused', 'bench']; main()"
+    )
+    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 2
+    assert "has no torch._C._len_torch_dispatch_stack" in done.stderr
+    assert "Traceback" not in done.stderr
 
 
-@pytest.mark.parametrize("name", exhaustive_unless(ROUTINE.__contains__, torch_compat.NAMES))
-def test_the_answers_stay_right_without_a_private_name(without, name):
-    outcome = without(name)
-    assert outcome == "right", outcome
+def test_a_name_of_the_tracer_that_is_gone_leaves_the_ops_alone(monkeypatch):
+    monkeypatch.delattr("torch._C._select_conv_backend")
+    x = torch.randn(2, 8)
+    torch.testing.assert_close(fused.ops.softmax(x), x.softmax(-1))
+    with pytest.warns(fused.graph.CaptureWarning, match=r"has no torch\._C\._select_conv_backend"):
+        fused.optimize(torch.nn.Linear(8, 4).eval(), x)
 
 
 def test_no_other_module_names_a_private_part_of_torch():
-    sources = [path for path in (ROOT / "fused").rglob("*.py") if "benchmarks" not in path.parts]
+    exempt = {"benchmarks", "torch_compat"}
+    sources = [path for path in (ROOT / "fused").rglob("*.py") if exempt.isdisjoint(path.parts)]
     found = {
         (path.name, name)
         for path in sources
@@ -54,13 +54,4 @@ def test_no_other_module_names_a_private_part_of_torch():
     }
     # Workers load timing/memory.py without `fused`, so it has a fallback and a test of its own.
     # The profilers' functions.py only compares the names of modules.
-    assert {file for file, _ in found} == {"torch_compat.py", "memory.py", "functions.py"}, found
-
-
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="they are recorded from torch 2.13")
-def test_the_recorded_autocast_rules_are_torch_s():
-    recorded = torch_compat.NAMES["has_autocast_rule"].fallback
-    for like in {like for op in OPS.values() for like in getattr(op, "autocasts_like", ())}:
-        for key in ("AutocastCPU", "AutocastCUDA"):
-            rule = (f"aten::{like}", key)
-            assert recorded(*rule) == torch_compat.has_autocast_rule(*rule)
+    assert {file for file, _ in found} == {"memory.py", "functions.py"}, found

@@ -29,6 +29,5 @@ def _row(parameter: Any) -> tuple[str, str]:
     default = parameter.show_default
     if not isinstance(default, str):
         default = None if getattr(parameter, "is_flag", False) else parameter.default
-    # Older typers lose an argument's help under newer clicks.
-    text = (parameter.help or "") + (f" Default: {default}." if default else "")
+    text = parameter.help + (f" Default: {default}." if default else "")
     return f"{flags} {parameter.metavar or ''}".strip(), text

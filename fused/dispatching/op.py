@@ -103,9 +103,6 @@ class Differentiable(KernelOp):
         return self.with_gradients(*args)
 
     def below_autograd(self, args: tuple[Any, ...]) -> Any:
-        if not torch_compat.has("below_autograd"):
-            is_eager = tracing.is_eager(tracing.tensors_in(args))
-            return routing.compute(self, args) if is_eager else self.reference(*args)
         with torch_compat.below_autograd():
             return self.overload(*args)
 

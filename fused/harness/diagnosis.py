@@ -80,9 +80,10 @@ def diagnose() -> Iterator[Diagnostic]:
 
 
 def _private_names() -> Iterator[Diagnostic]:
-    for private in torch_compat.missing():
-        detail = f"{private.path.replace(':', '.')} is missing, so {private.loss}"
-        yield Diagnostic("Torch", detail, Severity.NOTE, "upgrade fused-bench")
+    try:
+        torch_compat.check_names()
+    except torch_compat.MissingNameError as error:
+        yield Diagnostic.of_error("Torch", error)
 
 
 def _instruction_set() -> Diagnostic:

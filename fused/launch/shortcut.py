@@ -51,7 +51,7 @@ def extension() -> ModuleType | None:
             module.recycle(_recycling_limit)
             return module
         problem = f"torch {torch.__version__} lays out its tensors in an unknown way"
-    except (KernelUnavailableError, ImportError, torch_compat.MissingNameError) as error:
+    except (KernelUnavailableError, ImportError) as error:
         problem = str(error)
     message = f"fused ops run their kernels, but each call costs about 0.1 ms more: {problem}"
     warnings.warn(message, KernelFallbackWarning, stacklevel=2)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from fused import ops, torch_compat
+from fused import ops
 from fused.cli.app import app
 from fused.harness import diagnosis
 from fused.harness.diagnosis import Severity, judge_noise
@@ -94,9 +94,8 @@ def test_noise_gets_advice_and_quiet_does_not():
     assert "stop other work" in noisy.fix
 
 
-def test_a_missing_private_name_is_a_note_with_its_cost(doctor, monkeypatch):
-    fallback = torch_compat.NAMES["second_storage"].fallback
-    monkeypatch.setattr(torch_compat, "second_storage", fallback)
+def test_a_missing_private_name_is_a_problem(doctor, monkeypatch):
+    monkeypatch.delattr("torch.export._unlift._ok_to_generate_guards_fn")
     status, output = doctor()
-    assert status == 0
-    assert "torch.UntypedStorage._cdata is missing, so only warm_up gets" in output
+    assert status == 2
+    assert "has no torch.export._unlift._ok_to_generate_guards_fn" in output

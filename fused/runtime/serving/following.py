@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from fused import torch_compat
 from fused.errors import FusedError, UsageError, summary
 from fused.graph.following import follower, signs
 from fused.graph.following.derived import Derived, derived_in
@@ -223,7 +222,6 @@ class Follower:
             example.within(lambda: self._attend(example, job))
             self._rest = (time.thread_time() - start) / _SHARE_OF_TIME
 
-        needs_the_caller |= not torch_compat.has("second_storage")
         key = self._key_for(example) or (self, None)
         is_free = background.has(key) or self._jobs.take()
         job = Job(

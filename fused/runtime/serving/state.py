@@ -266,8 +266,6 @@ def _matcher(inputs: Sequence[Any]) -> Callable[..., bool]:
 
 
 def refuse_unsupported(inputs: Sequence[Any]) -> None:
-    if not torch_compat.has("dispatch_modes"):
-        raise UncoveredError(str(torch_compat.MissingNameError("dispatch_modes")), False)
     if torch_compat.is_any_autocast_enabled():
         raise UsageError(NO_AUTOCAST)
     if torch_compat.function_modes() and not torch_compat.modes_only_name_a_device():

@@ -287,8 +287,7 @@ def test_a_program_without_example_inputs_is_still_guarded(speed_up):
 
 
 def test_without_size_guards_there_is_no_graph(speed_up, monkeypatch):
-    name = "size_guards_wherever_called"
-    monkeypatch.setattr(torch_compat, name, torch_compat.NAMES[name].fallback)
+    monkeypatch.setattr(torch_compat, "size_guards_wherever_called", contextlib.nullcontext)
     monkeypatch.setattr("torch.export._unlift._ok_to_generate_guards_fn", lambda: False)
     with pytest.raises(CaptureError, match="no size guards"):
         speed_up(Branching().eval(), (randn(8),))
