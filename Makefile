@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: bench test test-all pytest lint lab
+.PHONY: bench test test-all pytest lint lab docs
 
 bench: .venv/has-core
 	$(BIN)/fused bench
@@ -29,10 +29,15 @@ lint: .venv/has-dev
 lab: .venv/has-lab
 	$(BIN)/jupyter lab notebooks/01_before_after.ipynb
 
+docs: .venv/has-docs
+	$(BIN)/sphinx-build --quiet --fail-on-warning docs build/docs
+	@echo "Open build/docs/index.html"
+
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
-EXTRAS_dev := [dev,onnx,models,cluster]
+EXTRAS_dev := [dev,docs,onnx,models,cluster]
+EXTRAS_docs := [docs]
 EXTRAS_lab := [lab]
 
 .venv/has-%: pyproject.toml constraints.txt | $(BIN)/pip

@@ -1,6 +1,8 @@
 """Fused PyTorch kernels, and the benchmarks that prove them.
 
-Public names resolve on first use, so importing this package does not import torch.
+The examples in the docstrings take `import torch` and `import fused` for granted. Public names
+resolve on first use, so importing this package does not import torch, and `fused.perf` and
+`fused.measure` never do.
 """
 
 import importlib

@@ -12,19 +12,42 @@ class ExitStatus(IntEnum):
 
 
 class FusedError(Exception):
-    """Its message names the cause and the fix, so the command line shows no traceback."""
+    """The base class of our errors.
+
+    The message names the cause and the fix, so the command line shows no traceback.
+
+    Example:
+        >>> try:
+        ...     fused.perf.load("no such file")
+        ... except fused.FusedError:
+        ...     print("refused")
+        refused
+    """
 
     status = ExitStatus.INCOMPLETE
 
 
 class UsageError(FusedError, ValueError):
-    """Wrong use or set-up."""
+    """Wrong use or set-up. A command exits with status 2.
+
+    Example:
+        >>> try:
+        ...     fused.bench(threads=0)
+        ... except fused.UsageError:
+        ...     print("refused")
+        refused
+    """
 
     status = ExitStatus.USAGE
 
 
 class IncompleteError(FusedError):
-    """Something failed, or there was nothing to measure."""
+    """Something failed, or there was nothing to measure. A command exits with status 3.
+
+    Example:
+        >>> int(fused.IncompleteError.status)
+        3
+    """
 
 
 def summary(error: BaseException) -> str:

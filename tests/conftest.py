@@ -1,5 +1,7 @@
 import os
+import shutil
 import sys
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -49,6 +51,25 @@ def command(monkeypatch, capsys):
         return Printed(stop.value.code, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def reader_s_project(tmp_path, monkeypatch):
+    """What the docs' examples take for granted. Its cases count, so no verdict waits on a clock."""
+    from tests.measure.projects import Repo
+    from tests.perf.samples import pytest_file, write
+
+    suite = "def track_layer_norm_and_gelu(): return pkg.N"
+    repo = Repo(tmp_path / "project", suite, results_dir="benchmarks/results")
+    repo.commit(N=1)
+    for name in ("v1.0", "v1.2", "v1.3", "origin/main"):
+        repo.git("tag", name)
+    repo.commit(N=1)
+    for name in ("before.json", "after.json", "benchmarks/results/0001.json"):
+        write(repo.path / name, pytest_file({"a": 1.0}))
+    for name in ("asv", "bench"):
+        shutil.copytree(Path(__file__).parents[1] / "results" / name, repo.path / "results" / name)
+    monkeypatch.chdir(repo.path)
 
 
 @pytest.fixture

@@ -4,7 +4,15 @@ from fused.errors import UsageError
 
 
 class FormulaError(UsageError):
-    """The function does something that one kernel cannot."""
+    """The function that was given to `fused.kernel` does something that one kernel cannot.
+
+    Example:
+        >>> try:
+        ...     fused.kernel(lambda x: x.cumsum(-1))(torch.randn(4, 8))
+        ... except fused.FormulaError:
+        ...     print("refused")
+        refused
+    """
 
 
 class RefusedError(Exception):

@@ -54,10 +54,19 @@ def fuse(
 ) -> GraphModule:
     """Return a module that computes what `model` does, with fused ops where they apply.
 
-    `args` and `kwargs` are example inputs; other batch sizes and lengths work too. The model is
-    not changed, and the result shares its parameters and follows changes to it.
-    `replace={reference: kernel}` calls your kernel wherever the model computes the function
-    `reference`, if their results agree. `fused.explain` tells what was fused.
+    The model is not changed. The result shares its parameters, follows changes to it, and can be
+    trained. `fused.explain` tells what was fused, and `fused.graph` has the limits.
+
+    Args:
+        model: A module, a function or an `ExportedProgram`.
+        args, kwargs: Example inputs. Other batch sizes and lengths work too.
+        replace: `{reference: kernel}`, to call your kernel wherever the model computes the function
+            `reference`. See `fused.graph.replacing`.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU()).eval()
+        >>> x = torch.randn(8, 64)
+        >>> fused.fuse(model, (x,))(x).sum().backward()
     """
     replacements = Replacements(replace)
     rewrite_all = partial(_rewrite_and_trim, replacements=replacements)

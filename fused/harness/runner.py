@@ -58,17 +58,57 @@ def bench(
 ) -> Comparison:
     """Run the cases that `pattern` selects, as `fused bench` does; by default the headline set.
 
-    `peers` adds torch.compile, ONNX Runtime and a plain copy. `seconds` is the least time spent
-    timing each case. `progress` is called with each case's name and the fraction done.
-    `model` and `inputs`, written as for `fused explain`, time `fused.optimize` on that model.
-    `generate` times that many new tokens instead, after a prompt of each shape in `inputs`.
-    `weights` are narrow formats to time as well, each with what it loses. So are `activations`,
-    which multiply weights of the same type.
-    A pattern that starts with `FILE.py` runs the races that the file defines.
-    An interrupt ends the run, and returns what was measured.
-    With `device="cuda"` the times are the kernels' alone, and the launches' stand beside them.
+    A case has a name such as `add_layer_norm 128x768 float32 +backward`, and must match every word
+    of the pattern. A word is a group, a size, a dtype, a mode, or else a regular expression. The
+    modes are `forward`, `backward` (which includes the forward pass) and `out` (into an existing
+    tensor).
 
-    >>> fused.bench("bias_gelu 128x768 float32 forward", peers=True).to_frame()  # doctest: +SKIP
+    The groups are:
+
+    `headline`
+        GELUs and layer norms at BERT-base widths, and an encoder block.
+    `sweep`
+        Every op, over 1 to 8192 rows and widths of 64 to 5120, in three dtypes.
+    `floor`
+        Every memory-bound op, against a copy.
+    `paddle`
+        tanh(x + y), as in Paddle's pull request 33480. Checking its largest cases takes over 10 GB.
+    `crossover`
+        Reductions on one thread and in parallel. It needs `--threads 2` or more.
+    `sparse`, `density`
+        The sparse layers.
+    `models`, `ablation`
+        Pretrained models through `fused.optimize`, and through its stages.
+    `traffic`
+        Text models through `fused.optimize_`, on requests of 1 to 8 sentences of 4 to 35 tokens.
+    `codec`
+        An audio codec with random weights through `fused.optimize`.
+    `fuse`, `tiny`, `training`, `graph`
+        Pretrained models, models of a few ops and training steps through `fused.fuse`, and the
+        passes' own time.
+    `history`
+        Small cases for asv to follow.
+    `all`
+        Everything, which downloads weights and needs as much memory as `paddle`.
+
+    An interrupt ends the run, and returns what was measured.
+
+    Args:
+        pattern: Words that a case must all match. If it starts with `FILE.py`, the races that this
+            file defines are run.
+        model: A model of your own, named as for `fused explain`, on which to time `fused.optimize`.
+        inputs: Shapes of its inputs, such as "8x128".
+        generate: Time this many new tokens instead, after a prompt of each shape in `inputs`.
+        weights: Narrow formats to time as well, each with what it loses.
+        activations: The same, for formats in which the products are narrow too.
+        peers: Add `torch.compile`, ONNX Runtime and any other peer that suits the case.
+        threads: The number of threads for every side.
+        seconds: The least time for which each case is timed.
+        device: With "cuda" the times are the kernels' alone, and the launches' stand beside them.
+        progress: Called with each case's name and the fraction that is done.
+
+    Example:
+        >>> table = fused.bench("bias_gelu 128x768 float32 forward", seconds=0.05)
     """
     if model is None and (inputs or weights or activations or generate is not None):
         raise UsageError(

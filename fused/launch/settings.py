@@ -39,7 +39,13 @@ def using_backend(backend: Backend, device_type: str = "cpu") -> Iterator[None]:
 
 
 def instruction_set() -> str:
-    """The instruction set of the CPU kernels: avx512-bf16, avx512, avx2, neon or scalar."""
+    """The instruction set of the CPU kernels: avx512-bf16, avx512, avx2, neon or scalar.
+
+    torch's `ATEN_CPU_CAPABILITY` limits it.
+
+    Example:
+        >>> name = fused.ops.instruction_set()
+    """
     backend = backend_for(torch.device("cpu"))
     assert backend is not None
     return backend.name
@@ -47,7 +53,12 @@ def instruction_set() -> str:
 
 @contextmanager
 def require_kernels() -> Iterator[None]:
-    """In this block, a call that would take its reference raises KernelUnavailableError."""
+    """A block in which a call that would run in plain torch raises `KernelUnavailableError`.
+
+    Example:
+        >>> with fused.ops.require_kernels():
+        ...     y = fused.ops.softmax(torch.randn(4, 8))
+    """
     token = _required.set(True)
     try:
         with torch_compat.thread_flag(_REQUIRED):
@@ -62,7 +73,15 @@ def kernels_required() -> bool:
 
 @contextmanager
 def parallel_threshold(elements: int) -> Iterator[None]:
-    """In this block, CPU kernels use several threads from this size on, in place of their own."""
+    """In this block, CPU kernels use several threads from this size on, in place of their own.
+
+    Args:
+        elements: The size of the smallest input that is split among threads.
+
+    Example:
+        >>> with fused.ops.parallel_threshold(0):
+        ...     y = fused.ops.softmax(torch.randn(4, 8))
+    """
     if elements < 0:
         raise ArgumentError(f"parallel_threshold: elements must be 0 or more, but is {elements}")
     before = cpu.SETTINGS.parallel_threshold

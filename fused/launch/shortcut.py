@@ -59,13 +59,24 @@ def extension() -> ModuleType | None:
 
 
 def recycled_bytes() -> int:
-    """How much memory of freed CPU results is being kept for later ones."""
+    """How much memory of freed CPU results is being kept for later ones.
+
+    Example:
+        >>> kept = fused.ops.recycled_bytes()
+    """
     module = extension() if extension.cache_info().currsize else None
     return module.recycle(_recycling_limit) if module else 0
 
 
 def limit_recycling(max_bytes: int) -> None:
-    """Keep at most this much memory of freed CPU results, and free what is over now."""
+    """Keep at most this much memory of freed CPU results, and free what is over now.
+
+    Args:
+        max_bytes: The limit. With 0, nothing is kept.
+
+    Example:
+        >>> fused.ops.limit_recycling(512 << 20)
+    """
     global _recycling_limit
     if max_bytes < 0:
         raise ArgumentError(f"limit_recycling: max_bytes must be 0 or more, but is {max_bytes}")

@@ -1,6 +1,6 @@
 """Taking measurements: the timer, worker processes and checkouts.
 
-Names resolve on first use, because workers import this package where `fused` may not exist.
+Its names resolve on first use, because workers import this package where `fused` may not exist.
 """
 
 import importlib

@@ -174,7 +174,20 @@ def cross_entropy(
     label_smoothing: float = 0.0,
     out: Tensor | None = None,
 ) -> Tensor:
-    """`F.cross_entropy`, for labels or probabilities, without the tensor of log-probabilities."""
+    """`F.cross_entropy`, for labels or probabilities, without the tensor of log-probabilities.
+
+    Args:
+        input: The logits.
+        target: Class labels, or probabilities in the shape of `input`.
+        weight: A factor for each class.
+        ignore_index: A label that does not count.
+        reduction: "mean", "sum" or "none".
+        label_smoothing: The share of the target that is spread over all classes.
+        out: A tensor for the result.
+
+    Example:
+        >>> loss = fused.ops.cross_entropy(torch.randn(8, 1000), torch.randint(1000, (8,)))
+    """
     return CROSS_ENTROPY.__call__(
         input, target, weight, ignore_index, reduction, label_smoothing, out=out
     )

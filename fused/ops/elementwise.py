@@ -67,8 +67,17 @@ def elementwise(
 ) -> Tensor:
     """Two ops in one pass, with broadcasting.
 
-    `ops` is in running order: ("add", "tanh") is tanh(x + y), and ("tanh", "mul") is x * tanh(y).
-    One is add or mul; the other is scale, relu, tanh, sigmoid, silu, gelu or gelu_tanh.
+    Args:
+        x, y: The operands.
+        ops: Two names, in the order in which they run. One is add or mul, and the other is scale,
+            relu, tanh, sigmoid, silu, gelu or gelu_tanh. So ("add", "tanh") is `tanh(x + y)`, and
+            ("tanh", "mul") is `x * tanh(y)`.
+        scale: The factor of the op "scale".
+        out: A tensor for the result, which may be one of the inputs.
+
+    Example:
+        >>> x = torch.randn(128, 768)
+        >>> y = fused.ops.elementwise(x, torch.randn(768), ("add", "tanh"))
     """
     if len(ops) != 2:
         raise ArgumentError(f"elementwise: {_RULE}, but is {ops!r}")

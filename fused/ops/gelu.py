@@ -33,5 +33,16 @@ GELU = Gelu()
 def gelu(
     x: Tensor, bias: Tensor | None = None, approximate: str = "none", *, out: Tensor | None = None
 ) -> Tensor:
-    """`F.gelu(x + bias, approximate=approximate)`, for a bias along the last dimension."""
+    """`F.gelu(x + bias, approximate=approximate)`, for a bias along the last dimension.
+
+    Args:
+        x: The input.
+        bias: One value for each element of the last dimension.
+        approximate: "none" for the exact function, or "tanh".
+        out: A tensor for the result, which may be one of the inputs.
+
+    Example:
+        >>> x = torch.randn(128, 768)
+        >>> y = fused.ops.gelu(x, torch.randn(768))
+    """
     return GELU.__call__(x, bias, approximate, out=out)

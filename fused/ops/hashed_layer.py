@@ -15,8 +15,21 @@ _SEED_BYTES = 8
 class HashedLinear(nn.Module):
     """A linear layer over any number of sparse features, with only `buckets` weights.
 
-    With `terms`, each virtual weight is a learned mix of that many buckets. The weights mean
-    something only with their seed, so a state dict holds it, and loading one sets it.
+    The weights mean something only with their seed, so a state dict holds it, and loading one sets
+    it. A state dict without that entry leaves the seed as it is.
+
+    Args:
+        out_features: The number of outputs.
+        buckets: The number of weights.
+        terms: Make each virtual weight a learned mix of this many buckets.
+        bias: Whether it has a bias.
+        seed: The seed of the hash.
+        sparse_grad: Give the weight a sparse gradient. torch's SGD then allows no weight decay.
+        device, dtype: Those of the parameters.
+
+    Example:
+        >>> features = torch.tensor([0, 2, 3]), torch.tensor([7, 2**60, -5]), torch.ones(3)
+        >>> y = fused.ops.HashedLinear(out_features=32, buckets=4096, terms=2)(features)
     """
 
     def __init__(

@@ -205,11 +205,28 @@ def hashed_linear(
     sparse_grad: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
-    """`input @ W`, where `W[key, output]` is a signed element of `weight` that a hash chooses.
+    """`input @ W`, for a matrix W that is never stored.
 
-    With `mixing`, it is the sum of that many such elements, each times its mixing weight. `input`
-    is a CSR or COO matrix, or `(crow_indices, keys, values)` with any integers as keys. With
-    `sparse_grad`, the gradient of `weight` is a sparse tensor.
+    Each of its elements is made of signed elements of `weight`, which a hash chooses::
+
+        W[key, output] = sum over terms of
+            mixing[term] * sign(key, output, term) * weight[bucket(key, output, term)]
+
+    The backward pass sums into up to 16 float32 tables the size of `weight`, so that its bits do
+    not depend on the number of threads. `help(fused.ops)` specifies the hash.
+
+    Args:
+        input: A CSR or COO matrix, or `(crow_indices, keys, values)` with any integers as keys.
+        weight: The shared weights, one for each bucket.
+        out_features: The number of outputs.
+        mixing: A factor for each term. Without it there is one term, with a factor of 1.
+        seed: The seed of the hash, of up to 64 bits.
+        sparse_grad: Give the weight a sparse gradient. torch's SGD then allows no weight decay.
+        out: A tensor for the result.
+
+    Example:
+        >>> features = torch.tensor([0, 2, 3]), torch.tensor([7, 2**60, -5]), torch.ones(3)
+        >>> y = fused.ops.hashed_linear(features, torch.randn(4096), 32)
     """
     call = csr.hidden_from_compiler(_unpack_and_call, input)
     return call(input, weight, out_features, mixing, seed, sparse_grad, out)

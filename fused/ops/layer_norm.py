@@ -84,7 +84,19 @@ def layer_norm(
     *,
     out: Tensor | None = None,
 ) -> Tensor:
-    """`F.layer_norm`, without the mean and rstd that torch allocates and stores."""
+    """`F.layer_norm`, without the mean and rstd that torch allocates and stores.
+
+    Args:
+        x: The input.
+        normalized_shape: The trailing dimensions to normalise over.
+        weight, bias: The scale and shift after the norm.
+        eps: Added to the variance.
+        out: A tensor for the result, which may be one of the inputs.
+
+    Example:
+        >>> x = torch.randn(128, 768)
+        >>> y = fused.ops.layer_norm(x, 768)
+    """
     return LAYER_NORM.__call__(x, as_shape(normalized_shape), weight, bias, eps, out=out)
 
 
@@ -102,7 +114,18 @@ def add_layer_norm(
 ) -> Any:
     """`F.layer_norm(x + input_bias + residual, ...)`.
 
-    With `return_sum`, for pre-norm blocks, the result and `out` are (normalised, sum).
+    Args:
+        x, residual: The two tensors to add.
+        normalized_shape: The trailing dimensions to normalise over.
+        weight, bias: The scale and shift after the norm.
+        eps: Added to the variance.
+        input_bias: A bias that is added too, such as that of the layer which made `x`.
+        return_sum: Also return the sum, as a pre-norm block needs.
+        out: A tensor for the result, or with `return_sum` a pair of them.
+
+    Example:
+        >>> x, residual = torch.randn(2, 128, 768)
+        >>> normalised, total = fused.ops.add_layer_norm(x, residual, 768, return_sum=True)
     """
     op = ADD_LAYER_NORM_WITH_SUM if return_sum else ADD_LAYER_NORM
     return op.__call__(

@@ -139,10 +139,22 @@ def linear_add_layer_norm(
     return_sum: bool = False,
     out: Tensor | tuple[Tensor, Tensor] | None = None,
 ) -> Any:
-    """Layer norm, over the last dimension, of `F.linear(x, linear_weight, linear_bias) + residual`.
+    """Layer norm, over the last dimension, of a linear layer's result plus `residual`.
 
-    `relu` acts before the residual is added. With `return_sum`, for pre-norm blocks, the result
-    and `out` are (normalised, sum).
+    After the matrix product, all the rest is done in one pass, in place.
+
+    Args:
+        x, linear_weight, linear_bias: As for `F.linear`.
+        residual: Added to the linear layer's result.
+        weight, bias: The scale and shift after the norm.
+        eps: Added to the variance.
+        relu: Apply a ReLU before the residual is added.
+        return_sum: Also return the sum, as a pre-norm block needs.
+        out: A tensor for the result, or with `return_sum` a pair of them.
+
+    Example:
+        >>> x, residual = torch.randn(2, 128, 768)
+        >>> y = fused.ops.linear_add_layer_norm(x, torch.randn(768, 768), None, residual)
     """
     op = LINEAR_ADD_LAYER_NORM_WITH_SUM if return_sum else LINEAR_ADD_LAYER_NORM
     return op.__call__(x, linear_weight, linear_bias, residual, weight, bias, eps, relu, out=out)

@@ -71,7 +71,19 @@ def rms_norm(
     *,
     out: Tensor | None = None,
 ) -> Tensor:
-    """`F.rms_norm` in one pass."""
+    """`F.rms_norm` in one pass.
+
+    Args:
+        x: The input.
+        normalized_shape: The trailing dimensions to normalise over.
+        weight: The scale after the norm.
+        eps: Added to the mean square. The default is torch's.
+        out: A tensor for the result, which may be one of the inputs.
+
+    Example:
+        >>> x = torch.randn(128, 768)
+        >>> y = fused.ops.rms_norm(x, 768, torch.ones(768))
+    """
     return RMS_NORM.__call__(x, as_shape(normalized_shape), weight, eps, out=out)
 
 
@@ -87,7 +99,17 @@ def add_rms_norm(
 ) -> Any:
     """`F.rms_norm(x + residual, ...)`.
 
-    With `return_sum`, for pre-norm blocks, the result and `out` are (normalised, sum).
+    Args:
+        x, residual: The two tensors to add.
+        normalized_shape: The trailing dimensions to normalise over.
+        weight: The scale after the norm.
+        eps: Added to the mean square. The default is torch's.
+        return_sum: Also return the sum, as a pre-norm block needs.
+        out: A tensor for the result, or with `return_sum` a pair of them.
+
+    Example:
+        >>> x, residual = torch.randn(2, 128, 768)
+        >>> y = fused.ops.add_rms_norm(x, residual, 768)
     """
     op = ADD_RMS_NORM_WITH_SUM if return_sum else ADD_RMS_NORM
     return op.__call__(x, residual, as_shape(normalized_shape), weight, eps, out=out)

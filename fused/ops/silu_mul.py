@@ -25,5 +25,15 @@ SILU_MUL = SiluMul()
 
 
 def silu_mul(gate: Tensor, up: Tensor, *, out: Tensor | None = None) -> Tensor:
-    """`F.silu(gate) * up`, with broadcasting."""
+    """`F.silu(gate) * up`, with broadcasting.
+
+    Args:
+        gate: The operand of the SiLU.
+        up: What that is multiplied by.
+        out: A tensor for the result, which may be one of the inputs.
+
+    Example:
+        >>> gate, up = torch.randn(128, 2048).chunk(2, dim=-1)
+        >>> y = fused.ops.silu_mul(gate, up)
+    """
     return SILU_MUL.__call__(gate, up, out=out)

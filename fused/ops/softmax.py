@@ -73,5 +73,15 @@ _BACKWARD = SoftmaxBackward()
 
 
 def softmax(x: Tensor, dim: int = -1, *, out: Tensor | None = None) -> Tensor:
-    """`torch.softmax`."""
+    """`torch.softmax`.
+
+    Args:
+        x: The input.
+        dim: The dimension along which the result sums to 1.
+        out: A tensor for the result, which may be one of the inputs.
+
+    Example:
+        >>> x = torch.randn(128, 768)
+        >>> x = fused.ops.softmax(x, out=x)
+    """
     return SOFTMAX.__call__(x, dim, out=out)

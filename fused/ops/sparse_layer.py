@@ -13,7 +13,19 @@ from fused.ops.sparse_linear import SPARSE_LINEAR, sparse_linear
 class SparseLinear(nn.Module):
     """`nn.Linear` with a fixed, random pattern of weights: the fraction `density` of them.
 
-    The stored weights are one ordinary parameter, `values`, so any optimiser trains them.
+    The stored weights are one ordinary parameter, `values`, so any optimiser trains them. A state
+    dict loads into any layer of the same shape with as many values.
+
+    Args:
+        in_features, out_features: The sizes of the input and the output.
+        density: The share of the weights that exist.
+        bias: Whether it has a bias.
+        activation: "relu", "tanh", "sigmoid", "silu", "gelu" or "gelu_tanh".
+        device, dtype: Those of the parameters.
+
+    Example:
+        >>> dense = torch.randn(256, 64) * (torch.rand(256, 64) < 0.1)
+        >>> y = fused.ops.SparseLinear.from_weight(dense)(torch.randn(8, 64))
     """
 
     crow_indices: Tensor

@@ -213,9 +213,21 @@ def sparse_linear(
     *,
     out: Tensor | None = None,
 ) -> Tensor:
-    """`F.linear` for a CSR weight, then relu, tanh, sigmoid, silu, gelu or gelu_tanh if named.
+    """`F.linear` for a pruned weight, and then an activation if one is named.
 
-    The weight is a CSR tensor, or its `(crow_indices, col_indices, values)`.
+    The weight's gradient is CSR with the same pattern. A NaN in `x` reaches only the outputs that
+    use it. The op takes scratch memory, even with `out`.
+
+    Args:
+        x: The input.
+        weight: A CSR tensor, or its `(crow_indices, col_indices, values)`.
+        bias: One value for each output.
+        activation: "relu", "tanh", "sigmoid", "silu", "gelu" or "gelu_tanh".
+        out: A tensor for the result.
+
+    Example:
+        >>> dense = torch.randn(256, 64) * (torch.rand(256, 64) < 0.1)
+        >>> y = fused.ops.sparse_linear(torch.randn(8, 64), dense.to_sparse_csr(), None, "gelu")
     """
     return csr.hidden_from_compiler(_unpack_and_call, weight)(x, weight, bias, activation, out)
 

@@ -151,7 +151,19 @@ def sum(
     average: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
-    """`torch.sum`, or with `average` `torch.mean`."""
+    """`torch.sum`, or with `average` `torch.mean`.
+
+    Args:
+        x: The input.
+        dim: The dimensions to reduce, by default all of them.
+        keepdim: Keep them, with a size of 1.
+        average: Divide by the number of elements.
+        out: A tensor for the result.
+
+    Example:
+        >>> x = torch.randn(128, 768)
+        >>> means = fused.ops.sum(x, -1, average=True)
+    """
     return SUM.__call__(x, (dim,) if isinstance(dim, int) else dim, keepdim, average, out=out)
 
 
@@ -163,7 +175,19 @@ def sum_squares(
     average: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
-    """`torch.sum(x * x)`, or with `average` the mean, without the tensor of squares."""
+    """`torch.sum(x * x)`, or with `average` the mean, without the tensor of squares.
+
+    Args:
+        x: The input.
+        dim: The dimensions to reduce, by default all of them.
+        keepdim: Keep them, with a size of 1.
+        average: Divide by the number of elements.
+        out: A tensor for the result.
+
+    Example:
+        >>> x = torch.randn(128, 768)
+        >>> squared_norms = fused.ops.sum_squares(x, -1)
+    """
     return SUM_SQUARES.__call__(
         x, (dim,) if isinstance(dim, int) else dim, keepdim, average, out=out
     )

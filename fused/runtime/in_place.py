@@ -33,14 +33,25 @@ def optimize_(
     """Speed up a module's inference in place, and return it.
 
     Each way of calling it is captured in the background, and the model's own code answers until
-    then. `fused.runtime.warm_up(model)` waits for that. Calls that need gradients run as before.
-    So does code that cannot be captured, and then the sub-modules that it calls are served
-    instead. `fused.runtime.usage(model)` says how it is doing.
-    `weights` may be "bfloat16" or "int8", to round the linear layers' weights: faster, and lossy.
-    `activations` may name the same type, to round their inputs too and multiply in it.
-    `replace={reference: kernel}` has the graphs call your kernel wherever they compute `reference`.
+    then. `fused.runtime.warm_up(model)` waits for that. Calls that need gradients run as before. So
+    does code that cannot be captured, and then the sub-modules that it calls are served instead.
+    `fused.runtime.usage(model)` says how it is doing.
 
-    >>> fused.optimize_(SentenceTransformer(name)).encode(sentences)  # doctest: +SKIP
+    Args:
+        model: An ordinary module. For a `transformers.pipeline`, give its `model`.
+        weights: "bfloat16" or "int8", to round the weights of the linear layers. That is faster,
+            and changes the results a little.
+        activations: The same type, to round their inputs too and multiply in it. See
+            `fused.runtime.kernels.precision`.
+        replace: `{reference: kernel}`, to call your kernel wherever the model computes the function
+            `reference`. See `fused.graph.replacing`.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU()).eval()
+        >>> x = torch.randn(8, 64)
+        >>> model = fused.optimize_(model)
+        >>> with torch.no_grad():
+        ...     y = model(x)
     """
     if not isinstance(model, nn.Module) or isinstance(model, Optimized | torch.jit.ScriptModule):
         raise UsageError(
@@ -59,7 +70,14 @@ def optimize_(
 
 
 def deoptimize_(model: ModuleT) -> ModuleT:
-    """Undo `optimize_`, free what it held, and return the model."""
+    """Undo `optimize_`, free what it held, and return the model.
+
+    Args:
+        model: A module that was given to `optimize_`, or one that holds such modules.
+
+    Example:
+        >>> model = fused.deoptimize_(fused.optimize_(torch.nn.Linear(64, 64)))
+    """
     for _, fast in list(fast_forwards(model)):
         fast.server.retire()
         del vars(fast.module)["forward"]

@@ -22,8 +22,21 @@ _PAGE_OUT = 21
 def release_weights(model: nn.Module) -> int:
     """Give back the memory of the weights that have been packed, and return how many bytes.
 
-    They must be mapped from a file, as `from_pretrained` and `fused.runtime.load` leave them. The
-    model stays whole: whatever reads them again brings them back. Call it after the first calls.
+    They must be mapped from a file, as `from_pretrained` and `fused.runtime.load` leave them, and
+    the system must be Linux. The model stays whole, since whatever reads them again brings them
+    back. It is no longer timed against its graph. Call this after the first calls.
+
+    Args:
+        model: What `optimize` returned, or a model after `optimize_`.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU()).eval()
+        >>> x = torch.randn(8, 64)
+        >>> fast = fused.optimize(model, (x,))
+        >>> fused.runtime.save(fast, "model.pt")
+        >>> loaded = fused.runtime.load("model.pt")
+        >>> y = loaded(x)
+        >>> freed = fused.runtime.release_weights(loaded)
     """
     if sys.platform != "linux":
         raise UsageError("release_weights needs Linux")

@@ -21,7 +21,26 @@ _MAX_LABEL_BYTES = 4096
 
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
-    """Write an optimised model with its weights and captures. Call it once first, to have some."""
+    """Write an optimised model with its weights and captures. Call it once first, to have some.
+
+    `copy.deepcopy`, `pickle` and `torch.save` carry the captures too. A copy uses one only if its
+    code and all that it read are as they were. Otherwise it is captured again, as it is under
+    another version of fused, torch or Python, or on another instruction set.
+
+    The file is a pickle, so load only files that you trust. It holds no request. A capture is left
+    out if its graph could hold part of one: a float, a text or an int over 64 among the arguments,
+    or a context variable.
+
+    Args:
+        model: What `optimize` returned, or a model after `optimize_`.
+        path: The file to write.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU()).eval()
+        >>> x = torch.randn(8, 64)
+        >>> fast = fused.optimize(model, (x,))
+        >>> fused.runtime.save(fast, "model.pt")
+    """
     if not isinstance(model, Optimized) and not (
         isinstance(model, nn.Module) and any(fast_forwards(model))
     ):
@@ -40,7 +59,17 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
 def load(path: str | os.PathLike[str]) -> nn.Module:
     """Open what `save` wrote, with the weights mapped from the file.
 
-    It is a pickle, which can run any code: load only files that you trust.
+    It is a pickle, which can run any code, so load only files that you trust.
+
+    Args:
+        path: The file.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU()).eval()
+        >>> x = torch.randn(8, 64)
+        >>> fast = fused.optimize(model, (x,))
+        >>> fused.runtime.save(fast, "model.pt")
+        >>> y = fused.runtime.load("model.pt")(x)
     """
     _check(Path(path))
     try:

@@ -43,21 +43,49 @@ def optimize(
 ) -> "Optimized":
     """Return a module for inference that is called like `model`: fused, packed and planned.
 
-    `args` and `kwargs` are example inputs; other batch sizes and lengths work too. The result
-    shares the model's weights and follows changes to them. Several threads may call it at once.
-    `weights` may be "bfloat16" or "int8", to round the linear layers' weights: faster, and lossy.
-    `activations` may name the same type, to round their inputs too and multiply in it.
-    `replace={reference: kernel}` calls your kernel wherever the model computes `reference`.
+    The result shares the model's weights and follows changes to them. Several threads may call it
+    at once. Call `eval()` first, or it keeps the model's dropout.
 
-    >>> fast = fused.optimize(model.eval(), (), inputs)  # doctest: +SKIP
-    >>> fast(**inputs).last_hidden_state  # doctest: +SKIP
+    Calling the result with another dtype, rank, device or set of arguments raises
+    `fused.UsageError`, and so do gradients, autocast, tracing and `vmap`. If a size takes another
+    branch of the model's code, or the model writes to a cache, the original model answers with a
+    `FallbackWarning`. Unlike after `optimize_`, a call waits for packing and planning, and is not
+    timed against the model. Only a further capture is made in the background.
+
+    Args:
+        model: A module, a function or an `ExportedProgram`.
+        args, kwargs: Example inputs. Other batch sizes and lengths work too.
+        weights: "bfloat16" or "int8", to round the weights of the linear layers. That is faster,
+            and changes the results a little.
+        activations: The same type, to round their inputs too and multiply in it. See
+            `fused.runtime.kernels.precision`.
+        replace: `{reference: kernel}`, to call your kernel wherever the model computes the function
+            `reference`. See `fused.graph.replacing`.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU()).eval()
+        >>> x = torch.randn(8, 64)
+        >>> y = fused.optimize(model, (x,))(torch.randn(3, 64))
     """
     return Optimized(model, args, kwargs, weights=weights, activations=activations, replace=replace)
 
 
 @dataclass(frozen=True)
 class HeldMemory:
-    """Bytes kept between calls, beside the model's own weights."""
+    """Bytes kept between calls, beside the model's own weights.
+
+    Attributes:
+        arenas: The blocks of memory in which calls keep their intermediate results.
+        packed_weights: The copies of the weights that the kernels read.
+        folded_constants: Values that were computed once, since they follow from weights or shapes
+            alone.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU()).eval()
+        >>> x = torch.randn(8, 64)
+        >>> fast = fused.optimize(model, (x,))
+        >>> total = fast.held_memory().total
+    """
 
     arenas: int
     packed_weights: int
@@ -85,7 +113,20 @@ def held_by(states: Iterable[RuntimeState]) -> HeldMemory:
 
 
 class Optimized(nn.Module):
-    """What `optimize` returns. Its parameters and `state_dict` are the model's own."""
+    """What `optimize` returns. Its parameters and `state_dict` are the model's own.
+
+    Args:
+        model, args, kwargs, weights, activations, replace: As for `optimize`.
+        arena: False makes each kernel a call from Python with a new result, to show what the arena
+            gains.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU()).eval()
+        >>> x = torch.randn(8, 64)
+        >>> fast = fused.optimize(model, (x,))
+        >>> fast.torch_ops(x)
+        ()
+    """
 
     _call: Callable[[Any, Any], Any]
     _follower: ModelFollower | ProgramFollower

@@ -41,6 +41,22 @@ class ModuleUsage:
 
 @dataclass(frozen=True, repr=False)
 class Usage:
+    """What `usage` returns. It displays as a table, and its properties add up the modules.
+
+    Attributes:
+        modules: A row for each module, with its counts. Its `fallbacks` and `passed_on` count calls
+            by their reason.
+        held: The memory that is kept between calls.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU()).eval()
+        >>> x = torch.randn(8, 64)
+        >>> fast = fused.optimize(model, (x,))
+        >>> y = fast(x)
+        >>> fused.runtime.usage(fast).fallbacks
+        0
+    """
+
     modules: tuple[ModuleUsage, ...]
     held: HeldMemory
 
@@ -89,14 +105,36 @@ class Usage:
 
 
 def usage(model: nn.Module) -> Usage:
-    """Of what `optimize` returned, or of a model after `optimize_`."""
+    """Count the calls that were served, and give the reasons for those that were not.
+
+    Args:
+        model: What `optimize` returned, or a model after `optimize_`.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU()).eval()
+        >>> x = torch.randn(8, 64)
+        >>> fast = fused.optimize(model, (x,))
+        >>> y = fast(x)
+        >>> table = fused.runtime.usage(fast)
+    """
     return Usage(tuple(_row(*each) for each in _served(model)), held_by(states_of(model)))
 
 
 def warm_up(model: nn.Module) -> None:
     """Return once the captures for the calls made so far are ready, or have been refused.
 
-    `model` is what `optimize` returned, a model after `optimize_`, or a module that holds either.
+    A server that forks its workers should call it first, or each worker captures for itself.
+
+    Args:
+        model: What `optimize` returned, a model after `optimize_`, or a module that holds either.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU()).eval()
+        >>> x = torch.randn(8, 64)
+        >>> model = fused.optimize_(model)
+        >>> with torch.no_grad():
+        ...     y = model(x)
+        >>> fused.runtime.warm_up(model)
     """
     if not isinstance(model, nn.Module):
         raise UsageError(_NOT_OPTIMISED)

@@ -1,7 +1,19 @@
 """The files that `fused init` gives a project.
 
-All but the configuration and the workflows go under `benchmarks/`. Any other new folder at the
-top, such as `notebooks/`, would stop setuptools from finding a package with a flat layout.
+`fused init` starts a suite, and overwrites nothing. It writes `asv.conf.json`,
+`benchmarks/starter.py`, and the notebooks that suit your project in `benchmarks/notebooks`, with
+sample results for them to open. If `benchmarks/` holds other scripts, it uses `benchmarks/suite/`,
+since asv would import them. A project with pytest benchmarks or commands gets only the notebooks.
+`--workflows` adds two GitHub workflows.
+
+The workflows set up a Python that `requires-python` allows: the one in `.python-version`, or else
+the nearest to 3.12. They check out your submodules, and install the dependency groups and extras
+whose names contain `bench`, `perf`, `speed` or `asv`. For a pytest suite they add those that start
+with `test`. If there are none, they take the groups that list asv, pytest-benchmark or
+pytest-codspeed, and failing that uv's default groups or `dev`.
+
+All but the configuration and the workflows go under `benchmarks/`. Any other new folder at the top,
+such as `notebooks/`, would stop setuptools from finding a package with a flat layout.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""The error bounds that docs/ops.md states, element by element, and numerical traps."""
+"""The error bounds that `fused.ops` states, element by element, and numerical traps."""
 
 import pytest
 import torch

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Sparse CSR tensor support is in 
 
 
 def documented_place(key, output, term, seed, buckets):
-    """docs/sparse-layers.md in Python's own integers, sharing nothing with the op."""
+    """The documented hash, in Python's own integers, sharing nothing with the op."""
 
     def mix64(x):
         x %= 2**64

@@ -40,7 +40,27 @@ def main(
     neighbour: Annotated[bool, typer.Option(help="Saturate memory beside the timings.")] = True,
     keep: Annotated[bool, typer.Option("--keep", help="Leave the scratch folder.")] = False,
 ) -> None:
-    """Exit 1 if the drill fails.
+    """Plant faults in a scratch repository, and exit 1 if the commands get them wrong.
+
+    nightly: among 40 commits are a 5% slowdown, a memory regression, a speed-up and a broken
+    commit. Both culprits and nothing else must be reported, and two more nights must raise no
+    alert.
+
+    bisect: `fused bisect` must name a 5% slowdown among 64 commits. `asv find` is run beside it.
+
+    history: `fused report` must blame a 10% slowdown among 16 commits, and no other commit.
+
+    profile: one of 37 functions is 5 to 12% slower. The profile must name it, and name nothing in
+    an unchanged case.
+
+    kills: `history` and `nightly` are killed at 20 random moments, and must lose no result or
+    alert.
+
+    cluster: one of two Dask workers is killed, and each of 9 commits must be stored once.
+
+    overhead: commits to this project that change no kernel must compile nothing.
+
+    distortion: how much each profiler overstates the time of Python code.
 
     Example: python -m tools.drills bisect --trials 3
     """

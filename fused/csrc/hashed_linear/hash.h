@@ -1,5 +1,5 @@
 // The hash, for the CPU and CUDA alike. ops/hashing.py is the same in torch, and
-// docs/sparse-layers.md specifies it. Trained weights depend on it, so it must never change.
+// help(fused.ops) specifies it. Trained weights depend on it, so it must never change.
 //
 // The 64-bit work is done once for each key and term. What is left for each output is 32 bits
 // wide, so a vector holds as many hashes as floats.

@@ -37,7 +37,19 @@ _INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
 def explain(
     model: Model, args: Arguments = (), kwargs: Keywords = None, *, replace: Replace = None
 ) -> "Report":
-    """Fuse `model` as `fuse` does, and tell what was fused, what was declined and why."""
+    """Fuse `model` as `fuse` does, and tell what was fused, what was declined and why.
+
+    Args:
+        model: A module, a function or an `ExportedProgram`.
+        args, kwargs: Example inputs. Other batch sizes and lengths work too.
+        replace: `{reference: kernel}`, to call your kernel wherever the model computes the function
+            `reference`. See `fused.graph.replacing`.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU()).eval()
+        >>> x = torch.randn(8, 64)
+        >>> report = fused.graph.explain(model, (x,))
+    """
     rewrite_all = partial(rewrite, replacements=Replacements(replace))
     module, _ = capture_and_follow(model, args, kwargs, rewrite_all)
     before = sketch(module)
@@ -49,7 +61,20 @@ def explain(
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """`before` and `after` have `nodes` and `intermediate_bytes`. `module` is the fused model."""
+    """What `explain` found. It displays as a table.
+
+    Attributes:
+        fused: Each place at which a rule applied.
+        declined: Each place that nearly matched, with the reason.
+        before, after: Each has `nodes`, and `intermediate_bytes`, which is the sum of all ops'
+            results and not the peak.
+        module: The fused model.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU()).eval()
+        >>> x = torch.randn(8, 64)
+        >>> picture = fused.graph.explain(model, (x,)).picture()
+    """
 
     fused: tuple[Fusion, ...]
     declined: tuple[NearMiss, ...]

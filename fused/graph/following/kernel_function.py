@@ -252,9 +252,20 @@ def _are_served(tensors: Sequence[Tensor]) -> bool:
 def kernel(function: Callable[..., Any]) -> KernelFunction:
     """Make one fused op, with its backward pass, of a plain torch function. Also a decorator.
 
-    The function may use elementwise maths, comparisons and `where`, casts, broadcasting, slices
-    and joins along the last axis, and reductions over trailing axes. Anything else raises
-    FormulaError on the first call, with the op and the line.
+    The first call compiles the kernel, and the first backward pass compiles its gradient. Both are
+    kept on disk, and serve every size and every value of a Python number. The result's
+    `source(*args)` shows the generated code. `fused.formula` lists what a function may do.
+
+    Args:
+        function: It may use elementwise maths, comparisons and `where`, casts, broadcasting, slices
+            and joins along the last axis, and reductions over trailing axes. Anything else raises
+            `FormulaError` on the first call, with the op and the line.
+
+    Example:
+        >>> @fused.kernel
+        ... def snake(x, alpha):
+        ...     return x + torch.sin(alpha * x) ** 2 / alpha
+        >>> y = snake(torch.randn(8, 64), torch.ones(64))
     """
     if not callable(function):
         raise UsageError(f"fused.kernel takes a function, but was given {type(function).__name__}")

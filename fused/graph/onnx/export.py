@@ -42,11 +42,26 @@ _RMS_IR_VERSION = 11
 
 @dataclass(frozen=True)
 class OnnxExport:
+    """What `export_onnx` wrote.
+
+    Attributes:
+        path, opset: The file, and the version of ONNX's ops in it.
+        nodes: The count of each type of op, most frequent first.
+        inputs: Each input's shape, in which a dynamic axis is a name.
+        error: ONNX Runtime's largest distance from eager, over the output's scale. It is None if
+            that was not checked.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU()).eval()
+        >>> x = torch.randn(8, 64)
+        >>> fused.export_onnx(model, (x,), "model.onnx").opset
+        20
+    """
+
     path: Path
     opset: int
-    nodes: dict[str, int]  # Op type -> count, most frequent first.
-    inputs: dict[str, tuple[int | str, ...]]  # A dynamic axis is a name.
-    # ONNX Runtime's largest distance from eager, over the output's scale. None if unchecked.
+    nodes: dict[str, int]
+    inputs: dict[str, tuple[int | str, ...]]
     error: float | None
 
 
@@ -61,10 +76,31 @@ def export_onnx(
 ) -> OnnxExport:
     """Write `model` as ONNX, with dynamic axes wherever the model allows them.
 
-    Each GELU, layer norm and RMS norm is one standard node, however it was written. `ort_ops`
-    also uses BiasGelu, FastGelu and the skip norms, which only ONNX Runtime has. With `verify`,
-    the file is written only if ONNX Runtime agrees with eager on the example inputs, and at sizes
-    where the model's code may take another branch.
+    Each GELU, layer norm and RMS norm is one standard node, however it was written. The opset is
+    20, or 23 with an RMS norm. It needs the `onnx` extra.
+
+    The file is written only if ONNX Runtime's outputs on the example are within 1e-3 of eager's
+    scale (2e-2 for float16). If the model's code branches on a size, the file has only the
+    example's branch. So the two must also agree at a size beyond such a branch, or one of them must
+    refuse that size. Branches are looked for up to a size of 8,193.
+
+    A model is refused if a graph cannot stand for it, or if it changes its own buffers, as batch
+    norm does in training mode. Call a model that fills a cache once before you export it. An
+    `ExportedProgram` is taken as it is, so export one if you know that the cause of a refusal does
+    not matter.
+
+    Args:
+        model: A module, a function or an `ExportedProgram`.
+        args, kwargs: Example inputs. Other batch sizes and lengths work too.
+        path: The file to write.
+        ort_ops: Also use BiasGelu, FastGelu and the skip norms, which only ONNX Runtime has.
+        verify: False skips the comparisons with eager. A bfloat16 model needs that, since it cannot
+            be checked.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU()).eval()
+        >>> x = torch.randn(8, 64)
+        >>> written = fused.export_onnx(model, (x,), "model.onnx")
     """
     require_extra("onnx", "onnx", "onnxscript", *(["onnxruntime"] if verify else []))
     path = Path(path)

@@ -40,7 +40,15 @@ Keywords = Mapping[str, Any] | None
 
 
 class CaptureError(UsageError):
-    """torch.export could not trace the model. The message has the cause and the user's line."""
+    """torch.export could not trace the model. The message has the cause and the user's line.
+
+    Example:
+        >>> try:
+        ...     fused.fuse(lambda x: x + 1 if x.sum() > 0 else x, torch.randn(4))
+        ... except fused.graph.CaptureError:
+        ...     print("it branches on a value")
+        it branches on a value
+    """
 
 
 def capture(

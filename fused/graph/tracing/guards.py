@@ -21,11 +21,21 @@ _FIX = "capture the model again with such inputs, or use torch.compile(model, ba
 
 
 class FallbackWarning(RuntimeWarning):
-    """The captured graph does not cover a call, so the original model answered it."""
+    """The captured graph does not cover a call, so the original model answered it.
+
+    Example:
+        >>> import warnings
+        >>> warnings.simplefilter("error", fused.graph.FallbackWarning)
+    """
 
 
 class CaptureWarning(UserWarning):
-    """The answers are right, but the capture is not what the caller is likely to expect."""
+    """The answers are right, but the capture is not what the caller is likely to expect.
+
+    Example:
+        >>> import warnings
+        >>> warnings.simplefilter("error", fused.graph.CaptureWarning)
+    """
 
 
 class UncoveredError(UsageError):

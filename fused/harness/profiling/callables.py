@@ -35,10 +35,19 @@ def profile(
 ) -> Comparison:
     """Say where `after` spends more or less time than `before`, when both get these arguments.
 
-    `by` is "function", which lists torch ops too, or "module". The default is by module if either
-    runs an optimised model. Results are not compared; `fused.race` does that.
+    It returns a comparison of one row, and does not check the results; `fused.race` does that.
+    Modules run without gradients. `fused.perf.profiles` says how to read a profile.
 
-    >>> fused.profile(model, fused.optimize(model, (x,)), (x,))  # doctest: +SKIP
+    Args:
+        before, after: The two callables.
+        args, kwargs: What both are called with.
+        seconds: About how long to measure.
+        by: "function", which lists torch ops too, or "module". The default is by module if either
+            side runs an optimised model.
+
+    Example:
+        >>> words = ["pear", "fig", "plum"] * 100
+        >>> table = fused.profile(sorted, lambda x: sorted(x, key=str.lower), [words], seconds=0.1)
     """
     _check(before, after, args, seconds, by)
     calls: dict[str, Call] = {

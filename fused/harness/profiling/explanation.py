@@ -24,8 +24,19 @@ def explain(
 ) -> "Explanation":
     """Tell what fuses in `model`, what is declined and why, and where `optimize`'s time goes.
 
-    The times are taken when they are first shown, on a copy of the model's state and inputs.
-    `fused.graph.explain` leaves them out.
+    The result is a `fused.graph.Report` with times. Those are taken when they are first shown, on a
+    copy of the model's state and inputs. `fused.graph.explain` leaves them out.
+
+    Args:
+        model: A module, a function or an `ExportedProgram`.
+        args, kwargs: Example inputs. Other batch sizes and lengths work too.
+        replace: `{reference: kernel}`, to call your kernel wherever the model computes the function
+            `reference`. See `fused.graph.replacing`.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU()).eval()
+        >>> x = torch.randn(8, 64)
+        >>> text = fused.explain(model, (x,)).to_text()
     """
     report = graph.explain(model, args, kwargs, replace=replace)
     return Explanation(**vars(report), _call=(model, args, kwargs), _replace=replace)

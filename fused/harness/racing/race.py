@@ -49,22 +49,37 @@ def race(
 ) -> Comparison:
     """Check and time callables: the first is the base, the second the challenger, the rest peers.
 
-        race(lambda: sorted(x), lambda: np.sort(x))
-        race({"eager": f, "mine": g}, shapes={"prefill": (512, 4096)}, backward=True, peers=True)
+    The callables take turns. A row whose results differ says so, and claims no speed-up.
+    `fused.harness.racing` says what is checked.
 
-    `inputs` is called with each size or shape, untimed, and again for new values. Every contender
-    gets a copy of what it returns, a tuple as several arguments. Without it, they get the size
-    itself, or a random tensor of the shape. Floating tensors are cast to each of `dtypes`.
-    `seconds` is for each row.
-    `synchronize` waits for a device, and is found for you if torch is using CUDA.
+    Args:
+        contenders: Callables, or one dict that names them.
+        sizes, shapes: A row for each, from a list. A dict can name the shapes. The callables get
+            the size itself, or `torch.randn(shape)`.
+        inputs: Makes the arguments instead, untimed, and returns several as a tuple. It takes the
+            size or the shape, and `dtype` if it has that parameter. It is called again for new
+            values.
+        seconds: The time for each row.
+        min_effect: The smallest change that gets a verdict, as a fraction.
+        synchronize: Waits for a device. It is found for you if torch is using CUDA.
+        dtypes: A row for each. Floating inputs and copies of modules are cast to it.
+        check: False turns the check of the results off.
+        tolerance: One limit for each element's error, in place of the usual ones.
+        backward: Add rows for the forward pass plus the gradients.
+        peers: True, or a list of "torch.compile" and "onnxruntime", which run the base. ONNX
+            Runtime has only forward rows on the CPU.
+        bandwidth: Add the bytes moved a second, beside those of a plain copy.
+        hard_values: False leaves out the untimed calls on large values, zeros, an odd width and a
+            strided view.
+        calls: What `fused.record_calls` returned, in place of sizes, shapes, inputs and dtypes.
+            There is then a row for each distinct call, their total, and what the run would gain.
 
-    A row whose results differ by over `tolerance` says so, and claims no speed-up. `backward` adds
-    rows with the gradients, `peers` the base under torch.compile and ONNX Runtime, and `bandwidth`
-    the bytes moved a second, beside those of a plain copy. `hard_values=False` leaves out the
-    untimed calls on large values, zeros, an odd width and a strided view.
-
-    `calls`, from `fused.record_calls`, takes the place of sizes and inputs. It gives a row for each
-    distinct call, their total, and what the recorded run would gain.
+    Example:
+        >>> table = fused.race(
+        ...     {"eager": torch.nn.functional.gelu, "mine": fused.ops.gelu},
+        ...     shapes=[(128, 3072)],
+        ...     seconds=0.1,
+        ... )
     """
     definition = _define(
         *contenders,
@@ -173,7 +188,16 @@ def define_race(
     """A race to keep, with the arguments of `race`. Nothing runs until `.run()`.
 
     Assigned to a variable in a file, it is run by `fused bench FILE.py`. In a module of your asv
-    suite, `fused compare`, `history` and `nightly` follow its challenger from commit to commit.
+    suite, `fused compare`, `history`, `bisect` and `nightly` follow its challenger's time and peak
+    memory. They check it on two sets of values before they time it, and fail a commit at which its
+    results differ.
+
+    Args:
+        name: An identifier, which begins the name of each row.
+        contenders, options: As for `race`.
+
+    Example:
+        >>> tanh = fused.define_race("tanh", torch.tanh, lambda x: x.tanh(), shapes=[(8, 64)])
     """
     if not (isinstance(name, str) and name.isidentifier()):
         raise UsageError(f"define_race takes a name first, such as 'rms_norm', not {name!r}")

@@ -25,10 +25,32 @@ _KINDS = "a module class, a module, a Python function or a torch op"
 def record_calls(run: Callable[[], object], of: Any) -> Calls:
     """Call `run()` once, and record its calls of a module class, a module, a function or an op.
 
-    Calls with the same shapes, strides, dtypes and scalars are counted together, and the first
-    one's arguments are kept for `fused.race(..., calls=)`. The run is timed too, so warm it up.
+    Calls are counted together if they have the same shapes, strides, dtypes and scalars, and the
+    same gradient and autocast modes. Modules must also have the same weights' shapes and plain
+    attributes, apart from the likes of `layer_idx`. The result prints as a table, with the most
+    costly first, and `calls[:5]` keeps the first five.
 
-    >>> calls = fused.record_calls(lambda: model(x), torch.nn.LayerNorm)  # doctest: +SKIP
+    A copy of each first call's real arguments is kept, so indices and masks stay valid. Parameters
+    are shared with the model and not copied. The limits are 100 distinct calls and 1 GiB. Calls
+    past them are counted and timed, and a note gives their share.
+
+    Calls on other threads or in native code are not seen, and a call within another counts as part
+    of that one. Models under `torch.compile`, `fuse` or `optimize_` run their own code while they
+    are recorded, but the result of `optimize` does not. While an op is recorded,
+    `nn.MultiheadAttention` and `nn.TransformerEncoderLayer` leave their native fast paths.
+
+    Args:
+        run: It is timed too, so warm it up first. If it makes no call of `of`, that raises
+            `UsageError`.
+        of: A module class, for the `forward` of every instance, subclasses included. Or a module.
+            Or a Python function, method or callable object, under whatever name it was imported or
+            stored. Or a torch op or custom op in every spelling, such as `F.softmax`, `x.softmax`
+            and `torch.ops.aten.softmax`, also inside torch's Python functions.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU()).eval()
+        >>> x = torch.randn(8, 64)
+        >>> calls = fused.record_calls(lambda: model(x), torch.nn.GELU)
     """
     if not callable(run) or isinstance(run, type):
         raise UsageError(

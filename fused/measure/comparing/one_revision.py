@@ -76,10 +76,24 @@ def measure_revision(
     progress: Progress | None = None,
     parents: ForkParents | None = None,
 ) -> RevisionResult:
-    """Time each case for `seconds` in each of several processes. Arguments are as in `compare`.
+    """Time the cases of one revision, and return their raw samples in `cases`.
 
-    A control takes turns with its twin, the case that differs from it only in `impl`, and
-    each timed case with itself at the commit `reference`.
+    A control takes turns with its twin, which is the case that differs from it only in `impl`.
+
+    Args:
+        revision: A git revision, or None for the working tree.
+        project: A `Project`, its settings file, or a folder from which to look for one.
+        bench: Regular expressions that select cases.
+        cases: The exact names of cases.
+        processes: How many processes time each case.
+        seconds: The least time for which each of them does.
+        threads: For the code that is timed.
+        reference: A commit at which each timed case also runs, in turns with itself.
+        progress: Called with a text and the fraction that is done.
+        parents: Lets several calls share their imports.
+
+    Example:
+        >>> result = fused.measure.measure_revision("main", processes=1)
     """
     project = Project.of(project)
     threads = project.config.threads if threads is None else threads

@@ -70,23 +70,7 @@ def compare(
     audits: int = 0,
     part: Part | None = None,
 ) -> Comparison:
-    """Run today's benchmarks against two revisions in turns; `head=None` is the working tree.
-
-    `project` is a `Project`, its settings file or a folder to look from; the defaults of
-    `min_effect` and `threads` are its own. `bench` holds regular expressions and `cases` exact
-    names.
-    `budget` is in seconds, and does not count building or finding the cases.
-    `base="A...B"` compares B with the commit where it forked from A. A revision that does
-    not build or import gives failed rows, and only wrong use raises. A case that has changed goes
-    on to `pairs_for_change` process pairs, if the budget allows, for a narrower interval.
-    `device="cuda"` runs the cases whose parameter `device` is cuda, instead of the others.
-    `base_python` and `head_python` run a side in that interpreter's environment.
-    `parents` lets several comparisons share their imports.
-    `profile` says why each case that changed did, once all have their verdicts.
-    `other_costs=False` leaves out first calls, CPU time, the heap and the import, unless their rows
-    are named. It is for following up a change that is already known.
-    `measure_all` also measures the cases that the change cannot reach, and `audits` a few.
-    """
+    """`fused.compare` on this machine. Its docstring has the arguments."""
     project = Project.of(project)
     min_effect = project.config.min_effect if min_effect is None else min_effect
     threads = project.config.threads if threads is None else threads

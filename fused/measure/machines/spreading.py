@@ -27,6 +27,36 @@ _NOT_FOUND = "the worker that was to measure it has no such case"
 def compare(
     base: str | None, head: str | None = None, *, scheduler: str | None = None, **options: Any
 ) -> Comparison:
+    """Run today's benchmarks against two revisions in turns, as `fused compare` does.
+
+    A revision that does not build or import gives failed rows, and only wrong use raises.
+
+    Args:
+        base: A git revision. "A...B" compares B with the commit where it forked from A.
+        head: Another revision, or None for the working tree.
+        project: A `Project`, its settings file, or a folder from which to look for one.
+        bench: Regular expressions that select cases.
+        cases: The exact names of cases.
+        min_effect: The smallest change that matters, as a fraction. The default is the project's.
+        budget: Seconds, which do not count building or finding the cases.
+        threads: For the code that is timed. The default is the project's.
+        device: "cuda" runs the cases whose parameter `device` is cuda, instead of the others.
+        base_python, head_python: Run a side in this interpreter's environment.
+        profile: Say why each case that changed did, once all have their verdicts.
+        measure_all: Also measure the cases that the change cannot reach.
+        audits: Measure this many of those.
+        scheduler: The address of a Dask cluster, over whose workers the cases are spread.
+        pairs_for_change: A case that has changed goes on to this many pairs of processes, if the
+            budget allows, for a narrower interval.
+        other_costs: False leaves out first calls, CPU time, the heap and the import, unless their
+            rows are named. It is for following up a change that is already known.
+        progress: Called with a text and the fraction that is done.
+        parents: Lets several calls share their imports.
+
+    Example:
+        >>> table = fused.compare("main", bench="layer_norm", budget=60)
+    """
+
     if scheduler is None:
         return revisions.compare(base, head, **options)
     _LOCAL.bind(base, head, **options)
@@ -47,10 +77,6 @@ def compare(
 
 
 _LOCAL = inspect.signature(revisions.compare)
-compare.__doc__ = (
-    f"{inspect.getdoc(revisions.compare)}\n"
-    "`scheduler` is the address of a Dask cluster, over whose workers the cases are spread."
-)
 vars(compare)["__signature__"] = _LOCAL.replace(
     parameters=[
         *(each for each in _LOCAL.parameters.values() if each.name != "part"),

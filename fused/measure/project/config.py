@@ -32,12 +32,50 @@ class Revision:
 
 @dataclass(frozen=True)
 class Project:
-    config_path: Path  # the asv.conf.json or else the pyproject.toml, which need not exist
+    """A git repository with its benchmarks and settings. Make one with `Project.load`.
+
+    Settings go in the table `[tool.fused]` of `pyproject.toml`, and paths are relative to it. A
+    flag overrides a setting, and a setting overrides `asv.conf.json`.
+
+    `pytest`, `tests`, `pytest-args`, `run`, `build`, `threads`, `min-effect`, `check-memory`
+        As the flags of the same names.
+    `results`
+        Where results are stored. The default is `results` or, beside an asv suite, its
+        `results_dir` with `-pytest` or `-command` added.
+    `requirements`
+        What the suite needs besides the project's dependencies.
+    `launch-method`
+        `"spawn"` gives each case a new interpreter in place of a fork.
+    `share-imports`
+        `false` turns off shared imports.
+    `timeout`
+        The longest wait for one call. The default is 60 s in asv and for an ordinary test, 5
+        minutes for a pytest benchmark, and an hour for a command.
+    `thresholds`
+        For each `-b` pattern, the smallest change that matters in those cases, exact counts
+        included. If several patterns match, the largest threshold holds.
+
+    asv's `regressions_thresholds` cover the cases that `thresholds` does not name. `nightly` and
+    `report` also follow its `regressions_first_commits`.
+
+    Attributes:
+        config_path: The `asv.conf.json` or else the `pyproject.toml`, which need not exist.
+        config: The settings.
+        repo: The repository whose revisions are measured.
+        has_working_tree: Whether that has one.
+        top: The top folder of the checkout that holds today's suite.
+        has_own_suite_repo: Whether that checkout is another one than `repo`.
+
+    Example:
+        >>> project = fused.measure.Project.load(".", min_effect=0.05)
+    """
+
+    config_path: Path
     config: Config
     repo: Path
     has_working_tree: bool
-    top: Path  # of the checkout that holds today's suite
-    has_own_suite_repo: bool = False  # whether that is another one than `repo`
+    top: Path
+    has_own_suite_repo: bool = False
 
     @staticmethod
     def load(

@@ -31,10 +31,14 @@ class MemoryUse:
 def memory_use(call: Callable[[], object]) -> MemoryUse:
     """Run `call` once, and count the tensors that it allocates, on the CPU and on CUDA.
 
-    Warm it first, or buffers that it makes only once count too.
+    It returns their `peak_bytes` and the count of `allocations`.
 
-    >>> memory_use(lambda: torch.ones(1000))  # doctest: +SKIP
-    MemoryUse(peak_bytes=4000, allocations=1)
+    Args:
+        call: Warm it up first, or buffers that it makes only once count too.
+
+    Example:
+        >>> fused.memory_use(lambda: torch.ones(1000))
+        MemoryUse(peak_bytes=4000, allocations=1)
     """
     if not callable(call):
         raise TypeError(

@@ -24,7 +24,17 @@ class _MemoryPlan(Protocol):
 
 
 def lifetimes(plan: _MemoryPlan) -> go.Figure:
-    """A rectangle for each block of an arena, coloured by the op that first writes it."""
+    """A rectangle for each block of an arena, coloured by the op that first writes it.
+
+    Args:
+        plan: What the `memory_plan` of an optimised model returned.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU()).eval()
+        >>> x = torch.randn(8, 64)
+        >>> fast = fused.optimize(model, (x,))
+        >>> figure = fused.perf.figures.lifetimes(fast.memory_plan(x))
+    """
     title = "Lifetimes against offsets"
     if not plan.blocks:
         return theme.empty_figure(title, "This call has no intermediates.")

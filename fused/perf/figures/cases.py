@@ -21,7 +21,18 @@ def memory(
     machine: str | None = None,
     commit: str | None = None,
 ) -> go.Figure:
-    """Peak memory by case, with the count of allocations and the memory held between calls."""
+    """Peak memory by case, with the count of allocations and the memory held between calls.
+
+    Args:
+        source: A table of results, a comparison or an analysis.
+        benchmark: Part of the name of the benchmarks to show.
+        machine: Part of a machine's name.
+        commit: The commit to show, by default the latest.
+
+    Example:
+        >>> table = fused.race(torch.tanh, torch.Tensor.tanh, shapes=[(8,), (64,)], seconds=0.05)
+        >>> figure = fused.perf.figures.memory(table)
+    """
     rows = snapshot(source, benchmark, machine, commit)
     peak = rows["value"].where(rows["unit"] == "bytes")
     if "peak_bytes" in rows:
@@ -73,7 +84,18 @@ def distributions(
     machine: str | None = None,
     commit: str | None = None,
 ) -> go.Figure:
-    """Every stored sample of each case, with its quartiles. Two clumps mean two speeds."""
+    """Every stored sample of each case, with its quartiles. Two clumps mean two speeds.
+
+    Args:
+        source: A table of results, a comparison or an analysis.
+        benchmark: Part of the name of the benchmarks to show.
+        machine: Part of a machine's name.
+        commit: The commit to show, by default the latest.
+
+    Example:
+        >>> table = fused.race(torch.tanh, torch.Tensor.tanh, shapes=[(8,), (64,)], seconds=0.05)
+        >>> figure = fused.perf.figures.distributions(table)
+    """
     rows = snapshot(source, benchmark, machine, commit)
     rows = rows.assign(samples=rows["samples"].map(clean_samples))
     rows = rows[np.array([len(samples) > 1 for samples in rows["samples"]], bool)]

@@ -16,9 +16,20 @@ _MATRIX = 512
 
 @dataclass(frozen=True)
 class Ceilings:
-    memory: float  # bytes read and written a second
-    flops: float  # float32, a second
-    cache: float | None = None  # like `memory`, for data that stays in the cache
+    """A machine's limits, for `roofline`.
+
+    Args:
+        memory: Bytes read and written a second.
+        flops: Operations in float32 a second.
+        cache: Like `memory`, for data that stays in the cache.
+
+    Example:
+        >>> ceilings = fused.perf.figures.Ceilings(memory=20e9, flops=100e9)
+    """
+
+    memory: float
+    flops: float
+    cache: float | None = None
 
 
 @cache

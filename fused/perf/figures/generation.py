@@ -53,13 +53,31 @@ def _figure(title: str, comparisons: tuple[ComparisonData, ...], x: str) -> go.F
 
 
 def speed_against_loss(*comparisons: ComparisonData) -> go.Figure:
-    """For each format of the weights, its speed and its KL divergence from float32."""
+    """For each format of the weights, its speed and its KL divergence from float32.
+
+    Args:
+        comparisons: Runs of `fused bench --generate`.
+
+    Example:
+        >>> run = fused.perf.Comparison.load("results/bench/generation-smollm2-1-thread.json.gz")
+        >>> figure = fused.perf.figures.speed_against_loss(run)
+    """
     figure = _figure("What narrow weights gain and lose", comparisons, "kl")
     return figure.update_xaxes(title="mean KL divergence from float32") if figure.data else figure
 
 
 def speed_against_bandwidth(*comparisons: ComparisonData) -> go.Figure:
-    """On the dotted line, a step takes as long as summing its weights once."""
+    """The speed of generation, against that of reading the weights.
+
+    On the dotted line, a step takes as long as summing its weights once.
+
+    Args:
+        comparisons: Runs of `fused bench --generate`.
+
+    Example:
+        >>> run = fused.perf.Comparison.load("results/bench/generation-smollm2-1-thread.json.gz")
+        >>> figure = fused.perf.figures.speed_against_bandwidth(run)
+    """
     figure = _figure("Generation against the memory's bandwidth", comparisons, "floor")
     if rates := [1 / floor for *_, floor in _steps(comparisons)]:
         ends, line = [0.8 * min(rates), 1.25 * max(rates)], {"dash": "dot", "color": "grey"}

@@ -20,7 +20,14 @@ def roofline(
 ) -> go.Figure:
     """Arithmetic rate against intensity, for the cases that declare their bytes and flops.
 
-    Without `ceilings`, it measures this machine's on as many threads as the results used.
+    Args:
+        source: A table of results, a comparison or an analysis.
+        benchmark: Part of the name of the benchmarks to show.
+        ceilings: Without them, this machine's are measured, on as many threads as the results used.
+
+    Example:
+        >>> table = fused.bench("sweep softmax float32 forward 128x768", seconds=0.05)
+        >>> figure = fused.perf.figures.roofline(table)
     """
     table = table_of(source)
     # Before a machine is chosen, since the newest one may have no such case.

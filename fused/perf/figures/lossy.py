@@ -41,7 +41,15 @@ def _points(row: Row) -> Iterator[_Point]:
 
 
 def engines_against_loss(*comparisons: ComparisonData) -> go.Figure:
-    """Each lossy side's speed-up over eager and its distance from float32, ours and the peers'."""
+    """Each lossy side's speed-up over eager and its distance from float32, ours and the peers'.
+
+    Args:
+        comparisons: Runs of `fused bench --model` with `--weights` or `--activations`.
+
+    Example:
+        >>> run = fused.perf.Comparison.load("results/bench/generation-smollm2-1-thread.json.gz")
+        >>> figure = fused.perf.figures.engines_against_loss(run)
+    """
     rows = (row for comparison in comparisons for row in comparison.rows)
     points = list(dict.fromkeys(point for row in rows for point in _points(row)))
     if not points:

@@ -35,9 +35,19 @@ def history(
 ) -> go.Figure:
     """One case's values commit by commit, with its levels, its steps and its control.
 
-    Part of a name will do. Among the cases that match, it shows the one with the weightiest
-    finding, so with no name it shows the worst regression. `commit` is marked with a line.
-    Where the runs' speed was taken out, buttons switch to the values as they were measured.
+    Among the cases that match, it shows the one with the weightiest finding, so with no name it
+    shows the worst regression. Where the runs' speed was taken out, buttons switch to the values as
+    they were measured.
+
+    Args:
+        source: A table of results, a comparison or an analysis.
+        benchmark: Part of the name of the benchmarks to show.
+        machine: Part of a machine's name.
+        commit: One to mark with a line.
+
+    Example:
+        >>> table = fused.perf.load("results/asv")
+        >>> figure = fused.perf.figures.history(table, "bias_gelu")
     """
     analysis = analysis_of(source)
     candidates = ranked(analysis, benchmark, machine)
@@ -128,6 +138,16 @@ def heatmap(
     """Cases by commit on one machine, each against its own median. Those that changed come first.
 
     A row that changes colour and stays so has a step. A vertical stripe is a slow or fast run.
+
+    Args:
+        source: A table of results, a comparison or an analysis.
+        benchmark: Part of the name of the benchmarks to show.
+        machine: Part of a machine's name.
+        rows: The most cases to show.
+
+    Example:
+        >>> table = fused.perf.load("results/asv")
+        >>> figure = fused.perf.figures.heatmap(table)
     """
     analysis = analysis_of(source)
     candidates = heatmap_rows(ranked(analysis, benchmark, machine))

@@ -32,7 +32,17 @@ def scaling(
 ) -> go.Figure:
     """Values against the numeric parameter `x`: a panel per benchmark, a line per implementation.
 
-    Where both `rivals` were timed, it marks where the second starts to win.
+    Args:
+        source: A table of results, a comparison or an analysis.
+        benchmark: Part of the name of the benchmarks to show.
+        x: The parameter on the horizontal axis.
+        rivals: Two implementations. Where both were timed, it marks where the second starts to win.
+        machine: Part of a machine's name.
+        commit: The commit to show, by default the latest.
+
+    Example:
+        >>> table = fused.race(torch.tanh, torch.Tensor.tanh, shapes=[(8,), (64,)], seconds=0.05)
+        >>> figure = fused.perf.figures.scaling(table)
     """
     rows = snapshot(source, benchmark, machine, commit)
     parameters = [p for p in rows.attrs.get("parameters", ()) if rows[p].notna().any()]

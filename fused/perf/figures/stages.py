@@ -14,6 +14,13 @@ def stages(comparison: ComparisonData) -> go.Figure:
     """For each case, the time that is left after each stage, and what that stage took off.
 
     The stages are the base, then the further implementations in order, then the head.
+
+    Args:
+        comparison: From `fused.bench("ablation")`.
+
+    Example:
+        >>> table = fused.bench("ablation deep_and_wide", seconds=0.05)
+        >>> figure = fused.perf.figures.stages(table)
     """
     title = "What each stage adds"
     timed = {row.name: times for row in comparison.rows if (times := _times(row, comparison))}

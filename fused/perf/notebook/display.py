@@ -12,7 +12,16 @@ from fused.perf.regressions.analysis import Analysis, analyse
 def explore(source: pd.DataFrame | Analysis, repo: str | Path = ".") -> Any:
     """Selectors for machine, benchmarks, range and two commits, over every view of the results.
 
-    If `repo` is a checkout that has the two commits, it also gives the command that measures them.
+    Click a point to choose the later commit, and shift-click for the earlier. It needs the `lab`
+    extra.
+
+    Args:
+        source: What `load` or `analyse` returned.
+        repo: If this checkout has the two commits, the command that measures them is shown too.
+
+    Example:
+        >>> table = fused.perf.load("results/asv")
+        >>> explorer = fused.perf.explore(table)
     """
     require_extra("lab", "ipywidgets", "anywidget")
     from fused.perf.notebook.explorer import Explorer

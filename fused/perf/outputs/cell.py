@@ -62,9 +62,21 @@ class _Renderer(ExternalRenderer):  # type: ignore[misc]
 def embed_plotly() -> None:
     """Call once at the top of a notebook, so that its HTML export has live charts, offline.
 
-    An export that removes scripts has pictures of them in any case. Plotly's own renderer puts its
-    script in the first figure's output, which a rerun of that cell then loses. Here it is this
-    cell's output, on every run. It adds 5 MB to a saved notebook.
+    Each figure leaves a picture of itself in the notebook, and the explorer leaves pictures of what
+    it last showed. They are there when the notebook is reopened without its kernel, and in any HTML
+    export, offline too. A figure to which you add anything but points, lines, bars, boxes, heatmaps
+    and notes gets no such picture.
+
+    By default, JupyterLab's export removes scripts and styles, and spells out the tags of headings
+    and of pandas' tables. Untick **Sanitize HTML output** in its dialog to keep them. If the
+    notebook's first cell calls `perf.embed_plotly()`, which adds 5 MB, the charts of such an export
+    can also be zoomed and show their hover labels.
+
+    Plotly's own renderer puts its script in the first figure's output, which a rerun of that cell
+    then loses. Here it is this cell's output, on every run.
+
+    Example:
+        >>> fused.perf.embed_plotly()  # doctest: +SKIP
     """
     pio.renderers["fused"] = _Renderer()
     pio.renderers.default = "fused"

@@ -52,11 +52,21 @@ def analyse(
 ) -> Analysis:
     """Find the steps in every history of a table, net of the runs' speed, and judge them.
 
-    What `fused nightly` recorded beside the results is taken in, and so are the project's accepted
-    regressions. `min_effect` and the `thresholds` for single cases default to the last night's,
-    and else to 2%.
+    The result has `regressions` and `to_frame()`. What `fused nightly` recorded beside the results
+    is taken in, and so are the project's accepted regressions. `fused.perf.regressions` explains a
+    finding's `state` and `cause`.
 
-    >>> analyse(load("results/asv"), min_effect=0.05).to_frame()  # doctest: +SKIP
+    Args:
+        table: What `load` returned.
+        min_effect: The smallest change that matters. The default is that of the last nightly run,
+            or else 2%.
+        thresholds: The same for single cases. The project's settings are not read, so the default
+            is again the last nightly run's.
+        record: Stands in for what the nightly run recorded.
+
+    Example:
+        >>> table = fused.perf.load("results/asv")
+        >>> findings = fused.perf.analyse(table, min_effect=0.05).to_frame()
     """
     record = record or record_of(table)
     min_effect = record.policy.min_effect if min_effect is None else min_effect

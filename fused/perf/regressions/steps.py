@@ -69,12 +69,16 @@ class Cut:
 def change_points(values: Iterable[float | None]) -> list[int]:
     """The index of the first point after each lasting change of level.
 
-    None, NaN and infinities are gaps: they keep their place and are otherwise ignored. Outliers,
-    gradual drift and switching between runners of different speeds are not changes. A level has
-    to last for three points.
+    Outliers, gradual drift and switching between runners of different speeds are not changes. A
+    level has to last for three points.
 
-    >>> change_points([10, 10, 10, 10, None, 12, 12, 30, 12, 12])
-    [5]
+    Args:
+        values: A history. None, NaN and infinities are gaps, which keep their place and are
+            otherwise ignored.
+
+    Example:
+        >>> fused.perf.change_points([10, 10, 10, 10, None, 12, 12, 30, 12, 12])
+        [5]
     """
     return [cut.index for cut in find_cuts(_as_series(values))]
 

@@ -28,7 +28,12 @@ _LISTED_PROBLEMS, _LISTED_DATES = 10, 3
 
 
 class UnreadableFileWarning(UserWarning):
-    """A file in a folder of results was left out, or a date in one could not be read."""
+    """A file in a folder of results was left out, or a date in one could not be read.
+
+    Example:
+        >>> import warnings
+        >>> warnings.simplefilter("error", fused.perf.UnreadableFileWarning)
+    """
 
 
 def load(
@@ -36,13 +41,17 @@ def load(
 ) -> pd.DataFrame:
     """Read a results file, or all those under a folder, into one table, oldest commit first.
 
-    It reads asv, pytest-benchmark, pytest-codspeed, Google Benchmark, hyperfine, pyperf,
-    github-action-benchmark, fused's own JSON, and a CSV or JSON list of name, value and unit.
-    `repo` is the git checkout that orders the commits and gives their subjects; by default, the
-    one that holds `path`. A file in a folder that cannot be read is left out with a warning, and
-    is listed in `table.attrs["problems"]`.
+    It imports no torch, and evaluates nothing that it reads. `fused.perf.results` lists the formats
+    and the table's columns.
 
-    >>> load("results/asv").query("status == 'ok'").groupby("name").value.last()  # doctest: +SKIP
+    Args:
+        path: A file, or a folder of any mix of formats.
+        repo: The git checkout that orders the commits and gives their subjects. The default is the
+            one that holds `path`.
+
+    Example:
+        >>> table = fused.perf.load("results/asv")
+        >>> latest = table.query("status == 'ok'").groupby("name").value.last()
     """
     table = load_quietly(path, repo)
     if problems := table.attrs["problems"]:

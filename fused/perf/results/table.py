@@ -1,4 +1,4 @@
-"""The results table: a row for each measurement. docs/results.md describes its columns."""
+"""The results table: a row for each measurement. The package describes its columns."""
 
 import json
 import math

@@ -59,9 +59,23 @@ def compare(
 ) -> Comparison:
     """Compare two commits, or two machines, of a results table or of its analysis.
 
-    `head` defaults to the latest commit. Commits are compared on each machine that ran both, or on
-    `machine` alone, and machines at the latest commit that both ran. `repo` lets git resolve names
-    such as `main`.
+    The sides were not timed in turns, so the intervals allow for a spread from run to run, and for
+    shifts that controls or many cases share. The spread is the case's own if it has over 20 commits
+    of history, and otherwise 5%. Between two files, a change therefore has to pass about 10% for
+    one case, or 17% for twenty. One sample a side is `inconclusive`.
+
+    Args:
+        table: What `load` or `analyse` returned.
+        base, head: Two commits, which are compared on each machine that ran both. Or two machines,
+            at the latest commit that both ran. The default head is the latest commit.
+        bench: Regular expressions that select cases.
+        min_effect: The smallest change that matters, as a fraction.
+        repo: A checkout, in which git resolves names such as `main`.
+        machine: Compare the commits on this machine alone.
+
+    Example:
+        >>> table = fused.perf.load("results/asv")
+        >>> changes = fused.perf.compare(table, table.commit.unique()[-2])
     """
     analysis, table = (table, table.table) if isinstance(table, Analysis) else (None, table)
     if min_effect is None:

@@ -1,4 +1,31 @@
-"""What `weights=` and `activations=` ask for, and what that means for one layer."""
+"""What `weights=` and `activations=` ask for, and what that means for one layer.
+
+In int8, each row of activations has its own scale, so a request's answer does not depend on the
+rest of its batch. Each 64 values of the row are first mixed by a Hadamard rotation, which keeps an
+outlier from swamping the others. Each output's weights have their own scales too, so a large layer
+or row costs its neighbours no accuracy. Layers that read the same input share one rounding of it
+only if their weights show that it suits them all. A row that holds a NaN or an infinity gives a row
+of NaN.
+
+Products in int8 need AVX2 or AVX-512 on x86, where they use VNNI if the processor has it, or the
+dot-product extension on Arm under Linux. Those in bfloat16 need AVX-512 BF16, or Arm's BF16
+extension.
+
+Some processors' bfloat16 instructions gain nothing over float32's, so the two are timed when a
+model is first captured. Where a format is missing or gains nothing, only the weights are narrowed,
+and a warning says why if you asked for it.
+
+- The model's own weights stay as they are. A call that its own code answers uses them, as before a
+  capture is ready.
+- A linear layer that torch runs is not narrowed, and a warning says so. Convolutions, attention,
+  recurrent layers and a mixture's experts stay in float32.
+- The error is about 1% of the size of a layer's terms, so an output in which large terms cancel
+  loses more.
+- With int8 products, a layer's outputs share the rounding of its input. If an input is hundreds of
+  times larger than the others and only some outputs have tiny weights for it, those lose accuracy.
+- A layer multiplies in float32 if it has fewer than 32 inputs or 16 outputs, more than 32,768
+  inputs, or a number of rows that depends on the data.
+"""
 
 from dataclasses import dataclass
 

@@ -13,7 +13,19 @@ ALIGNMENT = 64
 
 @dataclass(frozen=True)
 class Block:
-    """A range of the arena, in use from step `first` to step `last`, both included."""
+    """A range of the arena, in use from step `first` to step `last`, both included.
+
+    Attributes:
+        name: The op that first writes it.
+        size, offset: Its length and its start in the arena, in bytes.
+        first, last: The steps at which its use begins and ends.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU()).eval()
+        >>> x = torch.randn(8, 64)
+        >>> fast = fused.optimize(model, (x,))
+        >>> sizes = [block.size for block in fast.memory_plan(x).blocks]
+    """
 
     name: str
     size: int
@@ -24,7 +36,18 @@ class Block:
 
 @dataclass(frozen=True, repr=False)
 class MemoryPlan:
-    """Where a call's intermediates lie. All sizes are in bytes."""
+    """Where a call's intermediates lie. All sizes are in bytes.
+
+    Attributes:
+        blocks: Each intermediate result's place in the arena.
+        without_reuse: What they would take if none shared its place.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU()).eval()
+        >>> x = torch.randn(8, 64)
+        >>> fast = fused.optimize(model, (x,))
+        >>> size = fast.memory_plan(x).size
+    """
 
     blocks: tuple[Block, ...]
     without_reuse: int

@@ -19,7 +19,15 @@ _FLAMES = 5
 
 
 def speedups(comparison: ComparisonData) -> go.Figure:
-    """Each case's speed-up with its interval, and against the fastest peer where peers ran."""
+    """Each case's speed-up with its interval, and against the fastest peer where peers ran.
+
+    Args:
+        comparison: From `race`, `bench` or `compare`.
+
+    Example:
+        >>> table = fused.race(torch.tanh, torch.Tensor.tanh, shapes=[(8,), (64,)], seconds=0.05)
+        >>> figure = fused.perf.figures.speedups(table)
+    """
     base, head = comparison.base.label, comparison.head.label
     title = f"Speed-up of {head} over {base}"
     drawn = [(row, row.speedup) for row in comparison.rows if row.speedup and not row.differs]
