@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from sphinx.application import Sphinx
 from typer.main import get_command
@@ -44,5 +45,12 @@ def _fit_to_the_site(_: Sphinx, page: str, source: list[str]) -> None:
             source[0] += "\n".join(["", *names, "```\n"])
 
 
+def _link_names(*arguments: Any) -> None:
+    """A docstring's `fused.something` leads to that entry."""
+    lines = arguments[-1]
+    lines[:] = [re.sub(r"`(fused(?:\.\w+)+)`", r":py:obj:`\1`", line) for line in lines]
+
+
 def setup(sphinx: Sphinx) -> None:
     sphinx.connect("source-read", _fit_to_the_site)
+    sphinx.connect("autodoc-process-docstring", _link_names)

@@ -13,13 +13,13 @@ What every op does
 - **Strides** may be any, but an operand whose last dimension has gaps is copied. `gelu`,
   `elementwise` and `silu_mul` keep the layout of their first full-size operand, and other results
   are contiguous.
-- **`out=`** takes a tensor for the result (a pair, with `return_sum`), which may be an input and
+- `out=` takes a tensor for the result (a pair, with `return_sum`), which may be an input and
   has no gradient. If it is strided or overlaps an input awkwardly, the result is computed apart and
   copied.
 - **The bits** depend on neither the run nor the number of threads, except where
   `linear_add_layer_norm` uses torch's GEMM.
 
-Some calls run the op's plain-torch form, its *reference*,, and are right but no faster: other or
+Some calls run the op's plain-torch form, its *reference*, and are right but no faster: other or
 mixed dtypes, other devices, `torch.func` transforms, forward-mode gradients, tensor subclasses,
 sums over dimensions that are not adjacent, and gradients for the targets or weights of
 `cross_entropy`. Inside `with ops.require_kernels():` they raise `ops.KernelUnavailableError`.

@@ -15,8 +15,7 @@ _Block = AbstractContextManager[object]
 _PYTHON_DISPATCHER = PrivateName("torch._dispatch.python:enable_python_dispatcher")
 _SIZE_OBLIVIOUS = PrivateName("torch.fx.experimental._config:backed_size_oblivious")
 _MAY_GUARD = PrivateName("torch.export._unlift:_ok_to_generate_guards_fn")
-_IS_COMPILING = PrivateName("torch.compiler:_is_compiling_flag")
-_IS_EXPORTING = PrivateName("torch.compiler:_is_exporting_flag")
+_EXPORTING = PrivateName("torch._export.utils:_compiling_state_context")
 _CONVOLUTION_LIBRARY = PrivateName("torch._C:_select_conv_backend")
 _CONVOLUTION_LAYOUT = PrivateName("torch._C:_conv_determine_backend_memory_format")
 _SLICE_BOUND = PrivateName("torch._subclasses.fake_impls:_compute_slice_index")
@@ -56,10 +55,9 @@ def size_guards_wherever_called() -> _Block:
     return _replaced(_MAY_GUARD, lambda _: lambda: True)
 
 
-@contextmanager
-def as_if_exporting() -> Iterator[None]:
-    with _replaced(_IS_COMPILING, lambda _: True), _replaced(_IS_EXPORTING, lambda _: True):
-        yield
+def as_if_exporting() -> _Block:
+    block: _Block = _EXPORTING.find()()
+    return block
 
 
 @contextmanager

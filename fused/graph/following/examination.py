@@ -118,7 +118,7 @@ def _run_model(trials: Trials, found: Examination, is_snapshot: bool) -> Effect 
                 and torch.equal(generator, torch.get_rng_state())
             )
             if not observer.own_names.isdisjoint(_COMPILING) and found.refusal is None:
-                with suppress(Exception), trials.undone(), torch_compat.as_if_exporting():
+                with torch_compat.as_if_exporting(), suppress(Exception), trials.undone():
                     trials.run(trials.model, watched=True)  # The graph will take these branches.
             observer.account_for_code()
         except UnfollowableError as error:
