@@ -32,6 +32,15 @@ def _no_job_outlives_its_test():
         background.wait({id(job.owner) for job in background._jobs_of(bool)})
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _no_environment_is_active():
+    """Or the commands would measure in whichever one the developer has activated."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("VIRTUAL_ENV", "CONDA_PREFIX"):
+            patch.delenv(name, raising=False)
+        yield
+
+
 class Printed(NamedTuple):
     status: int
     out: str

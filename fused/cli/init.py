@@ -39,8 +39,8 @@ def init(
         print("Until you have results, the notebooks open a sample of fused-bench's own.")
     if workflows and own_source() is None:
         print(
-            f"On GitHub, set the repository variable {SOURCE_VARIABLE} to what pip should install "
-            "fused-bench from, such as git+URL@COMMIT."
+            f"In both workflows, set {SOURCE_VARIABLE} to what pip should install fused-bench "
+            "from, such as git+URL@COMMIT."
         )
     if starter.benchmark:
         print(f"\nPut your function in {_short(starter.benchmark)}, then:")

@@ -3,10 +3,11 @@
 import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from fused.cli import options
+from fused.cli.environment import environment_for
 
 if TYPE_CHECKING:
     from fused.measure.project.config import Project
@@ -31,7 +32,8 @@ class ProjectFlags:
         from fused.measure.project.config import Project
 
         given: dict[str, Any] = vars(self) | {"check_memory": self.check_memory or None}
-        return Project.load(given.pop("config"), **given)
+        project = Project.load(given.pop("config"), **given)
+        return replace(project, environment=environment_for(project.folder, project.top))
 
 
 def with_project_flags(*, without: tuple[str, ...] = ()) -> Callable[[Command], Command]:

@@ -75,12 +75,10 @@ def _install_step(own: str, folder: Path, groups: list[str]) -> str:
     if not try_git(folder, "ls-files", "*.cu"):
         index = _CPU_INDEX.findall(own)[0]
         lines.append(f"pip install --no-deps {shlex.join(_torch_requirements(folder))} {index}")
-    variables = ""
-    if source := own_source():
-        lines.append(f"pip install {shlex.quote(source)}")
-    else:
-        variables = f"        env:\n          SOURCE: ${{{{ vars.{SOURCE_VARIABLE} }}}}\n"
-        lines.append(f'pip install "${{SOURCE:?set the repository variable {SOURCE_VARIABLE}}}"')
+    # In the file, since GitHub gives a fork's pull request none of the repository's variables.
+    source = f"{SOURCE_VARIABLE}: {json.dumps(own_source() or '')}"
+    variables = f"        env:\n          {source}  # what pip installs it from\n"
+    lines.append(f'pip install "${{{SOURCE_VARIABLE}:?fill it in, in this workflow file}}"')
     script = "".join(f"          {line}\n" for line in (*lines, *groups))
     return f"      - name: Install\n{variables}        run: |\n{script}"
 

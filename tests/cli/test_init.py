@@ -108,8 +108,8 @@ def test_the_workflows_fit_the_project(command, tmp_path, monkeypatch, source):
         text = (tmp_path / f".github/workflows/fused-{name}.yml").read_text()
         assert f"run: fused {line} --config lib " in text
         assert "pip install --no-deps 'torch<3' --index-url" in text
-        assert (source or "vars.FUSED_BENCH") in text
-        assert not any(word in text for word in ("constraints.txt", "paths:", "cache:"))
+        assert f'FUSED_BENCH: "{source or ""}"' in text
+        assert not any(word in text for word in ("vars.", "constraints.txt", "paths:", "cache:"))
 
 
 @pytest.mark.parametrize(

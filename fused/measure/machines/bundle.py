@@ -113,7 +113,8 @@ def unpack(bundle: Bundle) -> Project:
             _write_edits(bundle, home / "edits")
             stamp.write_text(bundle.key)
     config_path = tree / sent.config_path.relative_to(bundle.root)
-    return replace(sent, config_path=config_path, repo=repo, has_working_tree=False, top=tree)
+    here = replace(sent, config_path=config_path, repo=repo, top=tree)
+    return replace(here, has_working_tree=False, environment=None)
 
 
 def _write_edits(bundle: Bundle, folder: Path) -> None:

@@ -65,6 +65,7 @@ class Project:
         has_working_tree: Whether that has one.
         top: The top folder of the checkout that holds today's suite.
         has_own_suite_repo: Whether that checkout is another one than `repo`.
+        environment: The one to measure in, if not that of the running Python.
 
     Example:
         >>> project = fused.measure.Project.load(".", min_effect=0.05)
@@ -76,6 +77,7 @@ class Project:
     has_working_tree: bool
     top: Path
     has_own_suite_repo: bool = False
+    environment: Path | None = None
 
     @staticmethod
     def load(

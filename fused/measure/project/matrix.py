@@ -43,7 +43,7 @@ def choose_matrix(project: Project, interpreter: Interpreter | None = None) -> M
     """The first combination that asv would run, if possible one for this Python."""
     from asv.util import UserError
 
-    config, interpreter = project.config, interpreter or Interpreter.running()
+    config, interpreter = project.config, interpreter or Interpreter.of(project.environment)
     python = interpreter.minor_version
     try:
         first, *others = _combinations(config, python) or [{}]

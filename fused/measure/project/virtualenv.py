@@ -79,7 +79,7 @@ class Environment:
         script.chmod(0o755)
 
     def _make_venv(self) -> None:
-        if not self.interpreter.is_chosen:
+        if self.interpreter == Interpreter.running():
             venv.EnvBuilder(symlinks=True).create(self.folder)
             return
         self.folder.mkdir(parents=True, exist_ok=True)
