@@ -79,7 +79,11 @@ ListOnly = Annotated[
     bool, typer.Option("--list", help="Name the matching cases, and time nothing.")
 ]
 _THREADS = typer.Option(
-    "--threads", min=1, metavar="N", show_default="1", help="Threads for the code that is timed."
+    "--threads",
+    min=1,
+    metavar="N",
+    show_default="1",
+    help="Threads for the code that is timed. A project gets as many cores.",
 )
 Threads = Annotated[int, _THREADS]
 # None leaves it to the project's settings.
@@ -152,7 +156,9 @@ Run = Annotated[
 BuildCommand = Annotated[
     str | None,
     typer.Option(
-        "--build", metavar="COMMAND", help="Build each revision with this, in place of pip."
+        "--build",
+        metavar="COMMAND",
+        help='Build each revision with this, in place of pip. "" builds nothing.',
     ),
 ]
 Repo = Annotated[

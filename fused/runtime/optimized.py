@@ -186,6 +186,7 @@ class Optimized(nn.Module):
         return self._plan_for(args, kwargs).torch_ops
 
     def held_memory(self) -> HeldMemory:
+        """The bytes that are kept between calls."""
         return held_by(self._follower.states())
 
     def refresh(self) -> None:

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 class Comparison(ComparisonData):
     """Two sides, case by case. Print it, display it, or take `to_frame()` or `plot()`.
 
+    Its `exit_status` is that of the command.
+
     `to_json()` gives the format `fused-comparison`, whose fields are the attributes below. Values
     are in base units, such as seconds and bytes. Each of `rows` has these fields:
 
@@ -80,6 +82,7 @@ class Comparison(ComparisonData):
         return to_frame(self)
 
     def to_markdown(self) -> str:
+        """The table, for a pull request."""
         return markdown.to_markdown(lay_out(self))
 
     def to_html(self) -> str:
