@@ -121,6 +121,9 @@ def _isolate(kept: int) -> None:
         if each.is_shared and "w" in each.permissions:
             size = ctypes.c_size_t(each.end - each.start)
             ctypes.CDLL(None).mprotect(ctypes.c_void_p(each.start), size, mmap.PROT_READ)
+    if bars := sys.modules.get("tqdm.std"):
+        # The tracer makes a hidden progress bar, whose usual lock lies in that shared memory.
+        bars.tqdm.set_lock(threading.RLock())
     torch.set_num_threads(1)  # A pool's threads are not forked.
     sys.addaudithook(_forbid_effects)
 

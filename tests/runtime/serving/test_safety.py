@@ -207,3 +207,10 @@ def test_a_model_that_calls_a_broadcasting_op_serves_a_batch_of_one(op):
 
     fast, single = fused.optimize(model, (torch.randn(3, 8),)), torch.randn(1, 8)
     torch.testing.assert_close(fast(single), model(single))
+
+
+def test_a_graph_is_captured_after_the_program_has_shown_a_progress_bar():
+    pytest.importorskip("tqdm").tqdm(disable=True)
+    model, x = torch.fx.symbolic_trace(nn.Sequential(nn.Linear(8, 8), nn.GELU())), torch.randn(2, 8)
+    with torch.no_grad():
+        torch.testing.assert_close(fused.optimize(model.eval(), x)(x), model(x))
